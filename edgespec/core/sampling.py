@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.core.errors import check_range
-from edgespec.core.noise import Ids, gumbel, hash32
+from edgespec.core.noise import Ids, gumbel, hash32, high_hashes
 
 Floats = NDArray[np.floating]
 
-# No noise is below -3.2. So a token over 10.2 behind the leader needs noise above 7, which few hashes give.
-_NEAR = 10.2
-_LUCKY_HASH = int(math.exp(-math.exp(-7)) * 2**32)
+# One hash in 400 gives more noise than this.
+_LUCK = 6
+_LUCKY_HASH = int(math.exp(-math.exp(-_LUCK)) * 2**32)
 
 
 @dataclass(frozen=True)
@@ -64,20 +64,29 @@ def pick(logits: Floats, history: History, ids: Ids | None = None) -> int:
 
     `ids` names the logits if they are only a few.
     """
-    sampling, ids = history.sampling, _all_ids(len(logits)) if ids is None else ids
+    sampling, position, whole = history.sampling, len(history.tokens), ids is None and history.allowed is None
+    ids = _all_ids(len(logits)) if ids is None else ids
     if history.allowed is not None:
         kept = history.allowed[ids].nonzero()[0]
         ids, logits = ids[kept], logits[kept]
     logits = penalised(ids, logits, history)
     if sampling.greedy:
         return int(ids[logits.argmax()])
-    scores = tempered(logits, sampling)
+
+    def noisy(places: NDArray[np.intp]) -> Floats:
+        return tempered(logits[places], sampling) + gumbel(hash32(sampling.seed, position, ids[places]))
+
     if sampling.filtered:
-        kept = survivors(scores, sampling)
-        ids, scores = ids[kept], scores[kept]
-    hashes = hash32(sampling.seed, len(history.tokens), ids)
-    near = np.flatnonzero((scores >= -_NEAR) | (hashes >= _LUCKY_HASH))
-    return int(ids[near[(scores[near] + gumbel(hashes[near])).argmax()]])
+        kept = survivors(logits, sampling)
+    elif whole:
+        # The leader and the lucky set a score to beat. Only a token that trails it by under _LUCK can do so.
+        contenders, leader = high_hashes(sampling.seed, position, len(logits), _LUCKY_HASH), logits.argmax()
+        contenders[leader] = True
+        gap = float(noisy(np.flatnonzero(contenders)).max()) - _LUCK
+        kept = np.flatnonzero(contenders | (logits >= float(logits[leader]) + gap * sampling.temperature))
+    else:
+        kept = np.arange(len(logits))
+    return int(ids[kept[noisy(kept).argmax()]])
 
 
 def distribution(logits: Floats, history: History, path: Sequence[int] = (), ids: Ids | None = None) -> Floats:
@@ -88,9 +97,8 @@ def distribution(logits: Floats, history: History, path: Sequence[int] = (), ids
     if sampling.greedy:
         chances[logits.argmax()] = 1
         return chances
-    scores = tempered(logits, sampling)
-    kept = survivors(scores, sampling)
-    chances[kept] = np.exp(scores[kept])
+    kept = survivors(logits, sampling) if sampling.filtered else slice(None)
+    chances[kept] = np.exp(tempered(logits[kept], sampling))
     chances /= chances.sum()
     return chances
 
@@ -120,30 +128,36 @@ def tempered(logits: Floats, sampling: Sampling) -> Floats:
     return scores
 
 
-def survivors(scores: Floats, sampling: Sampling) -> NDArray[np.intp]:
-    """The places in tempered `scores` that pass top-k, top-p and min-p, ascending."""
-    kept = best(scores, sampling.top_k) if sampling.top_k else np.arange(len(scores))
-    if sampling.top_p < 1:
-        chances = np.exp(scores[kept])
-        chances /= chances.sum()
-        # Tokens below this hold less than 1 - top_p together, so they are cut without being sorted.
-        likely = np.flatnonzero(chances >= (1 - sampling.top_p) / len(kept) / 2)
-        order = likely[np.argsort(-chances[likely], kind="stable")]
-        kept = np.sort(kept[order[: np.searchsorted(chances[order].cumsum(), sampling.top_p) + 1]])
+def survivors(logits: Floats, sampling: Sampling) -> NDArray[np.intp]:
+    """The places that pass top-k, top-p and min-p, ascending. Each filter keeps so many of the highest logits."""
+    count = min(sampling.top_k or len(logits), len(logits))
+    if sampling.top_p == 1 and not sampling.min_p:
+        return best(logits, count)
+    scores = tempered(logits[best(logits, count)] if count < len(logits) else logits, sampling)
     if sampling.min_p:
-        kept = kept[scores[kept] >= math.log(sampling.min_p)]
-    return kept
+        count = int(np.count_nonzero(scores >= math.log(sampling.min_p)))
+    if sampling.top_p < 1:
+        weights = np.exp(scores, out=scores)
+        total = weights.sum()
+        # Tokens below this hold less than 1 - top_p together, so they are cut without being sorted.
+        likely = np.sort(weights[weights >= (1 - sampling.top_p) * total / len(weights) / 2])[::-1]
+        count = min(count, len(likely), int(np.searchsorted(likely.cumsum(), sampling.top_p * total)) + 1)
+    return best(logits, count)
 
 
 def best(scores: Floats, count: int) -> NDArray[np.intp]:
-    """The places of the `count` highest scores, ascending."""
+    """The places of the `count` highest scores, ascending. Ties go to the first."""
     if count >= len(scores):
         return np.arange(len(scores))
     # The count-th best of the maxima of a few groups is a cheap and close lower bound on that of the whole.
     groups = min(len(scores), max(512, 16 * count))
     maxima = scores[: len(scores) // groups * groups].reshape(-1, groups).max(0)
     places = np.flatnonzero(scores >= np.partition(maxima, -count)[-count])
-    return np.sort(places[np.argsort(-scores[places], kind="stable")[:count]])
+    values = scores[places]
+    least = np.partition(values, -count)[-count]
+    kept = values > least
+    kept[np.flatnonzero(values == least)[: count - np.count_nonzero(kept)]] = True
+    return places[kept]
 
 
 def softmax(logits: Floats) -> Floats:

@@ -15,7 +15,7 @@ import numpy as np
 from edgespec.core.messages import HORIZON, PASS_FLOORS, Hint, Plan
 from edgespec.core.models import Candidates, Lookup, Match
 from edgespec.core.noise import PROMPT_KEY, child_key, gumbel, hash32
-from edgespec.core.sampling import History, entropy, penalised, survivors, tempered
+from edgespec.core.sampling import History, entropy, penalised, survivors
 from edgespec.device.calibration import Scores
 from edgespec.device.experience import Experience
 
@@ -111,7 +111,7 @@ class Tree:
         scores = np.array([penalised(each.ids, each.logits, history, path) for path, each in live.items()], np.float64)
         if not sampling.greedy:
             for row in scores if sampling.filtered else ():
-                row[survivors(tempered(row, sampling), sampling)] += _FILTERED_GAP
+                row[survivors(row, sampling)] += _FILTERED_GAP
             positions = np.array([[len(history.tokens) + len(path)] for path in live], np.uint32)
             scores += sampling.temperature * gumbel(hash32(sampling.seed, positions, ids))
         scores -= scores.max(1, keepdims=True)

@@ -58,6 +58,18 @@ def test_sampling_follows_the_specification(sampling, size, ties):
     assert distribution(logits, history) == pytest.approx(expected / expected.sum())
 
 
+@pytest.mark.parametrize("top_p", [1, 0.95])
+def test_a_large_vocabulary_gives_the_token_that_scoring_every_one_gives(top_p):
+    logits = np.random.default_rng(0).normal(0, 0.3, 50_000).astype(np.float32)
+    logits[123] = 11  # Nearly all trail it by over 10, and together they are as likely.
+    scores = by_the_specification(logits, History(Sampling(0, 1.0, top_p=top_p), 0, []))
+    ids = np.array(sorted(scores), np.uint32)
+    plain = np.array([scores[token] for token in ids.tolist()])
+    picks = [pick(logits, History(Sampling(seed, 1.0, top_p=top_p), 0, [])) for seed in range(60)]
+    assert picks == [ids[(plain + gumbel(hash32(seed, 0, ids))).argmax()] for seed in range(60)]
+    assert 10 < picks.count(123) < 50
+
+
 def test_a_long_tail_gets_its_share():
     logits = np.full(30_000, -10.5, np.float32)
     logits[0] = 0
