@@ -1,14 +1,18 @@
 """Reads the files that people write, finds those that are built in, and replaces a file in one step."""
 
+import json
 import re
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from edgespec.core import schema
 from edgespec.core.errors import UsageError, suggest
 from edgespec.core.profile import Profile
 from edgespec.paths import user_path
+
+_T = TypeVar("_T")
 
 MAX_BYTES = 64 << 20
 _MAX_TOML_BYTES = 1 << 20
@@ -62,6 +66,19 @@ def decode_text(data: bytes, source: object) -> str:
 
 def read_text(path: Path) -> str:
     return decode_text(read_bytes(path), path)
+
+
+def read_json_lines(path: Path, parse: Callable[[Any], _T], what: str, example: str) -> list[_T]:
+    """`parse` may fail in any plain way on a value that is not a `what`."""
+    values, advice = [], f"write one JSON object a line, as in {example}"
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        try:
+            values += [parse(json.loads(line))] if line.strip() else []
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise UsageError(f"line {number} of {path} is not a {what}; {advice}") from None
+    if not values:
+        raise UsageError(f"{path} has no {what}; {advice}")
+    return values
 
 
 def read_toml(path: Path) -> dict[str, Any]:

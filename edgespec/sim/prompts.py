@@ -1,14 +1,12 @@
 """Prompts to measure with: a file of JSON lines, or a dozen that are built in."""
 
-import json
 import random
 from collections import defaultdict
 from itertools import zip_longest
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from edgespec.core.errors import UsageError
-from edgespec.files import read_text
+from edgespec.files import read_json_lines
 
 # Spec-Bench gives its conversation task eight labels.
 _CONVERSATION = ("writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities")
@@ -56,29 +54,17 @@ _BUILT_IN = (
 def load_prompts(path: Path | None) -> list[Prompt]:
     """All the prompts, in a fixed random order in which the tasks take turns, so that any run of them is a sample."""
     tasks = defaultdict(list)
-    for prompt in _read(path) if path else _BUILT_IN:
+    example = '{"prompt": "Why is the sea salty?"}'
+    for prompt in read_json_lines(path, _prompt, "prompt", example) if path else _BUILT_IN:
         tasks[prompt.task].append(prompt)
     for task, prompts in tasks.items():
         random.Random(task).shuffle(prompts)
     return [prompt for turn in zip_longest(*tasks.values()) for prompt in turn if prompt]
 
 
-def _read(path: Path) -> list[Prompt]:
-    prompts = []
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if line.strip():
-            try:
-                entry = json.loads(line)
-                turns = entry.get("turns") or [entry.get("question") or entry["prompt"]]
-                text, task = turns[0] if isinstance(turns, list) else turns, str(entry.get("category", ""))
-                if not (text.strip() and (task + text).encode()):
-                    raise ValueError
-            except (ValueError, LookupError, AttributeError, RecursionError):
-                raise UsageError(
-                    f"line {number} of {path} is not a prompt; write one JSON object a line, as in "
-                    '{"prompt": "Why is the sea salty?"}'
-                ) from None
-            prompts.append(Prompt("conversation" if task in _CONVERSATION else task, text))
-    if not prompts:
-        raise UsageError(f"{path} has no prompts; write one JSON object a line")
-    return prompts
+def _prompt(entry: Any) -> Prompt:
+    turns = entry.get("turns") or [entry.get("question") or entry["prompt"]]
+    text, task = turns[0] if isinstance(turns, list) else turns, str(entry.get("category", ""))
+    if not (text.strip() and (task + text).encode()):
+        raise ValueError
+    return Prompt("conversation" if task in _CONVERSATION else task, text)

@@ -1,13 +1,11 @@
 """Questions in GSM8K's form, and the number that a reply gives for one."""
 
 import hashlib
-import json
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from edgespec.core.errors import UsageError
-from edgespec.files import read_text
+from edgespec.files import read_json_lines
 
 MAX_QUESTION_CHARACTERS = 4000
 # The longest reply.
@@ -35,20 +33,13 @@ def last_number(text: str) -> float | None:
 
 def read_questions(path: Path) -> list[Question]:
     """Each once, in the file's order."""
-    questions = {}
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if line.strip():
-            try:
-                entry = json.loads(line)
-                text, answer = entry["question"].strip(), last_number(str(entry["answer"]))
-                if answer is None or not 0 < len(text) <= MAX_QUESTION_CHARACTERS:
-                    raise ValueError
-                questions[Question(text, answer).digest] = Question(text, answer)
-            except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-                raise UsageError(
-                    f"line {number} of {path} is not a question of up to {MAX_QUESTION_CHARACTERS} characters with a "
-                    'number for an answer; write one a line, as in {"question": "What is 2 + 3?", "answer": "5"}'
-                ) from None
-    if not questions:
-        raise UsageError(f"{path} has no questions; write one JSON object a line")
-    return list(questions.values())
+    what = f"question of up to {MAX_QUESTION_CHARACTERS} characters with a number for an answer"
+    questions = read_json_lines(path, _question, what, '{"question": "What is 2 + 3?", "answer": "5"}')
+    return list({each.digest: each for each in questions}.values())
+
+
+def _question(entry: Any) -> Question:
+    text, answer = entry["question"].strip(), last_number(str(entry["answer"]))
+    if answer is None or not (0 < len(text) <= MAX_QUESTION_CHARACTERS and text.encode()):
+        raise ValueError
+    return Question(text, answer)
