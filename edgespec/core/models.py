@@ -103,6 +103,10 @@ class Paths:
     # Whether it may save time by scoring only a working vocabulary.
     focused: bool = False
 
+    def read_after(self, read: int) -> int:
+        """How much of the prefix a drafter holds after this pass, if it held `read` tokens before."""
+        return min(read + self.read_rows, len(self.prefix))
+
 
 class Candidates(NamedTuple):
     ids: Ids  # ascending

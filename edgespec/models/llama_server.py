@@ -80,9 +80,8 @@ class _Drafter:
         self._read: tuple[int, ...] = ()
 
     def run(self, batch: Paths) -> list[Candidates]:
-        read = common_length(self._read, batch.prefix)
-        if len(batch.prefix) - 1 - read >= batch.read_rows:
-            self._complete(batch.prefix[: read + batch.read_rows], 0)
+        if (read := batch.read_after(common_length(self._read, batch.prefix))) < len(batch.prefix):
+            self._complete(batch.prefix[:read], 0)
             return []
         width = min(batch.width, batch.vocabulary_size, self._size)
         return [self._candidates(batch.prefix + path, width, batch.vocabulary_size) for path in batch.paths]

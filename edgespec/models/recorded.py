@@ -149,10 +149,9 @@ class RecordedDrafter:
         self._script, self._read = script, 0
 
     def run(self, batch: Paths) -> list[Candidates]:
-        if len(batch.prefix) - 1 - self._read >= batch.read_rows:
-            self._read += batch.read_rows
+        self._read = batch.read_after(self._read)
+        if self._read < len(batch.prefix):
             return []
-        self._read = len(batch.prefix)
         rows = (_row(self._script.drafter, self._script, len(batch.prefix) + len(path)) for path in batch.paths)
         fitted = [self._fitted(row, batch) for row in rows]
         return [each._replace(state=self._state) for each in fitted] if batch.states else fitted

@@ -21,11 +21,8 @@ class RememberedDrafter:
 
     def run(self, batch: Paths) -> list[Candidates]:
         """It reads a prompt in parts, as a model does. Or the device would find its one pass too slow, and rest."""
-        if len(batch.prefix) - 1 - self.read >= batch.read_rows:
-            self.read += batch.read_rows
-            return []
-        self.read = len(batch.prefix)
-        return self.score(batch)
+        self.read = batch.read_after(self.read)
+        return [] if self.read < len(batch.prefix) else self.score(batch)
 
     def score(self, batch: Paths) -> list[Candidates]:
         missing = tuple(path for path in batch.paths if batch.prefix + path not in self.known)
