@@ -5,8 +5,11 @@ import hashlib
 import pickle
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from edgespec import files
 from edgespec.core import schema
@@ -31,6 +34,18 @@ SHARED_LINKS = ("cell", "access-point")
 Trace = traces.Series | tuple[Floats, Floats]
 
 
+class Drawn(NamedTuple):
+    """A device's values, from its group's ranges."""
+
+    group: str
+    slowdown: float
+    acceptance: float
+    power_budget_w: float
+    distance_m: float
+    transmit_power_dbm: float
+    speed_mps: float
+
+
 @dataclass(frozen=True)
 class Experiment:
     scenario: Scenario
@@ -44,6 +59,15 @@ class Experiment:
     recording: list[Script] | None
     prompts: list[str]
     head: Head | None
+
+    @cached_property
+    def devices(self) -> list[Drawn]:
+        drawn, scenario = [], self.scenario
+        for device, name in enumerate(scenario.groups()):
+            rng = np.random.default_rng([scenario.seed, 0, device])
+            spans = (getattr(scenario.devices[name], key) or schema.Span(0, 0) for key in Drawn._fields[1:])
+            drawn.append(Drawn(name, *(span.at(rng.random()) for span in spans)))
+        return drawn
 
     def policy(self) -> Policy:
         scenario = self.scenario

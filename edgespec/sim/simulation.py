@@ -4,14 +4,12 @@ import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from edgespec.core import messages, schema
 from edgespec.core.link import Link, parse_link
 from edgespec.core.messages import MAX_DRAFT_LENGTH, WEIGHTED_RULES, Mode
-from edgespec.core.schema import Span
 from edgespec.device.energy import Meter
 from edgespec.device.experience import Experience
 from edgespec.schedulers.load import BEST_FIXED
@@ -21,11 +19,10 @@ from edgespec.sim import sources
 from edgespec.sim.cell import Band, Schemes
 from edgespec.sim.channel import Channel
 from edgespec.sim.engine import Clock, Server
-from edgespec.sim.experiment import Experiment
+from edgespec.sim.experiment import Drawn, Experiment
 from edgespec.sim.links import Medium, TracePipe
 from edgespec.sim.phone import Model, Phone, Route
 from edgespec.sim.results import COUNTS, Result, Row, summarise
-from edgespec.sim.scenario import Group
 from edgespec.sim.traces import Series
 from edgespec.sim.workload import Workload
 
@@ -35,30 +32,17 @@ _READINGS = 120
 Progress = Callable[[float], object]
 
 
-class _Drawn(NamedTuple):
-    """A device's values, from its group's ranges."""
-
-    slowdown: float
-    acceptance: float
-    power_budget_w: float
-    distance_m: float
-    transmit_power_dbm: float
-    speed_mps: float
-
-
 def simulate(experiment: Experiment, progress: Progress = lambda done: None) -> Result:
     if experiment.scenario.policy == BEST_FIXED:
         return _best_fixed(experiment, progress)
-    scenario = experiment.scenario
-    groups = scenario.groups()
-    drawn = [_draw(scenario.devices[name], [scenario.seed, 0, device]) for device, name in enumerate(groups)]
+    scenario, drawn = experiment.scenario, experiment.devices
     mode: Mode = "lockstep" if scenario.mode == "lockstep" else "stream"
     clock = Clock()
     with ExitStack() as stack:
         source: sources.Source
         if scenario.models.kind == "real":
             rows = experiment.server.curve(1).max_rows
-            source = sources.Real(scenario, len(groups), experiment.prompts, experiment.head, rows, stack)
+            source = sources.Real(scenario, len(drawn), experiment.prompts, experiment.head, rows, stack)
         else:
             filled = mode == "lockstep" and scenario.rule in WEIGHTED_RULES
             source = sources.Tables(scenario, [each.acceptance for each in drawn], experiment.recording, filled)
@@ -68,14 +52,14 @@ def simulate(experiment: Experiment, progress: Progress = lambda done: None) -> 
     devices = [
         {
             "device": device,
-            "group": name,
+            "group": values.group,
             "weight": phone.experience.weight,
             "acceptance": values.acceptance if scenario.models.kind == "synthetic" else None,
-            "pass_s": experiment.profiles[name].curve(values.slowdown).seconds(1),
+            "pass_s": experiment.profiles[values.group].curve(values.slowdown).seconds(1),
             "budget_w": values.power_budget_w or None,
             "infeasible": phone.experience.meter.infeasible,
         }
-        for device, (name, values, phone) in enumerate(zip(groups, drawn, phones, strict=True))
+        for device, (values, phone) in enumerate(zip(drawn, phones, strict=True))
     ]
     return summarise(
         schema.write(scenario), scenario.warmup_s, scenario.duration_s, devices, workload.replies(), timeline
@@ -98,24 +82,16 @@ def build(experiment: Experiment, source: sources.Models, clock: Clock) -> list[
     )
     server = Server(clock, verifier, source.target, curve, scenario.server.overhead_s, scenario.server.latency_s)
     phones, routes = [], _Routes(experiment)
-    for device, name in enumerate(scenario.groups()):
-        group, profile = scenario.devices[name], experiment.profiles[name]
-        values = _draw(group, [scenario.seed, 0, device])
+    for device, values in enumerate(experiment.devices):
+        group, profile = scenario.devices[values.group], experiment.profiles[values.group]
         curves = profile.curve(values.slowdown), profile.curve(values.slowdown * scenario.models.size_ratio)
         model = Model(source.drafters[device], curves[0], source.vocabulary, curves[1])
         meter = Meter(replace(profile, radio=group.radio or profile.radio), values.power_budget_w)
-        route, experience = routes.make(device, name, values), Experience(meter, group.weight)
+        route, experience = routes.make(device, values), Experience(meter, group.weight)
         phones.append(
             Phone(clock, server, route, model, experience, lookup=scenario.models.lookup, top_k=scenario.upload_top_k)
         )
     return phones
-
-
-def _draw(group: Group, seed: list[int]) -> _Drawn:
-    fractions = np.random.default_rng(seed).random(len(_Drawn._fields)).tolist()
-    return _Drawn._make(
-        (getattr(group, name) or Span(0, 0)).at(at) for name, at in zip(_Drawn._fields, fractions, strict=True)
-    )
 
 
 class _Routes:
@@ -125,26 +101,23 @@ class _Routes:
         self._band = Band(cell, Schemes(experiment.bler) if cell.rate == "mcs" else None, end_s)
         self._medium = Medium(self._scenario.access_point)
 
-    def make(self, device: int, name: str, values: _Drawn) -> Route:
-        cell, kind, trace = self._scenario.cell, self._scenario.devices[name].link, self._traces.get(name)
-        seed = self._scenario.seed << 16 | device
+    def make(self, device: int, values: Drawn) -> Route:
+        scenario, cell, trace = self._scenario, self._scenario.cell, self._traces.get(values.group)
+        kind, seed, entropy = (
+            scenario.devices[values.group].link,
+            scenario.seed << 16 | device,
+            [scenario.seed, 1, device],
+        )
         if kind == "access-point":
             return self._medium.route(seed)
         if kind == "cell" and (trace is None or isinstance(trace, Series)):
-            channel = Channel(
-                cell,
-                values.distance_m,
-                values.transmit_power_dbm,
-                values.speed_mps,
-                trace,
-                [self._scenario.seed, 1, device],
-            )
+            channel = Channel(cell, values.distance_m, values.transmit_power_dbm, values.speed_mps, trace, entropy)
             return self._band.route(channel, values.transmit_power_dbm)
         link = Link(cell.rtt_s) if kind == "cell" else parse_link(kind)
         up, down = link.pipes(seed)
         if trace is None:
             return Route(up, down, lambda now: (link.up_bps if link.up_bps < math.inf else 0.0, 0.0))
-        start_s = np.random.default_rng([self._scenario.seed, 1, device]).random() * float(trace[0][-1])
+        start_s = np.random.default_rng(entropy).random() * float(trace[0][-1])
         recorded = TracePipe(trace[0], start_s, up)
         return Route(recorded, TracePipe(trace[1], start_s, down), lambda now: (recorded.recent_bps(now), 0.0))
 
@@ -158,11 +131,8 @@ def _run(clock: Clock, phones: list[Phone], warmup_s: float, duration_s: float, 
         since_s = clock.now
         clock.run(time_s)
         for device, phone in enumerate(phones):
-            counts, plan, (_, snr) = (
-                _counts(phone, time_s),
-                phone.device and phone.device.plan,
-                phone.experience.channel(time_s),
-            )
+            counts, plan = _counts(phone, time_s), phone.device and phone.device.plan
+            _, snr = phone.experience.channel(time_s)
             added = {name: value - counted[device][name] for name, value in counts.items()}
             counted[device] = counts
             timeline.append(
