@@ -138,11 +138,11 @@ def _read_link(name: str, group: Group) -> Trace | None:
             raise UsageError(f"devices.{name}.link is neither cell nor access-point, and {error}") from None
     if not group.trace:
         return None
-    packets = files.read_text(Path(group.trace)).lstrip().split("\n", 1)[0].strip().isdigit()
-    if group.link == "access-point" or not (packets or group.link == "cell"):
+    trace = traces.read_link(Path(group.trace))
+    if group.link == "access-point" or (isinstance(trace, traces.Series) and group.link != "cell"):
         kinds = 'a CSV trace needs link = "cell", and a Mahimahi trace a link such as "rtt=40ms"'
         raise UsageError(f"devices.{name}.trace does not go with link {group.link!r}; {kinds}")
-    return traces.read_mahimahi(Path(group.trace)) if packets else traces.read_snr(Path(group.trace))
+    return trace
 
 
 def _check_sizes(experiment: Experiment) -> None:

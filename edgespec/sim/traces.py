@@ -32,16 +32,22 @@ class Arrival(NamedTuple):
     reply_tokens: int
 
 
-def read_mahimahi(path: Path) -> tuple[Floats, Floats]:
-    """The seconds at which a packet may leave: up, and down. Either file of a pair names both."""
-    pair = [path.with_suffix(suffix) for suffix in (".up", ".down")]
-    up, down = (_opportunities(each if path in pair and each.exists() else path) for each in pair)
-    return up, down
+def read_link(path: Path) -> Series | tuple[Floats, Floats]:
+    """A CSV's dB by seconds, or the seconds at which Mahimahi lets a packet leave: up, and down.
+
+    Either file of a Mahimahi pair names both.
+    """
+    text = read_text(path)
+    if not text.lstrip().partition("\n")[0].strip().isdigit():
+        return _snr(text, path)
+    own, other = _opportunities(text, path), path.with_suffix(".down" if path.suffix == ".up" else ".up")
+    theirs = _opportunities(read_text(other), other) if path.suffix in (".up", ".down") and other.exists() else own
+    return (own, theirs) if path.suffix == ".up" else (theirs, own)
 
 
-def _opportunities(path: Path) -> Floats:
+def _opportunities(text: str, path: Path) -> Floats:
     times: list[int] = []
-    for number, line in enumerate(map(str.strip, read_text(path).split("\n")), 1):
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
         if line:
             if not re.fullmatch("[0-9]{1,12}", line) or (times and int(line) < times[-1]):
                 raise UsageError(f"line {number} of {path} is {line[:30]!r}; write whole milliseconds that never fall")
@@ -51,19 +57,16 @@ def _opportunities(path: Path) -> Floats:
     return np.divide(times, 1e3)
 
 
-def read_snr(path: Path) -> Series:
-    """dB by seconds. A missing value is bridged from its neighbours, and rows of one second share it evenly."""
+def _snr(text: str, path: Path) -> Series:
+    """A missing value is bridged from its neighbours, and rows of one second share it evenly."""
     rows = [
         (_time(time, where), np.nan if snr.lower() in _MISSING else _number(snr, where, -100, 100))
-        for where, (time, snr) in _rows(path, ("Timestamp", "SNR"))
+        for where, (time, snr) in _rows(text, path, ("Timestamp", "SNR"))
     ]
     times, values = np.array(sorted(rows, key=lambda row: row[0])).T
     _, firsts, which, counts = np.unique(times, return_index=True, return_inverse=True, return_counts=True)
-    times = (
-        times
-        - times[0]
-        + (np.arange(len(times)) - firsts[which]) / counts[which] * np.diff(np.unique(times)).min(initial=1)
-    )
+    tick_s = np.diff(np.unique(times)).min(initial=1)
+    times = times - times[0] + (np.arange(len(times)) - firsts[which]) / counts[which] * tick_s
     if not (known := ~np.isnan(values)).any():
         raise UsageError(f"{path} has no value under SNR; give a trace that has some")
     return Series(times, np.interp(times, times[known], values[known]))
@@ -72,7 +75,7 @@ def read_snr(path: Path) -> Series:
 def read_arrivals(path: Path) -> list[Arrival]:
     rows = [
         (_time(time, where), *(_number(count, where, 0, 1e9, whole=True) for count in counts))
-        for where, (time, *counts) in _rows(path, ("TIMESTAMP", "ContextTokens", "GeneratedTokens"))
+        for where, (time, *counts) in _rows(read_text(path), path, ("TIMESTAMP", "ContextTokens", "GeneratedTokens"))
     ]
     rows.sort(key=lambda row: row[0])
     return [Arrival(time - rows[0][0], max(1, int(prompt)), max(1, int(reply))) for time, prompt, reply in rows]
@@ -118,9 +121,9 @@ def _json(path: Path) -> Any:
         raise UsageError(f"{path} is not JSON: {error}; fetch it again") from None
 
 
-def _rows(path: Path, names: tuple[str, ...]) -> Iterator[tuple[str, list[str]]]:
+def _rows(text: str, path: Path, names: tuple[str, ...]) -> Iterator[tuple[str, list[str]]]:
     """Where each row is, and its cells under `names`. The header may follow a title, and have any common delimiter."""
-    text, wanted = read_text(path), [name.lower() for name in names]
+    wanted = [name.lower() for name in names]
     try:
         for delimiter in ",;\t|":
             reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)

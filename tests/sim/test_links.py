@@ -145,11 +145,11 @@ def test_a_packet_trace_carries_1500_bytes_at_each_time_and_loops():
 def test_the_public_traces_load_whole():
     # The expected values are those of SOURCES.md.
     for name, mbits in {"Verizon-LTE-short": (5.95, 5.03), "ATT-LTE-driving-2016": (1.91, 4.56)}.items():
-        pair = traces.read_mahimahi(DATA / f"links/mahimahi/{name}.down")
+        pair = traces.read_link(DATA / f"links/mahimahi/{name}.down")
         assert [0.012 * len(times) / times[-1] for times in pair] == pytest.approx(mbits, abs=0.01)
     for path in DATA.glob("links/mahimahi/*.up"):
-        assert len(traces.read_mahimahi(path)[0]) == len(path.read_text().split())
-    series = [traces.read_snr(path) for path in DATA.glob("links/5g/*.csv")]
+        assert len(traces.read_link(path)[0]) == len(path.read_text().split())
+    series = [traces.read_link(path) for path in DATA.glob("links/5g/*.csv")]
     assert sum(len(each.points) for each in series) == 6455
     assert all((np.diff(each.points) > 0).all() and each.values.min() >= -14 for each in series)
     arrivals = traces.read_arrivals(DATA / "arrivals/AzureLLMInferenceTrace_conv_5000.csv")
@@ -175,7 +175,7 @@ def test_the_public_radio_tables_load_whole_and_agree_with_the_built_in_values()
 def test_a_dash_is_missing_not_zero(tmp_path):
     rows = [f"2020.02.27_20.35.{second},{snr}" for second, snr in [(10, 20), (11, "-"), (12, 10), (12, 10)]]
     (tmp_path / "t.csv").write_text("\n".join(["Timestamp,SNR", *rows]))
-    assert np.array(traces.read_snr(tmp_path / "t.csv")).tolist() == [[0, 1, 2, 2.5], [20, 15, 10, 10]]
+    assert np.array(traces.read_link(tmp_path / "t.csv")).tolist() == [[0, 1, 2, 2.5], [20, 15, 10, 10]]
 
 
 def test_arrivals_read_alike_as_a_spreadsheet_saves_them(tmp_path):
@@ -188,13 +188,13 @@ def test_arrivals_read_alike_as_a_spreadsheet_saves_them(tmp_path):
 @pytest.mark.parametrize(
     ("read", "text", "words"),
     [
-        (traces.read_snr, "Timestamp,SNR\n1,high", "line 2"),
-        (traces.read_snr, "Timestamp,SNR\n1,-", "no value"),
-        (traces.read_snr, "Timestamp,RSRP\n1,3", "no header"),
+        (traces.read_link, "Timestamp,SNR\n1,high", "line 2"),
+        (traces.read_link, "Timestamp,SNR\n1,-", "no value"),
+        (traces.read_link, "Timestamp,RSRP\n1,3", "no header"),
         (traces.read_arrivals, "TIMESTAMP,ContextTokens,GeneratedTokens\n01/02/2024,1,1", "write it as 2024-01-31"),
         (traces.read_arrivals, "TIMESTAMP,ContextTokens,GeneratedTokens\n", "no rows"),
-        (traces.read_mahimahi, "5\n3\n", "line 2"),
-        (traces.read_mahimahi, "0\n", "no time after 0"),
+        (traces.read_link, "5\n3\n", "line 2"),
+        (traces.read_link, "0\n", "no time after 0"),
         (traces.read_bler, "[]", "not a table"),
     ],
 )
