@@ -183,16 +183,11 @@ class Driver:
             raise EdgespecError(f"the reply was left to the drafter {worker.name}, which has failed; try again")
         why = "the server's policy leaves this reply to it" if self.opened else "no server answers"
         log.warning("this text is the drafter's own, since %s", why)
-        request, context, commit = self._device.request, traits.context, None
-        if self.opened:
-            request, context = request.with_prompt(self.opened.prompt), min(context, self.opened.end_position)
-        alone = Alone(request if self.opened else await worker.encode(request), traits.vocabulary, context)
-        while not (commit and commit.finish_reason):
-            began_at = time.monotonic()
-            commit = alone.finish(await worker.run(alone.begin()))
-            self._device.busy_s += (now := time.monotonic()) - began_at
-            self._meter.drafted(now - began_at, now)
-            if commit:
+        if not self.opened:
+            self._device.request = await worker.encode(self._device.request)
+        alone = Alone(self._device, self._meter, traits.vocabulary, traits.context, self.opened)
+        while batch := alone.begin(time.monotonic()):
+            if commit := alone.finish(await worker.run(batch), time.monotonic()):
                 deliver(commit)
 
     async def _read_battery(self) -> None:

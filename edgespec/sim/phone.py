@@ -172,8 +172,8 @@ class Phone:
             self._end()
         elif isinstance(message, Opened) and message.plan.alone and self._model:
             self._go_off_air()
-            context = min(message.end_position, self._model.drafter.context)
-            self._write(Alone(self.device.request, self._model.vocabulary, context))
+            context = self._model.drafter.context
+            self._write(Alone(self.device, self.experience.meter, self._model.vocabulary, context, message))
         else:
             self._send(self.device.receive(message, self._clock.now))
             if isinstance(message, Commit):
@@ -191,7 +191,7 @@ class Phone:
         if self._model and not self._drafting and (device := self.device) and (batch := device.begin(self._clock.now)):
             self._drafting = True
 
-            def finish(candidates: Sequence[Candidates], _: float) -> None:
+            def finish(candidates: Sequence[Candidates]) -> None:
                 self._drafting = False
                 messages = device.finish(candidates, self._clock.now)
                 if device is self.device:
@@ -201,18 +201,16 @@ class Phone:
             self._pass(self._model.drafter, self._model.curve, batch, finish)
 
     def _write(self, alone: Alone) -> None:
-        def finish(candidates: Sequence[Candidates], seconds: float) -> None:
-            self.experience.meter.drafted(seconds, self._clock.now)
-            if commit := alone.finish(candidates):
+        def finish(candidates: Sequence[Candidates]) -> None:
+            if commit := alone.finish(candidates, self._clock.now):
                 self._deliver(commit)
-            if not (commit and commit.finish_reason):
-                self._write(alone)
+            self._write(alone)
 
-        assert self._model
-        self._pass(self._model.drafter, self._model.alone_curve, alone.begin(), finish)
+        if self._model and (batch := alone.begin(self._clock.now)):
+            self._pass(self._model.drafter, self._model.alone_curve, batch, finish)
 
     def _pass(
-        self, drafter: Drafter, curve: CostCurve, batch: Paths, finish: Callable[[Sequence[Candidates], float], None]
+        self, drafter: Drafter, curve: CostCurve, batch: Paths, finish: Callable[[Sequence[Candidates]], None]
     ) -> None:
         """A pass reads some of the prompt, or has a row for each path. A few committed tokens were paths before."""
         candidates, unread = drafter.run(batch), len(batch.prefix) - self._read
@@ -222,4 +220,4 @@ class Phone:
         seconds = curve.seconds(whole, context, whole * context) * rows / whole
         self.busy_s += seconds
         self._record.busy_s += seconds
-        self._clock.at(self._clock.now + seconds, partial(finish, candidates, seconds))
+        self._clock.at(self._clock.now + seconds, partial(finish, candidates))
