@@ -4,6 +4,7 @@ import json
 import subprocess
 from contextlib import ExitStack
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -16,8 +17,10 @@ from edgespec.models.pull import pull
 from edgespec.server.head import save_head
 from edgespec.server.load import fingerprint
 from edgespec.server.lossy import Head
+from edgespec.sim.experiment import prepare
 from edgespec.sim.pair import Pair
-from edgespec.sim.wisv import examples
+from edgespec.sim.scenario import load_scenario
+from edgespec.sim.wisv import evaluation, examples
 from edgespec.sim.wisv.evaluation import paired_interval
 from edgespec.sim.wisv.questions import Question, last_number, read_questions
 from edgespec.sim.wisv.remembered import RememberedDrafter, RememberedTarget
@@ -92,6 +95,19 @@ def test_the_scenario_relaxes_more_on_its_poor_link_and_gains_by_it():
     assert exact.summary["relaxed_share"] == 0 < 1.5 * good < poor
     assert full.summary["uplink_bytes_per_token"] > 2 * asked.summary["uplink_bytes_per_token"]
     assert sim.run("wisv", {"mode": "stream", "duration": "5s"}).summary["relaxed_share"] == 0
+
+
+def test_saved_outcomes_are_resumed_until_the_code_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr(evaluation, "Pair", Mock(return_value=Mock(prompts=[(1,)])))
+    monkeypatch.setattr(evaluation, "_Source", Mock())
+
+    def tokens(code, now):
+        monkeypatch.setattr("edgespec.sim.experiment._code", lambda: code)
+        monkeypatch.setattr(evaluation, "_reply", lambda *_: evaluation.Outcome(now, 1, 0, 1.0, 0, True))
+        experiment, head = prepare(load_scenario("wisv", {})), Head(*np.zeros((3, 2)))
+        return evaluation.evaluate(experiment, head, [Question("1 + 1?", 2)], tmp_path, 1)[0]["good"]["wisv"].tokens
+
+    assert [tokens(b"old", 1), tokens(b"old", 2), tokens(b"new", 3)] == [1, 1, 3]
 
 
 def test_a_daemon_relaxes_only_for_those_who_ask(tmp_path):

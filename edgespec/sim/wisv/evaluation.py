@@ -1,6 +1,5 @@
 """Answers questions with the real models in virtual time, under each rule and over each of a scenario's links."""
 
-import hashlib
 import json
 import math
 from collections.abc import Sequence
@@ -12,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from edgespec.core import schema
 from edgespec.core.messages import Mode, Open, Rule
 from edgespec.core.models import Drafter, Target
 from edgespec.files import write_whole
@@ -67,9 +65,8 @@ class _Source:
 
 
 def evaluate(experiment: Experiment, head: Head, questions: Sequence[Question], folder: Path, threads: int) -> Outcomes:
-    """Each question's outcomes are saved as they come, and are not made again."""
-    setup = json.dumps(schema.write(experiment.scenario)).encode() + head.target_weights.tobytes()
-    folder /= f"outcomes-{hashlib.sha256(setup).hexdigest()[:8]}"
+    """Each question's outcomes are saved as they come, and are made again only if the code or a setting changes."""
+    folder /= f"outcomes-{replace(experiment, head=head).digest()}"
     folder.mkdir(parents=True, exist_ok=True)
     outcomes, models = {each: _read(folder / f"{each.digest}.json") for each in questions}, experiment.scenario.models
     if missing := [question for question, saved in outcomes.items() if not saved]:
