@@ -12,7 +12,7 @@ import tomli_w
 from filelock import FileLock
 
 from edgespec.core.errors import UsageError, suggest
-from edgespec.files import read_text, read_toml, write_whole
+from edgespec.files import read_text, read_toml, stamp, write_whole
 from edgespec.paths import user_path
 from edgespec.wire.address import is_loopback
 
@@ -88,13 +88,10 @@ class Credentials:
     def identify(self, authorization: str) -> str | None:
         """Whose token is in an Authorization header, by the file as it is now."""
         scheme, _, token = authorization.partition(" ")
-        try:
-            status = self._tokens.stat()
-            stamp = status.st_mtime_ns, status.st_size, status.st_ino
-        except OSError:
+        if not (now := stamp(self._tokens)):
             return None
-        if stamp != self._stamp:
-            self._stamp = stamp
+        if now != self._stamp:
+            self._stamp = now
             try:
                 self._names = {digest: name for name, digest in self.digests().items()}
             except UsageError as error:

@@ -46,6 +46,15 @@ def read_bytes(path: Path) -> bytes:
     return data
 
 
+def stamp(path: Path) -> tuple[int, int, int] | None:
+    """Changes when the file does. None if there is none."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size, status.st_ino
+
+
 def write_whole(path: Path, data: bytes) -> None:
     """A kill leaves the old file or the new."""
     draft = path.with_name(f"{path.name}.partial")

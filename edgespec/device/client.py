@@ -246,14 +246,14 @@ class AsyncClient:
 
     async def _reply_over(self, connection: Connection, request: Open, totals: Totals, deliver: _Deliver) -> None:
         worker, meter, options = self._worker, self._experience.meter, self._options
+        meter.advance(began_at := time.monotonic())
+        began_j = meter.energy_j
         corpus = await self._recall.corpus(self._target, worker, connection) if self._recall else None
         context = worker.context_for(self._target) if worker and not worker.lock.locked() else 0
         lookup = Ngram(corpus) if self._choice.lookup else None
         device = Device(request, self._experience, context, lookup, options["upload_top_k"])
         driver = Driver(device, meter, connection, worker, options["retry_s"], options["offline"])
         connection.uplink_bytes = connection.downlink_bytes = 0
-        meter.advance(began_at := time.monotonic())
-        began_j = meter.energy_j
 
         def wait(queued: Queued) -> None:
             if not totals.queue_place:
@@ -292,6 +292,7 @@ class AsyncClient:
             await driver.run(record)
         if self._recall and not totals.alone:
             await self._recall.keep(totals.text)
+            await self._recall.corpus(self._target, worker, connection)  # So that the next reply opens at once.
 
 
 @asynccontextmanager

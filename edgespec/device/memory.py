@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from edgespec.core.errors import EdgespecError, UsageError, suggest
 from edgespec.core.speller import Speller
+from edgespec.files import stamp
 from edgespec.models.ngram import Corpus
 
 FORMAT = 1
@@ -37,6 +38,8 @@ class Memory:
         self.path = path
         self._speller: tuple[Sequence[bytes], Speller] | None = None
         self._tokens: dict[str, NDArray[np.int32]] = {}
+        # With the file's stamp from before it was read.
+        self._corpus: tuple[object, Corpus] | None = None
         self.entries()
 
     def entries(self) -> list[Entry]:
@@ -66,6 +69,7 @@ class Memory:
             sizes = database.execute(f"SELECT id, {_SIZE} FROM texts WHERE name IS NULL ORDER BY id DESC").fetchall()
             kept = min(MAX_TEXTS, int((np.cumsum([size for _, size in sizes]) <= MAX_BYTES).sum()))
             database.executemany("DELETE FROM texts WHERE id = ?", [(id_,) for id_, _ in sizes[kept:]])
+        self._corpus = None  # A file system's clock may be too coarse to show it.
 
     def remove(self, names: Sequence[str]) -> None:
         """All or none."""
@@ -81,14 +85,17 @@ class Memory:
             database.execute("DELETE FROM texts")
 
     def corpus(self, pieces: Sequence[bytes]) -> Corpus:
-        """What the file holds now, in the tokens of a vocabulary."""
+        """What the file holds now, in the tokens of a vocabulary. It is read and sorted only after a change."""
         if not self._speller or self._speller[0] is not pieces:
-            self._speller, self._tokens = (pieces, Speller(pieces)), {}
+            self._speller, self._tokens, self._corpus = (pieces, Speller(pieces)), {}, None
+        if (now := stamp(self.path)) and (kept := self._corpus) and kept[0] == now:
+            return kept[1]
         known, spell = self._tokens, self._speller[1]
         self._tokens = {
             text: known[text] if text in known else np.array(spell(text), np.int32) for _, text in self.entries()
         }
-        return Corpus(self._tokens.values())
+        self._corpus = now, (corpus := Corpus(self._tokens.values()))
+        return corpus
 
     @contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:

@@ -3,6 +3,7 @@
 import json
 import sqlite3
 import subprocess
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -61,6 +62,30 @@ def test_a_memory_that_breaks_is_named_once_and_costs_no_reply(server, tmp_path,
         path.write_text("something else " * 99)
         assert len(totals(client).tokens) == 40
     assert caplog.text.count("without the memory") == 1
+
+
+def test_a_reply_does_not_wait_for_an_unchanged_memory_and_counts_its_wait_for_a_changed_one(
+    server, tmp_path, monkeypatch
+):
+    entries, waits = Memory.entries, []
+
+    def slowly(memory):
+        time.sleep(0.5)
+        waits.append(time.monotonic())
+        return entries(memory)
+
+    def first_chunk(client):
+        """How often the file was read before it, and the time that the totals leave out."""
+        reply, began_at = client.generate(**ASKED | {"max_tokens": 2}), time.monotonic()
+        first_at, *_ = [time.monotonic() for _ in reply]
+        return sum(began_at < each < first_at for each in waits), first_at - began_at - reply.totals.ttft_s
+
+    other = Memory(tmp_path / "memory.db")
+    with edgespec.connect(server, memory=other.path) as client:
+        monkeypatch.setattr(Memory, "entries", slowly)
+        assert first_chunk(client)[0] == first_chunk(client)[0] == 0
+        other.add_documents([Entry("a", "text")])
+        assert first_chunk(client) == (1, pytest.approx(0, abs=0.4))
 
 
 def test_old_replies_make_room_and_documents_do_not(tmp_path):
