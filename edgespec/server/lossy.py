@@ -55,6 +55,7 @@ class Head:
 class Review:
     """One round's verdict. It copies what it needs from the step, since it may have to wait for the drafter's states.
 
+    Given `states`, it stops at the first mismatch that falls.
     With no `head`, it is the margin rule's. A control token, such as the reply's end, is never let in or left out.
     """
 
@@ -66,11 +67,12 @@ class Review:
         vocabulary: Vocabulary,
         head: Head | None,
         hardship: float,
+        states: Mapping[int, bytes] | None,
     ) -> None:
         self.tree = tree
         # By node: the features of the mismatches that may stand.
         self.mismatches: dict[int, Floats] = {}
-        self.states: Mapping[int, bytes] = {}
+        self.states = states or {}
         self.relaxed = 0
         self._head, self._hardship = head, hardship
         self._picks: list[int] = []
@@ -81,16 +83,19 @@ class Review:
                 if not all(vocabulary.ordinary[each] and each not in vocabulary.ends for each in (pick, token)):
                     return
                 self.mismatches[node] = result.features(node, token, pick, history)
+                if states is not None and not self._stands(node):
+                    return
             history.tokens.append(token)
         self._picks.append(result.pick(len(tree.branches), history))
 
     def pick(self, node: int, _: History) -> int:
-        if node in self.mismatches and self._stands(self.mismatches[node], self.states.get(node, b"")):
+        if node in self.mismatches and self._stands(node):
             self.relaxed += 1
             return self.tree.branches[node].token
         return self._picks[node]
 
-    def _stands(self, features: Floats, state: bytes) -> bool:
+    def _stands(self, node: int) -> bool:
+        features, state = self.mismatches[node], self.states.get(node, b"")
         if not self._head:
             return within_margin(features[0], features[1], self._hardship)
         return bool(state) and self._head.passes(features, np.frombuffer(state, "<f2"), self._hardship)

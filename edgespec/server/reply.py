@@ -139,11 +139,11 @@ class Reply:
         if not (self.request.rule in LOSSY_RULES and self.draft):
             return None
         link = hardship(self.report.rtt_s, (self.plan and self.plan.uplink_bps) or self.report.uplink_bps)
-        review = Review(tree, result, self.history, self._vocabulary, self._head, link)
-        if self.request.rule == "wisv" and review.mismatches:
+        states = None if self.request.rule == "wisv" else dict(enumerate(self.draft.states))
+        review = Review(tree, result, self.history, self._vocabulary, self._head, link, states)
+        if states is None and review.mismatches:
             self.draft, self.waiting_since, self.held = None, now, (review, step_s)
             return Mismatches(self.position, tuple(review.mismatches))
-        review.states = dict(enumerate(self.draft.states))
         return review
 
     def commit(self, tree: Tree, result: TreeResult | Review, step_s: float, now: float) -> tuple[Commit, int]:

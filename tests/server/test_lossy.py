@@ -9,6 +9,7 @@ from edgespec.core.errors import UsageError
 from edgespec.core.messages import Commit, Draft, Mismatches, Refusal, States
 from edgespec.core.sampling import History, pick
 from edgespec.core.vocabulary import Vocabulary
+from edgespec.models.target import Logits
 from edgespec.schedulers.baselines import Fixed
 from edgespec.server.allocator import Allocator
 from edgespec.server.head import check_fit, read_head, save_head
@@ -101,6 +102,13 @@ def test_asking_on_a_mismatch_uploads_less_and_waits_more():
     assert asked.tokens == full.tokens
     assert asked.uplink_bytes < 0.7 * full.uplink_bytes
     assert asked.commits[-1][0] > full.commits[-1][0] + 0.5
+
+
+@pytest.mark.parametrize("rule", ["margin", "wisv-full"])
+def test_nothing_is_picked_past_a_mismatch_that_falls(rule, monkeypatch):
+    picks, real = [], Logits.pick
+    monkeypatch.setattr(Logits, "pick", lambda *arguments: picks.append(1) or real(*arguments))
+    assert len(world().reply(asking(rule), guesser()).tokens) == len(picks) == 120
 
 
 def test_an_end_token_is_neither_let_in_nor_left_out():
