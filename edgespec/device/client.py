@@ -196,6 +196,12 @@ class AsyncClient:
 
             self._fleet = Fleet(broker, self._servers)
             await asyncio.to_thread(self._fleet.board.settled.wait, 10)
+            if self._fleet.board.connected and not self._fleet.announced(None):
+                log.warning(
+                    "the broker at %s announces no server that this device can use; start one with --broker, "
+                    "or if it has TLS, give the whole URL from `edgespec pair` as --server",
+                    self._fleet.board.address,
+                )
             self._servers = self._fleet.servers(None)
             self._fleet.board.rest()
         self._idle.append(self._connection(self._credential_of("")))

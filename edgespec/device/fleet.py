@@ -9,7 +9,6 @@ from dataclasses import replace
 from edgespec.core.errors import UsageError
 from edgespec.credentials import NAME
 from edgespec.device.battery import battery_level
-from edgespec.device.worker import log
 from edgespec.wire.address import MAX_SERVERS, Endpoint, parse_address
 from edgespec.wire.mqtt import Board, Json, number
 
@@ -21,7 +20,6 @@ class Fleet:
         self.board = Board(broker, ["servers"])
         self._listed = listed
         self._told_at = 0.0
-        self._asked = False
         self._replies = 0
 
     @contextmanager
@@ -37,14 +35,7 @@ class Fleet:
                 self.board.rest()
 
     def servers(self, fingerprint: bytes | None) -> list[Endpoint]:
-        announced, first, self._asked = self.announced(fingerprint), not self._asked, True
-        if first and self.board.connected and not announced:
-            log.warning(
-                "the broker at %s announces no server that this device can use; start one with --broker, "
-                "or if it has TLS, give the whole URL from `edgespec pair` as --server",
-                self.board.address,
-            )
-        return list(dict.fromkeys(announced + self._listed))
+        return list(dict.fromkeys(self.announced(fingerprint) + self._listed))
 
     def announced(self, fingerprint: bytes | None) -> list[Endpoint]:
         """Those with that target, least loaded first.

@@ -136,7 +136,7 @@ def _servers(report: Report, server: str, broker: str | None) -> list[Endpoint]:
         if board.connected:
             text = f"{board.address} announces {len(board.read('servers'))} servers, {len(announced)} for this device"
             report.line("broker", text, "ok" if announced else "-")
-    return announced if announced and server == DEFAULT_ADDRESS else list(dict.fromkeys(announced + listed))
+    return announced if announced and server == DEFAULT_ADDRESS else fleet.servers(None)
 
 
 async def _server(report: Report, connection: Connection) -> tuple[Model, float] | None:
