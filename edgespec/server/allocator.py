@@ -24,6 +24,10 @@ class Slot:
     # The length of `tokens` when it was last admitted.
     admitted: int = 0
 
+    @property
+    def claim(self) -> int:
+        return max(len(self.tokens), self.cached)
+
 
 class Allocator:
     """Unless the cache `rewinds`, only the whole of a kept one can be reused. Shared cells count for each slot."""
@@ -35,6 +39,7 @@ class Allocator:
         self._max_running = min(sequences, max_running)
         self._running: list[Slot] = []
         self._idle: list[Slot] = []  # oldest first
+        self._lent: list[Slot] = []  # idle chats that count as running until the next batch has copied from them
         self._trims: dict[int, int] = {}
         self._copies: list[tuple[int, int, int]] = []
         self._ids = count()
@@ -42,7 +47,7 @@ class Allocator:
     @property
     def spare_cells(self) -> int:
         """Cells that no running reply has a claim to. Below 0, a reply must pause."""
-        return self._cells - sum(max(len(slot.tokens), slot.cached) for slot in self._running)
+        return self._cells - sum(slot.claim for slot in self._running)
 
     @property
     def spare_sequences(self) -> int:
@@ -56,17 +61,18 @@ class Allocator:
     def admit(self, credential: bytes, tokens: list[int]) -> Slot | None:
         """A slot that follows `tokens` as they grow, from the longest kept prefix, or None if they must wait."""
         running = len(self._running)
-        if running >= self._max_running or self.spare_cells < len(tokens) + _HEADROOM * running:
+        room = self.spare_cells - len(tokens) - _HEADROOM * running
+        if running >= self._max_running or room < 0:
             return None
         slots = self._idle + self._running * self._rewinds
         common = self._shared(slots, credential, tokens).items()
         shared = {slot: min(length, slot.cached) for slot, length in common if self._rewinds or length >= slot.cached}
-        # Taking over an idle chat cuts it short, which is not worth it for a common opening such as a system prompt.
-        shared = {
-            slot: n for slot, n in shared.items() if 2 * n >= min(slot.admitted, slot.cached) or slot in self._running
-        }
-        source = max(shared, key=shared.__getitem__) if any(shared.values()) else None
-        if source and source in self._idle:
+        # Taking over an idle chat cuts it short. So a common opening, such as a system prompt, is copied, given room.
+        taken = [slot for slot in self._idle if 2 * shared.get(slot, -1) >= min(slot.admitted, slot.cached)]
+        lendable = [slot for slot in self._idle if running + 1 < self._max_running and slot.claim <= room]
+        sources = (slot for slot in taken + self._running + lendable if shared.get(slot))
+        source = max(sources, key=shared.__getitem__, default=None)
+        if source and source in taken:
             self._idle.remove(slot := source)
             self._trims[slot.id] = slot.cached = shared[slot]
         else:
@@ -74,6 +80,10 @@ class Allocator:
             if source:
                 slot.cached = shared[source]
                 self._copies.append((source.id, slot.id, slot.cached))
+                if source in self._idle:
+                    self._idle.remove(source)
+                    self._running.append(source)
+                    self._lent.append(source)
         slot.tokens, slot.admitted = tokens, len(tokens)
         self._running.append(slot)
         return slot
@@ -102,6 +112,8 @@ class Allocator:
             self._trims[slot.id] = 0
         batch = Batch(trees, tuple(self._trims.items()), tuple(self._copies))
         self._trims, self._copies = {}, []
+        while self._lent:
+            self.release(self._lent.pop())
         return batch
 
     @staticmethod

@@ -365,9 +365,12 @@ def test_a_later_turn_reads_only_its_new_text_on_both_sides():
     assert (model.read, prompt_rows_read(world) <= 5, second.accepted > 0) == (0, True, True)
 
 
-def test_another_chat_of_the_same_device_leaves_the_first_ones_cache_alone():
-    world, chat = World(), [1, 2, 3] + [4] * 100
+@pytest.mark.parametrize(("cells", "rows"), [(4096, [103, 2, 2]), (107, [103, 5, 102])])
+def test_another_chat_of_the_same_device_copies_the_first_ones_opening_if_both_fit(cells, rows):
+    world, chat, read = World(Hashing(cells=cells)), [1, 2, 3] + [4] * 100, []
     for prompt in (chat, [1, 2, 3, 5, 5], [*chat, 6, 6]):
         world.batches.clear()
-        world.reply(request(prompt=prompt, max_tokens=1, credential=b"mine"))
-    assert sum(tree.rows for batch in world.batches for tree in batch.trees) == 2
+        asked = request(prompt=prompt, max_tokens=1, credential=b"mine")
+        assert world.reply(asked).tokens == plain(Hashing(), asked)
+        read.append(sum(tree.rows for batch in world.batches for tree in batch.trees))
+    assert read == rows
