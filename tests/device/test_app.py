@@ -4,6 +4,7 @@ import http.client
 import json
 import signal
 
+import jiter
 import jsonschema
 import openai
 import pytest
@@ -94,12 +95,13 @@ def test_a_reply_follows_its_schema(client, seed):
     assert choice.finish_reason == "stop"
 
 
-def test_json_mode_gives_an_object(client):
+@pytest.mark.parametrize("seed", range(3))
+def test_json_mode_gives_an_object(client, seed):
     messages = [{"role": "user", "content": "Give the capital of France as JSON with one key."}]
-    form = {"type": "json_object"}
-    # So small a model may ramble to the limit, at seeds that differ from CPU to CPU.
-    choices = (chat(client, messages, response_format=form, seed=seed, max_tokens=80).choices[0] for seed in range(20))
-    assert isinstance(json.loads(next(each for each in choices if each.finish_reason == "stop").message.content), dict)
+    (choice,) = chat(client, messages, response_format={"type": "json_object"}, seed=seed, max_tokens=80).choices
+    # So small a model may ramble to the limit. What it has written must then be the start of an object.
+    partial = "trailing-strings" if choice.finish_reason == "length" else False
+    assert isinstance(jiter.from_json(choice.message.content.encode(), partial_mode=partial), dict)
 
 
 def test_drafts_that_break_a_schema_are_simply_rejected(server):
