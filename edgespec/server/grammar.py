@@ -22,6 +22,8 @@ _STYLE: dict[str, Any] = {"whitespace_pattern": f"{_SPACE}{{0,12}}"}
 _STACK_MB = 192
 # A mask can take time and memory by the square of a pattern's length, before any limit of llguidance's is checked.
 _MAX_PATTERN = 4096
+# It also takes time by the square of the optional properties that may come next, and every reply waits for it.
+_MAX_OPTIONAL = 1000
 _MAX_REPEATED_BYTES = 1 << 20
 
 
@@ -53,6 +55,8 @@ class Grammars:
     def __call__(self, request: Open) -> Matcher:
         if not self._vocabulary.ends:
             raise _refusal("the target has no end token")
+        for schema in (request.json_schema or "{}", *(tool.parameters for tool in request.callable)):
+            _check_size(json.loads(schema))
         grammar = "\n".join(self._rules(request))
         matcher = on_deep_stack(partial(llguidance.LLMatcher, self._tokenizer, grammar, log_level=0), _STACK_MB)
         return Matcher(matcher, len(self._vocabulary.pieces))
@@ -160,19 +164,26 @@ def _arguments(form: CallForm, tool: Tool) -> str:
 
 def _json(schema: dict[str, Any], *, strict: bool) -> str:
     """Unless `strict`, keywords that no grammar can follow are left out."""
-    _check_patterns(schema)
     options = _STYLE if strict else _STYLE | {"lenient": True, "coerce_one_of": True}
     return f"%json {json.dumps(schema | {'x-guidance': options})} "
 
 
-def _check_patterns(value: object) -> None:
+def _check_size(value: object) -> int:
+    """Returns the number of optional properties, at any depth."""
+    inside = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    optional = sum(map(_check_size, inside))
     if isinstance(value, dict):
-        named = value.get("patternProperties")
-        for pattern in [value.get("pattern"), *(named if isinstance(named, dict) else ())]:
+        for pattern in [value.get("pattern"), *_names(value.get("patternProperties"))]:
             if isinstance(pattern, str) and len(pattern) > _MAX_PATTERN:
                 raise _refusal(f"a pattern has {len(pattern)} characters, over the limit of {_MAX_PATTERN}")
-    for each in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        _check_patterns(each)
+        optional += len(_names(value.get("properties")) - _names(value.get("required")))
+    if optional > _MAX_OPTIONAL:
+        raise _refusal(f"it has over {_MAX_OPTIONAL} optional properties, which is the limit")
+    return optional
+
+
+def _names(value: object) -> set[str]:
+    return set(map(str, value)) if isinstance(value, dict | list) else set()
 
 
 def _marker(text: str) -> str:

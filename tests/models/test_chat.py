@@ -246,6 +246,19 @@ def test_a_schema_that_would_take_all_the_memory_is_refused(family, schema, word
         grammars(template.encode(make_request(CHAT, {"tools": tools})))
 
 
+def test_a_schema_may_have_a_thousand_optional_properties(family):
+    _, _, template, grammars = family("qwen35")
+    names = list(map(str, range(600)))
+    part = {"properties": {name: {} for name in names}, "required": names[:100]}
+    schema = {"properties": {"a": part, "b": part}, "required": ["a", "b"]}
+    grammars(template.encode(make_request(CHAT, {"json_schema": schema})))
+    schema["required"].pop()
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    for settings in {"json_schema": schema}, {"tools": tools}:
+        with pytest.raises(UsageError, match="over 1000 optional properties"):
+            grammars(template.encode(make_request(CHAT, settings)))
+
+
 def test_a_schema_is_followed_by_a_vocabulary_that_starts_each_text_with_a_space(family):
     _, _, template, grammars = family("gemma2")
     schema = WEATHER | {"properties": {"city": {"const": "Köln am Rhein"}, "days": {"const": 2}}}
