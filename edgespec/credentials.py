@@ -34,11 +34,8 @@ def default_folder() -> Path:
 class Credentials:
     def __init__(self, folder: Path) -> None:
         self.folder = folder = user_path(folder)
-        self.certificate, self.key, self._tokens = (
-            folder / "certificate.pem",
-            folder / "key.pem",
-            folder / "tokens.toml",
-        )
+        self.certificate, self.key = folder / "certificate.pem", folder / "key.pem"
+        self._tokens = folder / "tokens.toml"
         self._names: dict[str, str] = {}  # by digest
         self._stamp: object = None
 

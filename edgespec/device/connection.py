@@ -45,10 +45,10 @@ BROKEN = (OSError, StreamTerminatedError, ProtocolError, H2Error, GRPCError)
 class Connection(Channel):
     """Connects on first use, and again after a break."""
 
-    def __init__(self, addresses: Sequence[Endpoint], link: Link | None, chat: str = "") -> None:
+    def __init__(self, addresses: Sequence[Endpoint], link: Link | None) -> None:
         super().__init__(addresses[0].host, addresses[0].port, config=_CONFIG)
         # What a load balancer hashes, to find the server that has this chat's cache.
-        self.chat = chat
+        self.chat = ""
         self.addresses = deque(addresses)
         # Gives the servers to move on to, if they may change.
         self.discover: Callable[[], Sequence[Endpoint]] | None = None
@@ -119,20 +119,15 @@ class Connection(Channel):
         protocol.totals = self
         endpoint = self.addresses[0]
         where: dict[str, Any] = {"host": endpoint.host, "port": endpoint.port}
-        tls: dict[str, Any] = (
-            {"ssl": _tls(bool(endpoint.pin)), "server_hostname": endpoint.host} if endpoint.token else {}
-        )
+        tls: dict[str, Any] = {"ssl": _tls(bool(endpoint.pin)), "server_hostname": endpoint.host}
         async with asyncio.timeout(CONNECT_TIMEOUT_S + 2 * self.link.rtt_s):
             if self.link != Link():
-                where = {
-                    "sock": await self._shaper.enter_async_context(shaped(endpoint.host, endpoint.port, self.link))
-                }
-            transport, _ = await loop.create_connection(lambda: protocol, **where, **tls)
+                sock = await self._shaper.enter_async_context(shaped(endpoint.host, endpoint.port, self.link))
+                where = {"sock": sock}
+            transport, _ = await loop.create_connection(lambda: protocol, **where, **tls if endpoint.token else {})
         # No call has begun, so the token has not been sent.
-        if (
-            endpoint.pin
-            and hashlib.sha256(transport.get_extra_info("ssl_object").getpeercert(True)).digest() != endpoint.pin
-        ):
+        session = transport.get_extra_info("ssl_object")
+        if endpoint.pin and hashlib.sha256(session.getpeercert(True)).digest() != endpoint.pin:
             transport.abort()
             raise ConnectionError("its certificate is not the one in the URL")
         return protocol

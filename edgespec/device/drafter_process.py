@@ -48,7 +48,6 @@ class DrafterProcess:
     """The parent's side. `failed` is told why, if the process ends by itself, hangs, or fails a pass."""
 
     def __init__(self, process: asyncio.subprocess.Process, failed: Callable[[str], None]) -> None:
-        self.pid = process.pid
         self._process = process
         self._failed = failed
         self._fault: EdgespecError | None = None

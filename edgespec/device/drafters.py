@@ -48,7 +48,5 @@ def load_backend(name: str, context: int, threads: int) -> Backend:
 
 
 def _kind(name: str) -> str:
-    prefix = name[: name.find(":") + 1]
-    return {"onnx:": "onnx", "qnn:": "qnn", "http:": "llama_server", "https:": "llama_server"}.get(
-        prefix, "gguf_drafter"
-    )
+    kinds = {"onnx:": "onnx", "qnn:": "qnn", "http:": "llama_server", "https:": "llama_server"}
+    return kinds.get(name[: name.find(":") + 1], "gguf_drafter")

@@ -129,9 +129,7 @@ def _chunks(file: File, offset: int) -> Iterator[tuple[int, bytes]]:
 def _digest(file: File, path: Path) -> str:
     digest = hashlib.sha256() if len(file.digest) == 64 else hashlib.sha1(b"blob %d\0" % file.size_bytes)
     with path.open("rb") as stream:
-        while chunk := stream.read(_CHUNK_BYTES):
-            digest.update(chunk)
-    return digest.hexdigest()
+        return hashlib.file_digest(stream, lambda: digest).hexdigest()
 
 
 def _get_json(url: str, repo: str) -> tuple[Any, str]:

@@ -79,13 +79,8 @@ class Channel:
     def __init__(
         self, cell: Cell, distance_m: float, power_dbm: float, speed_mps: float, trace: Series | None, seed: list[int]
     ) -> None:
-        self._cell, self._distance_m, self._speed_mps, self._trace, self._seed = (
-            cell,
-            distance_m,
-            speed_mps,
-            trace,
-            seed,
-        )
+        self._cell, self._trace, self._seed = cell, trace, seed
+        self._distance_m, self._speed_mps = distance_m, speed_mps
         self._budget_db = power_dbm - cell.noise_dbm - 10 * math.log10(cell.bandwidth_hz)
         rng = np.random.default_rng([*seed, 0])
         self._start, self._sight_draw = rng.random(2)

@@ -27,18 +27,7 @@ td { white-space: nowrap }
 section { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(26rem, 100%), 1fr)); gap: 1.5rem }
 figure { margin: 0 } figcaption { font-weight: 600 } img { width: 100% } pre { overflow-x: auto }
 """
-DEVICE_COLUMNS = (
-    "device",
-    "group",
-    "acceptance",
-    "pass_s",
-    "snr_db",
-    "draft_length",
-    "uplink_share",
-    "tokens_per_s",
-    "power_w",
-    "budget_w",
-)
+_DEVICE_COLUMNS = "device group acceptance pass_s snr_db draft_length uplink_share tokens_per_s power_w budget_w"
 
 
 def report(study: Study) -> str:
@@ -92,7 +81,7 @@ def report(study: Study) -> str:
 
 
 def device_table(devices: list[Row]) -> list[list[str]]:
-    names = [name for name in DEVICE_COLUMNS if any(device[name] is not None for device in devices)]
+    names = [name for name in _DEVICE_COLUMNS.split() if any(device[name] is not None for device in devices)]
     return [list(map(label, names)), *([cell(device[name]) for name in names] for device in devices)]
 
 

@@ -127,7 +127,7 @@ class Scenario:
     workload: Workload = field(default_factory=Workload)
     cell: Cell = field(default_factory=Cell)
     access_point: AccessPoint = field(default_factory=AccessPoint)
-    devices: dict[str, Group] = field(default_factory=lambda: {"phones": Group(count=20)})
+    devices: dict[str, Group] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name in self.devices:

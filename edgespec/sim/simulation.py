@@ -102,12 +102,9 @@ class _Routes:
         self._medium = Medium(self._scenario.access_point)
 
     def make(self, device: int, values: Drawn) -> Route:
-        scenario, cell, trace = self._scenario, self._scenario.cell, self._traces.get(values.group)
-        kind, seed, entropy = (
-            scenario.devices[values.group].link,
-            scenario.seed << 16 | device,
-            [scenario.seed, 1, device],
-        )
+        cell, trace = self._scenario.cell, self._traces.get(values.group)
+        kind = self._scenario.devices[values.group].link
+        seed, entropy = self._scenario.seed << 16 | device, [self._scenario.seed, 1, device]
         if kind == "access-point":
             return self._medium.route(seed)
         if kind == "cell" and (trace is None or isinstance(trace, Series)):

@@ -67,12 +67,8 @@ class Tables:
     ) -> None:
         self._seed, self._acceptances, self._recording = scenario.seed, acceptances, recording
         self._scripts = {script.sampling.seed: script for script in recording or ()}
-        used = [
-            int(ids.max())
-            for each in recording or ()
-            for ids in (each.target.ids, each.drafter.ids, np.array(each.prompt))
-        ]
-        pieces = [b"word"] * (max([2 * _FIRST_ID, *used]) + 1 + MAX_WEIGHTS)
+        tables = (ids for each in recording or () for ids in (each.target.ids, each.drafter.ids, each.prompt))
+        pieces = [b"word"] * (max([2 * _FIRST_ID, *(int(np.max(ids)) for ids in tables)]) + 1 + MAX_WEIGHTS)
         self.vocabulary = Vocabulary(pieces, pieces, frozenset())
         self.target: Target = RecordedTarget(self._scripts)
         self.cells = scenario.server.cache_tokens

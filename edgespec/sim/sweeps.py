@@ -93,26 +93,18 @@ def sweep(
 
 
 def _cases(vary: Vary, seeds: int) -> list[Changes]:
-    if isinstance(vary, Mapping):
-        for key, values in vary.items():
-            if (
-                isinstance(values, str)
-                or not isinstance(values, Sized)
-                or not len(values)
-                or len(set(map(str, values))) < len(values)
-            ):
-                raise UsageError(f"{key} is to vary over {values!r}; give a list of distinct values")
+    for key, values in vary.items() if isinstance(vary, Mapping) else ():
+        listed = isinstance(values, Sized) and not isinstance(values, str)
+        if not (listed and 0 < len(values) == len(set(map(str, values)))):
+            raise UsageError(f"{key} is to vary over {values!r}; give a list of distinct values")
     count = math.prod(map(len, vary.values())) if isinstance(vary, Mapping) else len(vary)
     if count * seeds > MAX_RUNS:
         raise UsageError(f"the sweep has {count * seeds} runs, over the limit of {MAX_RUNS}; split it")
-    cases: list[Changes] = (
-        list(vary)
-        if not isinstance(vary, Mapping)
-        else [dict(zip(vary, each, strict=True)) for each in product(*vary.values())]
-    )
-    if any(case.keys() != cases[0].keys() or "seed" in case for case in cases):
+    if isinstance(vary, Mapping):
+        vary = [dict(zip(vary, each, strict=True)) for each in product(*vary.values())]
+    if any(case.keys() != vary[0].keys() or "seed" in case for case in vary):
         raise UsageError("every case must set the same keys, and seed is not one; give the number of seeds instead")
-    return cases or [{}]
+    return list(vary) or [{}]
 
 
 def _made(out: str | Path | None) -> Path | None:

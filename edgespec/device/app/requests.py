@@ -2,27 +2,16 @@
 
 import json
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from edgespec.core.errors import UsageError, check_range
 from edgespec.core.noise import choice_seed
+from edgespec.core.sampling import Sampling
 from edgespec.device.request import Prompt, make_request
 
 MAX_CHOICES = 16
-_SAME = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "frequency_penalty",
-    "presence_penalty",
-    "repetition_penalty",
-    "stop",
-    "tools",
-    "tool_choice",
-    "chat_template_kwargs",
-)
+_SAME = (*(each.name for each in fields(Sampling)), "stop", "tools", "tool_choice", "chat_template_kwargs")
 # Of OpenAI, llama-server and vLLM, with the values at which they change nothing.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("functions", "logit_bias", "suffix", "echo", "audio", "web_search_options"), ()),
