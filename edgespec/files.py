@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from edgespec.core import schema
-from edgespec.core.errors import UsageError, suggest
+from edgespec.core.errors import UsageError, check_format, suggest
 from edgespec.core.profile import Profile
 from edgespec.paths import user_path
 
@@ -99,8 +99,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         _check_size(table, _MAX_TOML_DEPTH)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not TOML: {error}; {_toml_advice(text, str(error))}") from None
-    if str(table.get("format", _FORMAT)) != str(_FORMAT):
-        raise UsageError(f"{path} has format {table['format']!r}, and this edgespec reads {_FORMAT}; upgrade it")
+    check_format(path, table.get("format", _FORMAT), _FORMAT)
     return table
 
 

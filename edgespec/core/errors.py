@@ -28,6 +28,11 @@ def check_range(name: str, value: float, lowest: float, highest: float, *, whole
         raise UsageError(f"{name} is {value!r}; give a {'whole ' * whole}number from {lowest} to {highest}")
 
 
+def check_format(source: object, found: object, known: int) -> None:
+    if str(found) != str(known):
+        raise UsageError(f"{source} has format {found!r:.20}, and this edgespec reads {known}; upgrade it")
+
+
 def suggest(word: str, choices: Collection[str]) -> str:
     close = difflib.get_close_matches(word[:100], choices, n=1, cutoff=0.5)
     return (f"did you mean {close[0]}? Use" if close else "use") + f" one of {', '.join(choices)}"

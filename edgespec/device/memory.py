@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec.core.errors import EdgespecError, UsageError, suggest
+from edgespec.core.errors import EdgespecError, UsageError, check_format, suggest
 from edgespec.core.speller import Speller
 from edgespec.files import stamp
 from edgespec.models.ngram import Corpus
@@ -129,8 +129,7 @@ class Memory:
         )
         if application != _APPLICATION:
             raise _not_memory(self.path)
-        if version != FORMAT:
-            raise UsageError(f"{self.path} has format {version}, and this edgespec reads {FORMAT}; upgrade it")
+        check_format(self.path, version, FORMAT)
 
 
 def _not_memory(path: Path) -> UsageError:

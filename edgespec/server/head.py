@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from edgespec.core.errors import UsageError
+from edgespec.core.errors import UsageError, check_format
 from edgespec.files import read_text, write_whole
 from edgespec.server.lossy import Head
 
@@ -22,8 +22,7 @@ def read_head(path: Path) -> Head:
     text = read_text(path)
     try:
         table = json.loads(text)
-        if table["format"] != FORMAT:
-            raise UsageError(f"{path} has format {table['format']!r:.20}, and this edgespec reads {FORMAT}; upgrade it")
+        check_format(path, table["format"], FORMAT)
         ours, theirs, quantiles = arrays = [np.array(table[name], np.float64) for name in _ARRAYS]
         if not all(each.ndim == 1 and len(each) and abs(each).max() < 1e30 for each in arrays):
             raise ValueError

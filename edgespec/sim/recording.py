@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from edgespec.core.errors import UsageError, needs_extra
+from edgespec.core.errors import UsageError, check_format, needs_extra
 from edgespec.core.models import Candidates
 from edgespec.core.sampling import Sampling
 from edgespec.files import read_bytes, write_whole
@@ -70,8 +70,7 @@ def read_recording(path: Path) -> list[Script]:
             raise UsageError(f"{path} unpacks to over {_MAX_UNPACKED_BYTES >> 20} MB; record fewer replies")
         data.seek(0)
         arrays = dict(np.load(data, allow_pickle=False))
-        if arrays["format"] != FORMAT:
-            raise UsageError(f"{path} has format {arrays['format']}, and this edgespec reads {FORMAT}; upgrade it")
+        check_format(path, arrays["format"].item(), FORMAT)
         prompts = _split(arrays["prompts"], arrays["prompt_lengths"], "u", 1)
         target, drafter = (
             map(

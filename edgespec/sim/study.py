@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 import tomli_w
 
-from edgespec.core.errors import UsageError, needs_extra
+from edgespec.core.errors import UsageError, check_format, needs_extra
 from edgespec.files import write_whole
 from edgespec.sim.results import Result, Row
 
@@ -86,8 +86,7 @@ def load(folder: str | Path) -> Study:
     folder = Path(folder)
     try:
         index = json.loads((folder / _INDEX).read_bytes())
-        if index["format"] != FORMAT:
-            raise UsageError(f"{folder} has format {index['format']}, and this edgespec reads {FORMAT}; upgrade it")
+        check_format(folder, index["format"], FORMAT)
         runs = [Run(**run, result=result) for run in index["runs"] if (result := load_result(folder, run["digest"]))]
         if not runs or len(runs) < len(index["runs"]):
             raise ValueError
