@@ -34,7 +34,8 @@ def choice_seed(seed: int, index: int) -> int:
 
 
 def _stream(seed: int, position: _Word) -> _Word:
-    return _mix(_mix(_mix(position + _GOLDEN & _MASK) ^ seed & _MASK) ^ seed >> 32)
+    stream: _Word = _mix(_mix(_mix(position + _GOLDEN & _MASK) ^ seed & _MASK) ^ seed >> 32)
+    return stream
 
 
 def hash32(seed: int, position: _Word, tokens: Ids) -> Ids:
@@ -57,8 +58,9 @@ def high_hashes(seed: int, position: int, count: int, least: int) -> NDArray[np.
 
 @cache
 def _half_mixed(count: int) -> Ids:
-    x = _mix(np.arange(count, dtype=np.uint32))
-    return x ^ x >> 16
+    x: Ids = _mix(np.arange(count, dtype=np.uint32))
+    x ^= x >> 16
+    return x
 
 
 def gumbel(hashes: Ids) -> NDArray[np.float64]:

@@ -157,7 +157,7 @@ def best(scores: Floats, count: int) -> NDArray[np.intp]:
     least = np.partition(values, -count)[-count]
     kept = values > least
     kept[np.flatnonzero(values == least)[: count - np.count_nonzero(kept)]] = True
-    return places[kept]
+    return places.compress(kept)
 
 
 def softmax(logits: Floats) -> Floats:

@@ -1,5 +1,6 @@
 """A GGUF drafter, on llama.cpp."""
 
+import os
 from functools import partial
 
 from edgespec.core.errors import EdgespecError, UsageError
@@ -16,6 +17,8 @@ def load(name: str, context: int, threads: int) -> Backend:
     path = pull(name, DRAFTER_QUANT)
     cells = context + TREE_CELLS
     opened = partial(Llama, path, cells=cells, sequences=SEQUENCES, batch_rows=BATCH_ROWS, threads=threads)
+    # llama.cpp would rotate what goes into an 8-bit cache. That takes a tenth of a pass, and improves no guess.
+    os.environ.setdefault("LLAMA_ATTN_ROT_DISABLE", "1")
     try:
         # At 16 bits, the cache would take as much of a phone's memory as the weights, or more.
         llama = opened(cache_type="q8_0")

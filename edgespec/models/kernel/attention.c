@@ -13,7 +13,7 @@
 #define GROUP_SLACK 64   // The most cells that a row visits only for the sake of the others in its group.
 #define GROUP_HEADS 32   // Cache heads read together: they are neighbours in memory.
 
-typedef int64_t longs __attribute__((vector_size(8 * LANES), aligned(8)));
+typedef uint64_t longs __attribute__((vector_size(4 * LANES), aligned(8)));
 
 // A Q8_0 cache is a run of these.
 struct byte_block {
@@ -35,7 +35,7 @@ struct query {
     float *output;
     const floats *bias;  // The row's mask, by chunk.
     floats top, peak;    // By lane: the highest score, and the bits of the largest |value|.
-    longs weight;        // By lane: the sum of weights, in units of 2^-30.
+    longs weight;        // By pair of lanes: the sum of weights, in units of 2^-30.
     float gain;          // Grid steps for a value of 1 at a weight of 1.
 };
 
@@ -197,7 +197,7 @@ INLINE void add_values(words *sums, const float *weights, const floats *values, 
 
 INLINE float total_weight(const struct query *query) {
     int64_t sum = 0;
-    for (int i = 0; i < LANES; i++) sum += query->weight[i];
+    for (int i = 0; i < LANES / 2; i++) sum += query->weight[i];
     return sum * 0x1p-30f;
 }
 
@@ -250,7 +250,8 @@ INLINE void attend(const struct job *job, const struct group *group, int64_t hea
         for (int64_t i = 0; i < count; i++) {
             floats *score = group->scores + chunk * count + i;
             *score = exponential(*score - queries[i].top);
-            queries[i].weight += __builtin_convertvector(nearest(*score * 0x1p30f), longs);
+            longs pairs = (longs)nearest(*score * 0x1p30f);
+            queries[i].weight += (pairs >> 32) + (pairs & 0xffffffff);
         }
 
     for (int64_t i = 0; i < count; i++) queries[i].gain = choose_gain(job, queries + i);

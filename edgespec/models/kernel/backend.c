@@ -2,6 +2,7 @@
 
 #include <omp.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "ggml_private.h"
 #include "kernel.h"
@@ -25,6 +26,19 @@ void in_parallel(const struct workspace *workspace, void (*work)(const void *, i
     work(job, omp_get_thread_num(), omp_get_num_threads());
 }
 
+#define HUGE_PAGE ((uintptr_t)2 << 20)
+#define COLLAPSE 25  // MADV_COLLAPSE, of Linux 6.1. Older kernels refuse it, and get there in the background.
+
+// A cell can fill a small page, and finding a page for each would take an eighth of attention's time.
+static void use_huge_pages(struct workspace *workspace, ggml_backend_buffer_t cache) {
+    ggml_backend_buffer_t *place = workspace->caches + (workspace->caches[0] && workspace->caches[0] != cache);
+    if (!cache || *place) return;
+    *place = cache;
+    uintptr_t base = (uintptr_t)ggml_backend_buffer_get_base(cache), start = GGML_PAD(base, HUGE_PAGE);
+    uintptr_t end = (base + cache->size) & -HUGE_PAGE;
+    if (start < end && !madvise((void *)start, end - start, MADV_HUGEPAGE)) madvise((void *)start, end - start, COLLAPSE);
+}
+
 // False when out of memory.
 static bool run(struct workspace *workspace, tensor *op) {
     switch (op->op) {
@@ -36,7 +50,9 @@ static bool run(struct workspace *workspace, tensor *op) {
         router(workspace, op);
         return true;
     case GGML_OP_MUL_MAT_ID: return experts(workspace, op);
-    case GGML_OP_FLASH_ATTN_EXT: return attention(workspace, op);
+    case GGML_OP_FLASH_ATTN_EXT:
+        use_huge_pages(workspace, op->src[1]->buffer);
+        return attention(workspace, op);
     default: return true;
     }
 }

@@ -18,6 +18,7 @@ struct workspace {
     int threads;
     void *scratch;
     size_t scratch_bytes;
+    ggml_backend_buffer_t caches[2];  // Those that were given huge pages. Sliding windows have a cache of their own.
 };
 
 // Makes `scratch` at least this large. False when out of memory.

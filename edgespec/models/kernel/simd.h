@@ -130,10 +130,10 @@ INLINE void store_bytes(int8_t *to, ints x) { _mm_storeu_si128((__m128i *)to, _m
 INLINE float largest(floats x) { return _mm512_reduce_max_ps(x); }
 INLINE int32_t total(ints x) { return _mm512_reduce_add_epi32((native)x); }
 INLINE floats evens(floats a, floats b, int level) {
-    return _mm512_permutex2var_ps(a, (native)(ints){0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30}, b);
+    return level < 3 ? _mm512_shuffle_ps(a, b, 0x88) : _mm512_shuffle_f32x4(a, b, 0x88);
 }
 INLINE floats odds(floats a, floats b, int level) {
-    return _mm512_permutex2var_ps(a, (native)(ints){1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31}, b);
+    return level < 3 ? _mm512_shuffle_ps(a, b, 0xdd) : _mm512_shuffle_f32x4(a, b, 0xdd);
 }
 #else
 INLINE floats load_halves(const half *x) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)x)); }
