@@ -21,16 +21,14 @@ from statistics import fmean
 import tomli_w
 
 import edgespec
+from benchmarks.replay import Replay
 from edgespec import sim
 from edgespec.cli.options import cores
 from edgespec.cli.processes import daemon, pin
 from edgespec.core import schema
 from edgespec.core.sampling import Sampling
-from edgespec.device.drafter_process import Load, Traits
-from edgespec.device.worker import Worker
 from edgespec.files import read_profile
 from edgespec.models import DEFAULT_DRAFTER, DEFAULT_TARGET
-from edgespec.models.recorded import RecordedDrafter
 from edgespec.sim.prompts import load_prompts
 from edgespec.sim.recording import make_scripts, read_recording, save_recording
 
@@ -47,20 +45,6 @@ SETTINGS = [
     (4, "lte", "lockstep", False),
     (8, "wifi", "stream", False),
 ]
-
-
-class Replay(Worker):
-    def __init__(self, curve, target):
-        super().__init__(Load("a recording", 0, 0))
-        self.drafter, self.curve = RecordedDrafter(), curve
-        self.traits = Traits(self.drafter.context, None, "a recording", True, False, 0)
-        self._fits[target.vocabulary_fingerprint] = True
-
-    async def run(self, batch):
-        candidates, context = self.drafter.run(batch), len(batch.prefix)
-        rows = len(batch.paths) if candidates else batch.read_rows
-        await asyncio.sleep(self.curve.seconds(rows, context, rows * context))
-        return candidates
 
 
 async def live(address, setting, replies, curve, seconds):

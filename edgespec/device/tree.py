@@ -20,9 +20,9 @@ from edgespec.device.calibration import Scores
 from edgespec.device.experience import Experience
 
 MODEL, LOOKUP = 0, 1
-NODES_PER_PASS = 8
+NODES_PER_PASS = 6
 # Below this chance given its parent, a token would not get a row even if its parent were sure.
-_MIN_CHANCE = 0.05
+_MIN_CHANCE = 0.02
 # The typical chance of a first guess. A node that is too shallow to be used is worth only what may grow from it.
 _DECAY = 0.7
 # A token that the drafter's filters cut may still pass the target's. It trails by this many more logits.

@@ -41,6 +41,9 @@ class Joint:
     # 0 is the most goodput, and 1 is proportional fairness.
     fairness: Annotated[float, 0, 4] = 0.0
     max_length: Annotated[int, 1, MAX_DRAFT_LENGTH] = 16
+    # In stream mode, the least chance of a path that is worth growing. A higher one saves the device's work.
+    # Past 1 / PASS_FLOORS, no pass would be worth it.
+    floor: Annotated[float, 0.002, 0.08] = DEFAULT_FLOOR
 
     def plan(
         self, state: dict[int, float] | None, observations: Observations
@@ -81,9 +84,7 @@ class Joint:
         row_prices = max(0.0, ((seen.step_s(count + extra) - step_s) / extra).min()) * weights.sum() / step_s / weights
         pass_prices = joule_prices * seen.column("pass_s") * seen.column("drafting_w")
         hint_prices = 8 * HINT_BYTES * (joule_prices * seen.column("bit_j") + _DELAY_PART * speeds / rates_bps)
-        floors = np.maximum(
-            DEFAULT_FLOOR, _ROW_PART * row_prices + _PASS_PART * pass_prices / PASS_FLOORS + hint_prices
-        )
+        floors = np.maximum(self.floor, _ROW_PART * row_prices + _PASS_PART * pass_prices / PASS_FLOORS + hint_prices)
         # A pass is worth a token at most.
         drafting = (row_prices < _SUREST) & (pass_prices + hint_prices < 1)
         demands = np.sqrt(weights) * np.where(drafting, 1, _RESTING_DEMAND)

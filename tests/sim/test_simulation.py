@@ -116,6 +116,13 @@ def test_joint_keeps_each_budget(mode):
     assert 0.9 < result.summary["worst_power_over_budget"] < 1.02
 
 
+def test_a_higher_floor_saves_the_devices_work():
+    base = {"duration": "10s", "users": 3, "devices.*.power_budget": "none", "devices.*.slowdown": 1}
+    eager, thrifty = (sim.run("mixed-cell", base | {"policy.floor": floor}).devices[0] for floor in (0.02, 0.05))
+    assert thrifty["accepted"] > 0
+    assert thrifty["busy_s"] / thrifty["tokens"] < 0.9 * eager["busy_s"] / eager["tokens"]
+
+
 def test_an_impossible_budget_is_reported(caplog):
     result = sim.run("gelato", SHORT | {"devices.phone.power_budget": "1W"})
     assert (result.devices[0]["infeasible"], result.devices[0]["accepted"]) == (True, 0)

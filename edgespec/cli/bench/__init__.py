@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--peer", metavar="PATH|URL", help="a llama-server program to start, or one that runs the same file already")
     add("--target", default=DEFAULT_TARGET, metavar="MODEL", help=f"{MODEL_HELP} (default: %(default)s)")
     add("--drafter", default=f"{DEFAULT_DRAFTER}+ngram", help=DRAFTER_HELP)
-    add("--link", action="append", help="may be repeated (default: rtt=20ms and rtt=150ms)")
+    add("--link", action="append", help="may be repeated (default: rtt=20ms, rtt=50ms and rtt=150ms)")
     add("--prompts", type=Path, metavar="FILE", help=PROMPTS_HELP)
     add("--count", type=whole(1, 1000), metavar="N", help="how many prompts (default: 12)")
     add("--max-tokens", type=whole(2, 2048), default=64, metavar="N", help="default: %(default)s")

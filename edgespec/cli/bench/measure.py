@@ -32,7 +32,7 @@ Rows = dict[str, Callable[[Case], Run]]
 
 
 def measure(arguments: argparse.Namespace) -> Results:
-    links = list(dict.fromkeys(arguments.link or ["rtt=20ms", "rtt=150ms"]))
+    links = list(dict.fromkeys(arguments.link or ["rtt=20ms", "rtt=50ms", "rtt=150ms"]))
     for link in links:
         parse_link(link)
     if len(cores()) < 2:

@@ -8,7 +8,7 @@ import time
 import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from http.client import HTTPException
+from http.client import HTTPException, HTTPResponse
 from pathlib import Path
 
 from edgespec.cli.bench.results import Case, Run
@@ -18,12 +18,12 @@ from edgespec.core.errors import EdgespecError, UsageError
 _START_TIMEOUT_S = 300
 _REPLY_TIMEOUT_S = 1800
 _MODEL = "--spec-type draft-simple --spec-draft-sampling probabilistic --spec-draft-n-max"
-_LOOKUP = "--spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 3"
+LOOKUP = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 3"
 # On a CPU it multiplies rows four at a time, so it does best with 3 or 7 drafted tokens.
 # Its flash attention is the faster on short prompts, and the slower on long ones.
 SETTINGS = (
-    f"--spec-type ngram-simple {_LOOKUP} --flash-attn off",
-    f"--spec-type ngram-simple {_LOOKUP}",
+    f"{LOOKUP} --flash-attn off",
+    LOOKUP,
     "--flash-attn off",
     f"{_MODEL} 3",
     f"{_MODEL} 3 --flash-attn off",
@@ -47,13 +47,13 @@ def check(peer: str) -> None:
 
 @contextmanager
 def started(
-    program: str, target: Path, drafter: Path | None, cores: Sequence[int], context: int, setting: str = ""
+    program: str, target: Path, drafter: Path | None, cores: Sequence[int], context: int, setting: str, slots: int = 1
 ) -> Iterator[tuple[str, int]]:
-    """Runs it with one slot, on a free port. Yields its URL and its process id."""
+    """Runs it on a free port. Yields its URL and its process id."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    flags = f"--port {port} --threads {len(cores)} --ctx-size {context} --parallel 1 --cache-ram 0 {setting}".split()
-    flags += ["--model-draft", str(drafter)] * ("draft-simple" in setting)
+    flags = f"--port {port} --threads {len(cores)} --ctx-size {context} --parallel {slots} --cache-ram 0".split()
+    flags += setting.split() + ["--model-draft", str(drafter)] * ("draft-simple" in setting)
     command = [str(Path(program).absolute()), "--model", str(target), "--host", "127.0.0.1", *flags]
     url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + _START_TIMEOUT_S
     with tempfile.TemporaryFile() as log, child(command, cores, log, log) as process:
@@ -66,7 +66,7 @@ def started(
         yield url, process.pid
 
 
-def reply(url: str, case: Case) -> Run:
+def ask(url: str, case: Case, **options: object) -> HTTPResponse:
     body = {
         "messages": [{"role": "user", "content": case.text}],
         "max_tokens": case.max_tokens,
@@ -75,12 +75,18 @@ def reply(url: str, case: Case) -> Run:
         "top_k": 0,
         "top_p": 1,
         "min_p": 0,
+        **options,
     }
     request = urllib.request.Request(
         f"{url.rstrip('/')}/v1/chat/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
     )
+    response: HTTPResponse = _direct.open(request, timeout=_REPLY_TIMEOUT_S)
+    return response
+
+
+def reply(url: str, case: Case) -> Run:
     try:
-        with _direct.open(request, timeout=_REPLY_TIMEOUT_S) as response:
+        with ask(url, case) as response:
             timings = json.load(response)["timings"]
         return Run(timings["predicted_n"], timings["predicted_per_second"] or 0.0)
     except (OSError, HTTPException, ValueError, LookupError, TypeError) as error:

@@ -1,0 +1,61 @@
+"""Kinds of device and their settings: speed against the device's own compute"""
+
+import asyncio
+import sys
+import time
+from collections import defaultdict
+from contextlib import nullcontext
+from statistics import geometric_mean
+from unittest.mock import patch
+
+from benchmarks.serving.rig import DRAFTER, TEMPERATURES, TOKENS, generate, print_table
+from edgespec.cli.bench.results import Case
+from edgespec.device.machine import Device
+from edgespec.device.worker import Worker
+
+PROMPTS = 12
+_run, _begin = Worker.run, Device.begin
+
+
+async def at_half_speed(worker, batch):
+    began_at = time.monotonic()
+    candidates = await _run(worker, batch)
+    await asyncio.sleep(time.monotonic() - began_at)
+    return candidates
+
+
+def after_the_prompt(device, now):
+    return device._committed_at and _begin(device, now)
+
+
+def run(rig, prompts):
+    address = rig.serve()
+
+    def row(drafter=DRAFTER, at=address, change=None, **settings):
+        return rig.client(at, drafter), change or nullcontext(), settings
+
+    rows = {
+        "no drafter": row("none", server_lookup=False),
+        "the default": row(),
+        "`--set floor=0.04`": row(at=rig.serve("--set=floor=0.04")),
+        "the drafter at half speed": row(change=patch.object(Worker, "run", at_half_speed)),
+        "SmolLM2-360M drafting": row(DRAFTER.replace("135M", "360M")),
+        "idle while the server reads the prompt": row(change=patch.object(Device, "begin", after_the_prompt)),
+        "lockstep": row(mode="lockstep"),
+    }
+    totals = defaultdict(list)
+    for seed, prompt in enumerate(prompts[:PROMPTS]):
+        case = Case(prompt.text, seed, TEMPERATURES[(seed + seed // 6) % 2], TOKENS)
+        for name, (client, change, settings) in rows.items():
+            with change:
+                reply = generate(client, case, **settings)
+                tokens = sum(len(chunk.tokens) for chunk in reply)
+            totals[name].append((reply.totals.tokens_per_s, reply.totals.drafter_busy_s, tokens))
+            print(seed, name, totals[name][-1], file=sys.stderr)
+
+    def cells(name):
+        speeds, busy_s, tokens = zip(*totals[name], strict=True)
+        gains = [speed / alone for speed, (alone, *_) in zip(speeds, totals["no drafter"], strict=True) if alone]
+        return name, f"{geometric_mean(gains):.2f}x", f"{1000 * sum(busy_s) / sum(tokens):.1f} ms"
+
+    print_table(("device", "against no drafter", "drafter per token"), map(cells, list(rows)[1:]))
