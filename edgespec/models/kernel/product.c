@@ -5,7 +5,8 @@
 
 #include "kernel.h"
 
-#define BLOCK 32  // Of columns, as in working.py.
+#define PREFETCH_BYTES 2048  // In each stream.
+#define BLOCK 32             // Of columns, as in working.py.
 #define UNSCORED -1e6f
 _Static_assert(BLOCK % PANEL == 0, "a panel lies in one block");
 
@@ -145,9 +146,6 @@ INLINE void add_part(struct format f, int rows, struct layout layout, size_t par
     }
 }
 
-// How far ahead to fetch in each stream. Where memory sets the pace, further is slower. Where arithmetic does, nearer is.
-INLINE size_t fetch_bytes(struct format f, int rows) { return 2 * rows > f.bits ? 3072 : 1024; }
-
 INLINE void fetch_part(struct format f, struct layout layout, size_t part) {
     prefetch(packed_head(f, layout, 0) + part * (head_bytes(f) / f.parts));
     UNROLLED for (int word = 0; word < part_words(f); word++)
@@ -159,7 +157,7 @@ INLINE void fetch_part(struct format f, struct layout layout, size_t part) {
 INLINE void multiply_tile(struct format f, int rows, const struct job *job, int64_t panel, int64_t tile, floats *to) {
     struct layout layout = layout_of(f, job->weights);
     const void *x = nth(f, job->activations, first_row(job, tile) * job->parts);
-    size_t part = panel * job->parts, end = part + job->parts, ahead = part + fetch_bytes(f, rows) / piece_bytes(f);
+    size_t part = panel * job->parts, end = part + job->parts, ahead = part + PREFETCH_BYTES / piece_bytes(f);
     // Several tiles each fetch their share of the next panel, so that memory is busy all the time.
     if (job->tiles > 1) ahead += job->parts + job->parts * tile / job->tiles;
 
