@@ -20,7 +20,7 @@ from edgespec.device.calibration import Scores
 from edgespec.device.experience import Experience
 
 MODEL, LOOKUP = 0, 1
-NODES_PER_PASS = 6
+NODES_PER_PASS = 8
 # Below this chance given its parent, a token would not get a row even if its parent were sure.
 _MIN_CHANCE = 0.02
 # The typical chance of a first guess. A node that is too shallow to be used is worth only what may grow from it.
@@ -31,6 +31,8 @@ _FILTERED_GAP = 1.5
 _SURE = 0.97
 # A hint is sent again if its chance has moved by this much.
 _RESEND_CHANGE = 0.2
+# A message costs the server far more than a hint does. So hints wait until their paths' chances add up to this.
+_MESSAGE_WORTH = 0.2
 
 
 @dataclass(eq=False, slots=True)
@@ -135,6 +137,8 @@ class Tree:
     def hints(self, plan: Plan, late: int, count: int) -> tuple[Hint, ...]:
         """Takes up to `count` of the likeliest hints that the server lacks and can still use."""
         unsent, before = self._surveyed(plan, late).unsent, len(self._history.tokens) - 1
+        if sum(reach for reach, *_ in unsent) < _MESSAGE_WORTH:
+            return ()
         hints: list[Hint] = []
         while unsent and len(hints) < count:
             _, path, node, parent = unsent.pop()
