@@ -54,5 +54,5 @@ def ask(address):
 lib.llama_decode = timed
 Daemon.serve = lambda daemon, _: serve(daemon, lambda address: threading.Thread(target=ask, args=[address]).start())
 pin(server_core)
-sys.argv[1:] = "serve", f"--target={DEFAULT_TARGET}", "--listen=127.0.0.1:0", "--log-level=warning"
+sys.argv[1:] = f"serve --target={DEFAULT_TARGET} --listen=127.0.0.1:0 --log-level=warning --cache-tokens=4096".split()
 main()

@@ -39,6 +39,7 @@ def run(rig, prompts):
         "the default": row(),
         "`--set floor=0.04`": row(at=rig.serve("--set=floor=0.04")),
         "the drafter at half speed": row(change=patch.object(Worker, "run", at_half_speed)),
+        "the drafter at Q4_0": row(DRAFTER.replace("+", ":Q4_0+")),
         "SmolLM2-360M drafting": row(DRAFTER.replace("135M", "360M")),
         "idle while the server reads the prompt": row(change=patch.object(Device, "begin", after_the_prompt)),
         "lockstep": row(mode="lockstep"),

@@ -63,7 +63,7 @@ def run(rig, prompts):
         shorter, longer = [document(index, 1000) for index in range(DOCUMENTS)], document(DOCUMENTS, 2000)
     questions = [each.text for each in prompts if each.task not in ("summarization", "rag")][:4] + ABOUT_THE_TEXT
 
-    address = rig.serve(f"--cache-tokens={4 * CONTEXT}")
+    address = rig.serve(cache=4 * CONTEXT)
     figures = defaultdict(lambda: defaultdict(list))
     with ExitStack() as stack:
         rows = {

@@ -21,8 +21,8 @@ class Rig:
         self.target = pull(DEFAULT_TARGET, TARGET_QUANT)
         pin(cores()[-1:])
 
-    def serve(self, *flags):
-        return self._stack.enter_context(daemon(DEFAULT_TARGET, self._core, *flags))[0]
+    def serve(self, *flags, cache=4096):
+        return self._stack.enter_context(daemon(DEFAULT_TARGET, self._core, f"--cache-tokens={cache}", *flags))[0]
 
     def client(self, address, drafter, link=LINK):
         """Each has a prompt cache of its own."""

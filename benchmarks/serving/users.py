@@ -68,7 +68,7 @@ def run(rig, prompts):
         scripts += make_scripts(DEFAULT_TARGET, DEFAULT_DRAFTER, texts, Sampling(seed, temperature), TOKENS, 1)
     drafter = Llama(pull(DEFAULT_DRAFTER, DRAFTER_QUANT), cells=CONTEXT, sequences=1, batch_rows=64, threads=1)
     curve = measure_curve(drafter, 64, CONTEXT, 9, median)
-    address = rig.serve(f"--cache-tokens={USERS * CONTEXT}")
+    address = rig.serve(cache=USERS * CONTEXT)
     alone, drafting = [], []
     for script in scripts:
         alone.append(user(rig.client(address, "none"), server_lookup=False))
