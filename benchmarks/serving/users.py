@@ -22,10 +22,10 @@ USERS, CONTEXT = 8, 1536
 COLD = "8, prompts unread"
 # With the counts of users at which each may be llama-server's best.
 SETTINGS = {
-    f"{LOOKUP} --flash-attn off": (1, 2, 4, 8),
-    "--flash-attn off": (4, 8),
-    "--flash-attn on": (8,),
-    "--flash-attn on --kv-unified": (8,),
+    f"{LOOKUP} --flash-attn off": (1, 2, 8),
+    f"{LOOKUP} --flash-attn on": (1, 2),
+    "--flash-attn off": (2, 4, 8),
+    "--flash-attn on": (2, 4, 8),
 }
 
 
