@@ -5,6 +5,7 @@ import sys
 import time
 from collections import defaultdict
 from contextlib import nullcontext
+from itertools import product
 from statistics import geometric_mean
 from unittest.mock import patch
 
@@ -13,7 +14,7 @@ from edgespec.cli.bench.results import Case
 from edgespec.device.machine import Device
 from edgespec.device.worker import Worker
 
-PROMPTS = 12
+PROMPTS = 6
 _run, _begin = Worker.run, Device.begin
 
 
@@ -38,6 +39,7 @@ def run(rig, prompts):
         "no drafter": row("none", server_lookup=False),
         "the default": row(),
         "`--set floor=0.04`": row(at=rig.serve("--set=floor=0.04")),
+        "width 4": row(change=patch("edgespec.device.machine.NODES_PER_PASS", 4)),
         "the drafter at half speed": row(change=patch.object(Worker, "run", at_half_speed)),
         "the drafter at Q4_0": row(DRAFTER.replace("+", ":Q4_0+")),
         "SmolLM2-360M drafting": row(DRAFTER.replace("135M", "360M")),
@@ -45,8 +47,8 @@ def run(rig, prompts):
         "lockstep": row(mode="lockstep"),
     }
     totals = defaultdict(list)
-    for seed, prompt in enumerate(prompts[:PROMPTS]):
-        case = Case(prompt.text, seed, TEMPERATURES[(seed + seed // 6) % 2], TOKENS)
+    for (seed, prompt), temperature in product(enumerate(prompts[:PROMPTS]), TEMPERATURES):
+        case = Case(prompt.text, seed, temperature, TOKENS)
         for name, (client, change, settings) in rows.items():
             with change:
                 reply = generate(client, case, **settings)
