@@ -155,7 +155,8 @@ def assert_joint_leads(scenario, changes, seeds, cases):
 
 def test_joint_leads_on_the_mixed_cell():
     cases = [case for case in COMPARISON if case["policy"] in ("joint", "server-only", "multi-spin", "gelato")]
-    goodputs = assert_joint_leads("mixed-cell", {"duration": "20s"}, 1, cases)
+    # A budget holds for the mean power, which takes some 20 s after the warm-up to settle.
+    goodputs = assert_joint_leads("mixed-cell", {"duration": "30s"}, 1, cases)
     assert goodputs["joint", "stream"] > 1.25 * goodputs["multi-spin", "lockstep"]
 
 
