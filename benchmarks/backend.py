@@ -18,9 +18,9 @@ from urllib.request import ProxyHandler, build_opener
 import psutil
 
 import edgespec
+from edgespec.bench.processes import child, daemon, pin
 from edgespec.cli.options import cores
-from edgespec.cli.processes import child, daemon, pin
-from edgespec.models import DEFAULT_DRAFTER, DEFAULT_TARGET
+from edgespec.hub import DEFAULT_DRAFTER, DEFAULT_TARGET
 from edgespec.sim.prompts import load_prompts
 
 TOKENS = 64

@@ -15,14 +15,14 @@ from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 from pathlib import Path
 
+from edgespec.bench.processes import pin
 from edgespec.cli.options import PROMPTS_HELP, cores, whole
-from edgespec.cli.processes import pin
+from edgespec.config.store import build_once, cache_dir
 from edgespec.core.errors import EdgespecError, UsageError
-from edgespec.core.models import Paths
+from edgespec.core.interfaces import DraftBatch
 from edgespec.core.sampling import Sampling
-from edgespec.device.drafters import load_backend, parse_drafter
-from edgespec.models import DEFAULT_DRAFTER, DEFAULT_TARGET
-from edgespec.models.cache import build_once, cache_dir
+from edgespec.draft_models.loading import load_backend, parse_drafter
+from edgespec.hub import DEFAULT_DRAFTER, DEFAULT_TARGET
 
 CONTEXT = 4096
 # Longer prompts would spend the run on reading.
@@ -60,7 +60,7 @@ def prepare(name: str) -> None:
     load_backend(name, CONTEXT, 1).close()
 
 
-def measure(name: str, replies: list[tuple[Tokens, Tokens]], focused: bool) -> str:
+def measure(name: str, replies: list[tuple[Tokens, Tokens]], prune_vocabulary: bool) -> str:
     import_module("edgespec.device.client")  # The rest of the agent, for its memory.
     backend = load_backend(name, CONTEXT, 1)
     size = len(backend.vocabulary.pieces)
@@ -68,7 +68,11 @@ def measure(name: str, replies: list[tuple[Tokens, Tokens]], focused: bool) -> s
     def run(prefix: Tokens, paths: list[Tokens]) -> tuple[int, float]:
         """The first path's best guess, and the seconds taken."""
         began = time.perf_counter()
-        while not (found := backend.drafter.run(Paths(prefix, tuple(paths), WIDTH, size, READ_ROWS, focused=focused))):
+        while not (
+            found := backend.drafter.run(
+                DraftBatch(prefix, tuple(paths), WIDTH, size, READ_ROWS, prune_vocabulary=prune_vocabulary)
+            )
+        ):
             pass
         return int(found[0].ids[found[0].logits.argmax()]), time.perf_counter() - began
 
@@ -84,7 +88,7 @@ def measure(name: str, replies: list[tuple[Tokens, Tokens]], focused: bool) -> s
     peak_kb = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
     backend.close()
     return (
-        f"| `{name}`{', working vocabulary' * focused} | {backend.runs_on} "
+        f"| `{name}`{', working vocabulary' * prune_vocabulary} | {backend.runs_on} "
         f"| {1000 * one_s:.1f} | {1000 * eight_s:.1f} | {TIMED_PREFIX / read_s:.0f} "
         f"| {peak_kb * 1024 / 1e6:.0f} | {statistics.fmean(hits):.3f} |"
     )
@@ -109,8 +113,8 @@ def main() -> None:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for name in options.drafters:
             pool.submit(prepare, name).result()
-            for focused in (False, True)[: 1 + (options.focused and bool(parse_drafter(name).gguf))]:
-                print(pool.submit(measure, name, replies, focused).result(), flush=True)
+            for prune_vocabulary in (False, True)[: 1 + (options.prune_vocabulary and bool(parse_drafter(name).gguf))]:
+                print(pool.submit(measure, name, replies, prune_vocabulary).result(), flush=True)
 
 
 if __name__ == "__main__":

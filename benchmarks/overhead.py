@@ -15,10 +15,10 @@ from statistics import fmean
 
 import llama_cpp.llama_cpp as lib
 
+from edgespec.bench.processes import pin
 from edgespec.cli import main
 from edgespec.cli.options import cores
-from edgespec.cli.processes import pin
-from edgespec.models import DEFAULT_DRAFTER, DEFAULT_TARGET
+from edgespec.hub import DEFAULT_DRAFTER, DEFAULT_TARGET
 from edgespec.server.daemon import Daemon
 from edgespec.sim.prompts import load_prompts
 

@@ -1,9 +1,9 @@
-"""Draws the figures of docs/performance.md from that page's own tables."""
+"""Draws the figures of docs/reference/performance.md from that page's own tables."""
 
 import re
 from pathlib import Path
 
-from edgespec.sim.plots import render
+from edgespec.sim.studies.plots import render
 
 DOCS = Path(__file__).parent.parent / "docs"
 BLUE, GREEN, ORANGE = "#0072B2", "#009E73", "#D55E00"
@@ -11,7 +11,7 @@ BLUE, GREEN, ORANGE = "#0072B2", "#009E73", "#D55E00"
 
 def table(heading):
     """The first table under a heading, as {row: {column: the cell's first number}}."""
-    section = (DOCS / "performance.md").read_text().split(f"\n## {heading}\n")[1]
+    section = (DOCS / "reference/performance.md").read_text().split(f"\n## {heading}\n")[1]
     head, _, *rows = (line.split("|")[1:-1] for line in re.search(r"(^\|.*\n)+", section, re.M)[0].splitlines())
     return {
         name.strip(): {
@@ -60,4 +60,4 @@ FIGURES = {
     "steps": lines("Cost curves", STEPS, xlabel="rows", ylabel="step (ms)"),
 }
 for name, draw in FIGURES.items():
-    (DOCS / f"{name}.svg").write_bytes(render(draw, "svg", (4.6, 2.7)))
+    (DOCS / f"images/{name}.svg").write_bytes(render(draw, "svg", (4.6, 2.7)))

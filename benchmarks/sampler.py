@@ -11,20 +11,25 @@ from statistics import fmean, median
 import llama_cpp as lib
 import numpy as np
 
-from edgespec.core.messages import Message, Open
+from edgespec.chat.template import ChatTemplate
+from edgespec.core.messages import Open
+from edgespec.core.prompt import ChatPrompt
 from edgespec.core.sampling import History, Sampling, pick
-from edgespec.models import DEFAULT_DRAFTER
-from edgespec.models.chat import ChatTemplate
-from edgespec.models.llama import Llama
-from edgespec.models.pull import DRAFTER_QUANT, pull
-from edgespec.models.tokenizer import read_tokenizer
+from edgespec.hub import DEFAULT_DRAFTER
+from edgespec.hub.pull import DRAFTER_QUANT, pull
+from edgespec.models.llamacpp.llama import Llama
+from edgespec.models.llamacpp.tokenizer import read_tokenizer
 
 SIZE, ROWS, REPEATS = 151_936, 64, 9
 
 
 def real_rows():
-    model = Llama(pull(DEFAULT_DRAFTER, DRAFTER_QUANT), cells=256, sequences=1, batch_rows=128, threads=1)
-    prompt = ChatTemplate(read_tokenizer(model)).encode(Open((Message("user", "Write a story about the sea."),))).prompt
+    model = Llama(pull(DEFAULT_DRAFTER, DRAFTER_QUANT), cache_tokens=256, sequences=1, batch_rows=128, threads=1)
+    prompt = (
+        ChatTemplate(read_tokenizer(model))
+        .encode(Open(ChatPrompt.from_text("Write a story about the sea.")))
+        .prompt_token_ids
+    )
     history, read = History(Sampling(temperature=1), len(prompt), list(prompt)), 0
     for _ in range(ROWS):
         new = history.tokens[read:]

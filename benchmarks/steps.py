@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from edgespec.models.llama import Llama
+from edgespec.models.llamacpp.llama import Llama
 
 
 def run(model, start, rows, outputs):
@@ -56,7 +56,10 @@ def main():
     context, batch, reader = options.context, max(64, *options.rows), compile_reader()
     data = {path: np.ones(path.stat().st_size, np.uint8) for path in options.models}
     models = {
-        Llama(path, kernel=name, threads=threads, cells=context + batch, sequences=1, batch_rows=batch): (path, threads)
+        Llama(path, kernel=name, threads=threads, cache_tokens=context + batch, sequences=1, batch_rows=batch): (
+            path,
+            threads,
+        )
         for path, name, threads in product(options.models, options.kernels, options.threads)
     }
     for model, start in product(models, range(0, context, batch)):

@@ -23,12 +23,12 @@ import tomli_w
 import edgespec
 from benchmarks.replay import Replay
 from edgespec import sim
+from edgespec.bench.processes import daemon, pin
 from edgespec.cli.options import cores
-from edgespec.cli.processes import daemon, pin
-from edgespec.core import schema
+from edgespec.config import schema
+from edgespec.config.files import read_profile
 from edgespec.core.sampling import Sampling
-from edgespec.files import read_profile
-from edgespec.models import DEFAULT_DRAFTER, DEFAULT_TARGET
+from edgespec.hub import DEFAULT_DRAFTER, DEFAULT_TARGET
 from edgespec.sim.prompts import load_prompts
 from edgespec.sim.recording import make_scripts, read_recording, save_recording
 

@@ -1,4 +1,4 @@
-"""Phones draft, an edge server verifies. The names here are the whole Python API; see docs/python.md."""
+"""Phones draft, an edge server verifies. The names here are the whole Python API; see docs/reference/python.md."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -1,3 +1,4 @@
+import hashlib
 import os
 import shutil
 import socket
@@ -6,6 +7,8 @@ import sys
 import time
 import urllib.request
 from contextlib import closing, contextmanager, suppress
+from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -25,9 +28,24 @@ def listening(*arguments):
             process.kill()
 
 
-def serving(*flags, listen="127.0.0.1:0"):
-    """A real daemon with the 135M model."""
-    return listening("serve", "--target", SMALL, "--listen", listen, "--threads=1", "--context=512", *flags)
+@cache
+def tiny_target():
+    """Returns the path of a tiny random model with SmolLM2's tokenizer and chat template.
+
+    It starts and steps many times sooner than a real one, so it suits tests of the protocol. Its text is nonsense.
+    """
+    from edgespec.config.store import build_once, cache_dir
+    from edgespec.hub.pull import pull
+    from tests import tiny
+
+    recipe = hashlib.sha256(Path(tiny.__file__).read_bytes()).hexdigest()[:12]
+    path = cache_dir() / "tests" / recipe / "tiny.gguf"
+    return str(build_once(path, lambda scratch: tiny.tiny_model(scratch / path.name, vocabulary=pull(SMALL, ""))))
+
+
+def serving(*flags, listen="127.0.0.1:0", target=SMALL):
+    """Starts a real daemon, by default with the 135M model."""
+    return listening("serve", "--target", target, "--listen", listen, "--threads=1", "--context=512", *flags)
 
 
 @contextmanager
@@ -53,16 +71,21 @@ def llama_serving(model, *flags):
 
 def drafters_own(text, count):
     """The 135M model's greedy tokens, decoded plainly with a drafter's 8-bit cache."""
-    from edgespec.core.messages import Message, Open
-    from edgespec.models.chat import ChatTemplate
-    from edgespec.models.llama import Llama
-    from edgespec.models.pull import pull
-    from edgespec.models.tokenizer import read_tokenizer
+    from edgespec.chat.template import ChatTemplate
+    from edgespec.core.messages import Open
+    from edgespec.core.prompt import ChatPrompt
+    from edgespec.hub.pull import pull
+    from edgespec.models.llamacpp.llama import Llama
+    from edgespec.models.llamacpp.tokenizer import read_tokenizer
     from tests.fakes import plain
 
-    with closing(Llama(pull(SMALL, ""), cells=256, sequences=1, batch_rows=64, threads=1, cache_type="q8_0")) as llama:
+    with closing(
+        Llama(pull(SMALL, ""), cache_tokens=256, sequences=1, batch_rows=64, threads=1, cache_type="q8_0")
+    ) as llama:
         template = ChatTemplate(read_tokenizer(llama))
-        return plain(llama, template.encode(Open((Message("user", text),), max_tokens=count)), template.vocabulary.ends)
+        return plain(
+            llama, template.encode(Open(ChatPrompt.from_text(text), max_tokens=count)), template.vocabulary.ends
+        )
 
 
 def app_on(server, *flags):
@@ -86,3 +109,21 @@ def daemon():
 @pytest.fixture
 def server(daemon):
     return daemon.address
+
+
+@pytest.fixture(scope="session")
+def tiny_daemon():
+    with serving("--policy=fixed", target=tiny_target()) as process:
+        yield process
+        assert process.poll() is None
+
+
+@pytest.fixture
+def tiny_server(tiny_daemon):
+    return tiny_daemon.address
+
+
+@pytest.fixture(scope="session")
+def tiny_app(tiny_daemon):
+    with app_on(tiny_daemon.address) as process:
+        yield process

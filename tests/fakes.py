@@ -5,22 +5,23 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
+from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.cost import CostCurve
-from edgespec.core.link import parse_link
-from edgespec.core.messages import Model, Open
+from edgespec.core.messages import ModelInfo, Open
+from edgespec.core.prompt import TokensPrompt
 from edgespec.core.sampling import History, Sampling, pick
-from edgespec.core.vocabulary import Vocabulary
 from edgespec.models import drafter
 from edgespec.models.decoder import Decoder
 from edgespec.models.target import DecoderTarget
 from edgespec.schedulers.joint import Joint
-from edgespec.server.planner import Planner
-from edgespec.server.verifier import Verifier
-from edgespec.sim.engine import Clock, Server
-from edgespec.sim.phone import Model as PhoneModel
 from edgespec.sim.phone import Phone, Route
+from edgespec.sim.phone import PhoneDrafter as PhoneModel
+from edgespec.sim.virtual_time import Clock, SimulatedServer
+from edgespec.verifier.planner import Planner
+from edgespec.verifier.verifier import Verifier
+from edgespec.wire.link import parse_link
 
-# A CPU server and a drafter, near those in docs/performance.md.
+# A CPU server and a drafter, near those in docs/reference/performance.md.
 TARGET_CURVE = CostCurve({1: 0.034, 2: 0.037, 4: 0.047, 8: 0.067, 16: 0.129, 64: 0.48})
 DRAFTER_CURVE = CostCurve({1: 0.005, 4: 0.006, 8: 0.008, 128: 0.08})
 FLAT_CURVE = CostCurve({1: 0.03, 64: 0.03})
@@ -44,7 +45,7 @@ class Hashing(Decoder):
     """Fails wherever llama.cpp would. With `error`, it stands for a drafter: its logits stray that far."""
 
     vocabulary_size: int = 16
-    cells: int = 4096
+    cache_tokens: int = 4096
     sequences: int = 32
     error: float = 0.0
     cache: dict = field(default_factory=dict)
@@ -67,7 +68,7 @@ class Hashing(Decoder):
                 each.append(cell)
             if output:
                 rows.append(self.logits(cell[0]))
-        assert sum(map(len, self.cache.values())) <= self.cells or self.used() <= self.cells
+        assert sum(map(len, self.cache.values())) <= self.cache_tokens or self.used() <= self.cache_tokens
         self.last = np.array(rows, np.float32).reshape(len(rows), self.vocabulary_size)
         return self.last
 
@@ -106,15 +107,15 @@ class Scripted(Hashing):
 
 @dataclass
 class Recurrent(Hashing):
-    """Shares no cell, and takes back at most `undo` rows, of a sequence's last step."""
+    """Shares no cell, and takes back at most `max_rollback_tokens` rows, of a sequence's last step."""
 
-    undo: int = 2
+    max_rollback_tokens: int = 2
     floors: dict = field(default_factory=dict)
 
     def decode(self, tokens, positions, sequences, outputs):
         firsts = {}
         for position, (sequence,) in zip(positions, sequences, strict=True):
-            self.floors[sequence] = max(firsts.setdefault(sequence, position), position - self.undo) + 1
+            self.floors[sequence] = max(firsts.setdefault(sequence, position), position - self.max_rollback_tokens) + 1
         return super().decode(tokens, positions, sequences, outputs)
 
     def copy(self, source, destination, end):
@@ -127,10 +128,10 @@ class Recurrent(Hashing):
 
 def plain(decoder, request, ends=()):
     """Decodes one token at a time, with no verifier."""
-    history = History(request.sampling, len(request.prompt), list(request.prompt))
+    history = History(request.sampling, len(request.prompt_token_ids), list(request.prompt_token_ids))
     decoder.remove(0, 0)
     done = 0
-    while len(history.tokens) < len(request.prompt) + request.max_tokens and (
+    while len(history.tokens) < len(request.prompt_token_ids) + request.max_tokens and (
         not done or history.tokens[-1] not in ends
     ):
         while done < len(history.tokens):
@@ -140,14 +141,14 @@ def plain(decoder, request, ends=()):
             done += len(part)
         history.tokens.append(pick(logits[0], history))
     decoder.remove(0, 0)
-    return history.tokens[len(request.prompt) :]
+    return history.tokens[len(request.prompt_token_ids) :]
 
 
 def request(seed=0, prompt=None, max_tokens=60, temperature=0.7, sampling=None, **settings):
     if prompt is None:
         prompt = np.random.default_rng(seed).integers(16, size=5 + seed % 23).tolist()
     sampling = Sampling(seed, temperature, **sampling or {})
-    return Open(prompt=tuple(prompt), sampling=sampling, max_tokens=max_tokens, **{"no_lookup": True} | settings)
+    return Open(TokensPrompt(tuple(prompt)), sampling=sampling, max_tokens=max_tokens, **{"no_lookup": True} | settings)
 
 
 class World:
@@ -156,13 +157,13 @@ class World:
         self.decoder = decoder = decoder or Hashing()
         vocabulary = vocabulary or Vocabulary(LETTERS, LETTERS, frozenset())
         planner = options.pop("planner", None) or Planner(options.pop("policy", Joint()))
-        options = {name: getattr(decoder, name, 0) for name in ("cells", "sequences")} | options
+        options = {name: getattr(decoder, name, 0) for name in ("cache_tokens", "sequences")} | options
         self.vocabulary = vocabulary
-        self.model = Model("fake", b"target", vocabulary.fingerprint, len(vocabulary.pieces), context, exact=True)
+        self.model = ModelInfo("fake", b"target", vocabulary.fingerprint, len(vocabulary.pieces), context, exact=True)
         self.verifier = Verifier(self.model, vocabulary, curve, planner, **options)
         self.target = DecoderTarget(decoder, options["sequences"])
         self.batches = []
-        self.server = Server(self.clock, self.verifier, self, curve)
+        self.server = SimulatedServer(self.clock, self.verifier, self, curve)
 
     def run(self, batch):
         self.batches.append(batch)

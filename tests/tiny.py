@@ -6,11 +6,12 @@ import sys
 import tarfile
 from functools import cache
 from importlib.metadata import version
+from pathlib import Path
 
 import gguf
 import numpy as np
 
-from edgespec.models.cache import build_once, cache_dir
+from edgespec.config.store import build_once, cache_dir
 
 WINDOW = 16
 _WIDTH, _HEADS, _KV_HEADS, _HEAD, _EXPERTS = 128, 4, 2, 64, 4
@@ -38,8 +39,9 @@ def template_path(name):
 
 
 def tiny_model(path, architecture="llama", vocabulary="llama-spm", template=None):
-    """Writes two layers to `path`."""
-    entries, size = _tokenizer_entries(vocabulary)
+    """Writes a model of two layers to `path`. `vocabulary` is one of llama.cpp's, or the path of a GGUF to copy."""
+    source = vocabulary if isinstance(vocabulary, Path) else sdist_models() / f"ggml-vocab-{vocabulary}.gguf"
+    entries, size = _tokenizer_entries(source, with_template=source == vocabulary)
     writer, rng = gguf.GGUFWriter(path, architecture), np.random.default_rng(0)
     settings, layers = _ARCHITECTURES[architecture]
     common = {"context_length": 2048, "embedding_length": _WIDTH, "block_count": 2}
@@ -75,9 +77,9 @@ def tiny_model(path, architecture="llama", vocabulary="llama-spm", template=None
 
 
 @cache
-def _tokenizer_entries(name):
+def _tokenizer_entries(source, with_template):
     """The encoded `tokenizer.ggml` entries, and the number of tokens. gguf's own reader takes many seconds."""
-    data = (sdist_models() / f"ggml-vocab-{name}.gguf").read_bytes()
+    data = source.read_bytes()
 
     def after(kind, at):
         if kind == gguf.GGUFValueType.STRING:
@@ -93,7 +95,8 @@ def _tokenizer_entries(name):
     for _ in range(struct.unpack_from("<Q", data, 16)[0]):
         value = after(gguf.GGUFValueType.STRING, start)
         key, end = data[start + 8 : value], after(data[value], value + 4)
-        entries += [data[start:end]] * key.startswith(b"tokenizer.ggml.")
+        if key.startswith(b"tokenizer.ggml.") or (key == b"tokenizer.chat_template" and with_template):
+            entries.append(data[start:end])
         if key == b"tokenizer.ggml.tokens":
             (size,) = struct.unpack_from("<Q", data, value + 8)
         start = end

@@ -11,20 +11,21 @@ import numpy as np
 
 from benchmarks.learning.tasks import problems, recordings
 from edgespec.core.messages import Open
-from edgespec.core.speller import Speller
-from edgespec.device import tree
-from edgespec.models import DEFAULT_DRAFTER
-from edgespec.models.llama import Llama
-from edgespec.models.ngram import Corpus
-from edgespec.models.pull import DRAFTER_QUANT, pull
+from edgespec.core.ngram import Corpus
+from edgespec.core.prompt import TokensPrompt
+from edgespec.device.memory.guess_tokens import TokenGuesser
+from edgespec.drafting import tree
+from edgespec.hub import DEFAULT_DRAFTER
+from edgespec.hub.pull import DRAFTER_QUANT, pull
+from edgespec.models.llamacpp.llama import Llama
+from edgespec.models.llamacpp.tokenizer import read_tokenizer
 from edgespec.models.recorded import Script
-from edgespec.models.tokenizer import read_tokenizer
-from edgespec.models.working import BLOCK, working_blocks
-from edgespec.sim.engine import Clock
+from edgespec.models.vocab_pruning import BLOCK, working_blocks
 from edgespec.sim.experiment import Experiment, prepare
 from edgespec.sim.scenario import load_scenario
 from edgespec.sim.simulation import build
 from edgespec.sim.sources import Tables
+from edgespec.sim.virtual_time import Clock
 
 # Of the drafter's weights, and so of a pass.
 _HEAD_SHARE = 0.21
@@ -63,14 +64,14 @@ def replay(
     for script in scripts:
         source.drafters[0].start(script)
         phone.corpus = Corpus(texts) if setup.memory else None
-        request = Open(prompt=script.prompt, sampling=script.sampling, max_tokens=script.length)
+        request = Open(TokensPrompt(script.prompt), sampling=script.sampling, max_tokens=script.length)
         record = phone.ask(replace(request, no_lookup=not setup.server_lookup))
         clock.run()
         assert record.tokens == script.tokens
         tokens, seconds = tokens + script.length - 1, seconds + record.commits[-1][0] - record.commits[0][0]
         texts.append(record.tokens)
     tree._SURE = sure
-    return tokens / seconds, phone.busy_s / phone.tokens, phone.tokens / phone.experience.meter.energy_j
+    return tokens / seconds, phone.busy_s / phone.tokens, phone.tokens / phone.stats.meter.energy_j
 
 
 def narrowed(script: Script, size: int) -> tuple[Script, float]:
@@ -98,8 +99,8 @@ def main() -> None:
     options = parser.parse_args()
 
     tasks = recordings(options.data, options.sample, options.out, options.threads)
-    drafter = Llama(pull(DEFAULT_DRAFTER, DRAFTER_QUANT), cells=16, sequences=1, batch_rows=1, threads=1)
-    spell = Speller(read_tokenizer(drafter).vocabulary.ordinary)
+    drafter = Llama(pull(DEFAULT_DRAFTER, DRAFTER_QUANT), cache_tokens=16, sequences=1, batch_rows=1, threads=1)
+    spell = TokenGuesser(read_tokenizer(drafter).vocabulary.ordinary)
     documents = [spell(each["prompt"] + each["canonical_solution"]) for each in problems(options.data)[40:]]
     for task in ("spec-bench", "chat"):
         scripts, shares = zip(*(narrowed(each, drafter.vocabulary_size) for each in tasks[task]), strict=True)
@@ -110,11 +111,13 @@ def main() -> None:
     print("| |", " | ".join(tasks), f"|\n{'|---' * (len(tasks) + 1)}|")
     alone = {}
     for name, setup in SETUPS.items():
-        cells = []
+        cache_tokens = []
         for task, scripts in tasks.items():
             speed, busy_s, _ = replay(setting(options.link), setup, scripts, documents)
-            cells.append(f"{speed / alone.setdefault(task, speed):.2f}x" + f" ({1e3 * busy_s:.0f} ms)" * setup.model)
-        print(f"| {name} |", " | ".join(cells), "|", flush=True)
+            cache_tokens.append(
+                f"{speed / alone.setdefault(task, speed):.2f}x" + f" ({1e3 * busy_s:.0f} ms)" * setup.model
+            )
+        print(f"| {name} |", " | ".join(cache_tokens), "|", flush=True)
 
 
 if __name__ == "__main__":

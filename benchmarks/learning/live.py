@@ -7,9 +7,9 @@ from pathlib import Path
 
 import edgespec
 from benchmarks.learning.tasks import MAX_TOKENS, prompts
+from edgespec.bench.processes import daemon, pin
 from edgespec.cli.options import cores
-from edgespec.cli.processes import daemon, pin
-from edgespec.models import DEFAULT_DRAFTER, DEFAULT_TARGET
+from edgespec.hub import DEFAULT_DRAFTER, DEFAULT_TARGET
 
 # (drafter, whether the server looks up)
 SETUPS = {

@@ -5,13 +5,14 @@ import random
 from contextlib import ExitStack
 from pathlib import Path
 
-from edgespec.core.messages import Message, Open
+from edgespec.chat.template import ChatTemplate
+from edgespec.core.messages import Open
+from edgespec.core.prompt import ChatPrompt, Message
 from edgespec.core.sampling import Sampling
-from edgespec.models import DEFAULT_DRAFTER, DEFAULT_TARGET
-from edgespec.models.chat import ChatTemplate
+from edgespec.hub import DEFAULT_DRAFTER, DEFAULT_TARGET
+from edgespec.models.llamacpp.tokenizer import read_tokenizer
 from edgespec.models.recorded import Script, record
-from edgespec.models.tokenizer import read_tokenizer
-from edgespec.sim.pair import Pair
+from edgespec.sim.model_pair import ModelPair
 from edgespec.sim.prompts import load_prompts
 from edgespec.sim.recording import read_recording, save_recording
 
@@ -74,19 +75,19 @@ def recordings(data: Path, sample: int, folder: Path, threads: int) -> dict[str,
 
 
 def _record(texts: list[str], follow_ups: tuple[str, ...], threads: int) -> list[Script]:
-    chats, turns = [[Message("user", text)] for text in texts], []
+    chats, turns = [[Message.from_text("user", text)] for text in texts], []
     with ExitStack() as stack:
-        pair = Pair(stack, DEFAULT_TARGET, DEFAULT_DRAFTER, [], 64, threads)
+        pair = ModelPair(stack, DEFAULT_TARGET, DEFAULT_DRAFTER, [], 64, threads)
         pair.target.resize(8192)
         pair.drafter.resize(4096)
         template, pieces = ChatTemplate(read_tokenizer(pair.target)), pair.vocabulary.pieces
         for turn, follow_up in enumerate((*follow_ups, "")):
             requests = [
-                (template.encode(Open(tuple(chat))).prompt, Sampling(100 * turn + index, 0.7))
+                (template.encode(Open(ChatPrompt(tuple(chat)))).prompt_token_ids, Sampling(100 * turn + index, 0.7))
                 for index, chat in enumerate(chats)
             ]
             turns.append(list(record(pair.target, pair.drafter, requests, MAX_TOKENS, pair.vocabulary.ends)))
             for chat, script in zip(chats, turns[-1], strict=True):
                 text = b"".join(pieces[token] for token in script.tokens).decode(errors="ignore")
-                chat += [Message("assistant", text), Message("user", follow_up)]
+                chat += [Message.from_text("assistant", text), Message.from_text("user", follow_up)]
     return [script for chat in zip(*turns, strict=True) for script in chat]

@@ -1,1 +1,1 @@
-"""The daemon under load from replayed devices, with a synthetic target. docs/load.md has the method."""
+"""The daemon under load from replayed devices, with a synthetic target. docs/reference/load.md has the method."""

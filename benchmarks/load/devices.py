@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from benchmarks.load.http2 import Call
 from benchmarks.load.synthetic import MODEL, PROMPT_TOKENS
 from edgespec.core.messages import Open, Report, Resume
+from edgespec.core.prompt import TokensPrompt
 from edgespec.wire import codec
 from edgespec.wire.v1 import edgespec_pb2 as pb
 
@@ -37,7 +38,7 @@ class Reply:
         self.script, self.tally = script, tally
         self.tokens, self.text_bytes = (earlier.tokens, earlier.text_bytes) if earlier else (0, 0)
         self.request = Open(
-            prompt=script.prompt,
+            TokensPrompt(script.prompt),
             max_tokens=len(script.tokens),
             credential=connection.name.encode(),
             reply_id=os.urandom(16),

@@ -14,8 +14,8 @@ import psutil
 
 from benchmarks.load.devices import Reply, Tally
 from benchmarks.load.http2 import Connection
+from edgespec.bench.processes import child, pin
 from edgespec.cli.options import cores
-from edgespec.cli.processes import child, pin
 
 
 class Rig:

@@ -5,14 +5,14 @@ import gc
 import sys
 
 from benchmarks.load.synthetic import CURVE, MODEL, Target
+from edgespec.chat.vocabulary import Vocabulary
 from edgespec.cli import serve
-from edgespec.core.vocabulary import Vocabulary
-from edgespec.schedulers.load import load_policy
-from edgespec.server.admission import Admission
-from edgespec.server.daemon import Daemon, Network
+from edgespec.schedulers.registry import load_policy
+from edgespec.server.daemon import Daemon, NetworkSettings
 from edgespec.server.logs import log_as_json
-from edgespec.server.planner import Planner
-from edgespec.server.verifier import Verifier
+from edgespec.verifier.admission import Admission
+from edgespec.verifier.planner import Planner
+from edgespec.verifier.verifier import Verifier
 
 CELLS, SEQUENCES = 65536, 96
 
@@ -27,11 +27,13 @@ def main():
         Vocabulary(pieces, pieces, frozenset()),
         CURVE,
         Planner(load_policy(defaults.policy, {})),
-        cells=CELLS,
+        cache_tokens=CELLS,
         sequences=SEQUENCES,
         admission=Admission(defaults.queue, defaults.device_replies),
     )
-    network = Network(("127.0.0.1", 0), metrics=("127.0.0.1", 0), drain_s=0, device_replies=defaults.device_replies)
+    network = NetworkSettings(
+        ("127.0.0.1", 0), metrics=("127.0.0.1", 0), drain_s=0, device_replies=defaults.device_replies
+    )
     log_as_json(defaults.log_level)
     gc.freeze()
     daemon = Daemon(verifier, Target(sys.argv[1]), lambda request: request, network)

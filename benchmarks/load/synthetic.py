@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from edgespec.core.cost import CostCurve
-from edgespec.core.messages import Hint, Hints, Model
+from edgespec.core.messages import Hint, Hints, ModelInfo
 from edgespec.core.noise import PROMPT_KEY, child_key
 from edgespec.wire import codec
 
-MODEL = Model("synthetic", b"synthetic", b"synthetic", vocabulary_size=49152, context=4096, exact=True)
+MODEL = ModelInfo("synthetic", b"synthetic", b"synthetic", vocabulary_size=49152, context=4096, exact=True)
 CURVE = CostCurve({1: 0.040, 128: 0.100})
 PROMPT_TOKENS = 32
 # Each position has 20 hints: 4 guesses after the true prefix, and after each of 4 wrong ones.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.serving import devices, long, users
 from benchmarks.serving.rig import Rig
-from edgespec.cli.bench.measure import cpu_name
+from edgespec.bench.measure import cpu_name
 from edgespec.sim.prompts import load_prompts
 
 PARTS = {"users": users, "long": long, "devices": devices}

@@ -10,12 +10,12 @@ from statistics import geometric_mean
 from unittest.mock import patch
 
 from benchmarks.serving.rig import DRAFTER, TEMPERATURES, TOKENS, generate, print_table
-from edgespec.cli.bench.results import Case
-from edgespec.device.machine import Device
-from edgespec.device.worker import Worker
+from edgespec.bench.runs import Case
+from edgespec.device.supervisor import DrafterSupervisor
+from edgespec.drafting.proposer import Proposer
 
 PROMPTS = 6
-_run, _begin = Worker.run, Device.begin
+_run, _begin = DrafterSupervisor.run, Proposer.begin
 
 
 async def at_half_speed(worker, batch):
@@ -39,11 +39,11 @@ def run(rig, prompts):
         "no drafter": row("none", server_lookup=False),
         "the default": row(),
         "`--set floor=0.04`": row(at=rig.serve("--set=floor=0.04")),
-        "width 4": row(change=patch("edgespec.device.machine.NODES_PER_PASS", 4)),
-        "the drafter at half speed": row(change=patch.object(Worker, "run", at_half_speed)),
+        "width 4": row(change=patch("edgespec.drafting.proposer.NODES_PER_PASS", 4)),
+        "the drafter at half speed": row(change=patch.object(DrafterSupervisor, "run", at_half_speed)),
         "the drafter at Q4_0": row(DRAFTER.replace("+", ":Q4_0+")),
         "SmolLM2-360M drafting": row(DRAFTER.replace("135M", "360M")),
-        "idle while the server reads the prompt": row(change=patch.object(Device, "begin", after_the_prompt)),
+        "idle while the server reads the prompt": row(change=patch.object(Proposer, "begin", after_the_prompt)),
         "lockstep": row(mode="lockstep"),
     }
     totals = defaultdict(list)

@@ -10,12 +10,13 @@ from itertools import pairwise
 from statistics import median
 
 from benchmarks.serving.rig import DRAFTER, TEMPERATURES, TOKENS, print_table, user
-from edgespec.cli.bench.peer import LOOKUP
-from edgespec.cli.bench.results import Case
-from edgespec.core.messages import Message, Open
-from edgespec.models.chat import ChatTemplate
-from edgespec.models.llama import Llama
-from edgespec.models.tokenizer import read_tokenizer
+from edgespec.bench.peer import LOOKUP
+from edgespec.bench.runs import Case
+from edgespec.chat.template import ChatTemplate
+from edgespec.core.messages import Open
+from edgespec.core.prompt import ChatPrompt
+from edgespec.models.llamacpp.llama import Llama
+from edgespec.models.llamacpp.tokenizer import read_tokenizer
 
 CONTEXT, DOCUMENTS = 2304, 3
 STORY = Case("Write a long story about a lighthouse keeper.", 0, 0.7, 2000)
@@ -46,7 +47,7 @@ def longest_gap(reader, newcomer, case):
 
 
 def run(rig, prompts):
-    with closing(Llama(rig.target, cells=1, sequences=1, batch_rows=1, threads=1)) as llama:
+    with closing(Llama(rig.target, cache_tokens=1, sequences=1, batch_rows=1, threads=1)) as llama:
         template = ChatTemplate(read_tokenizer(llama))
         articles = [each.text.removeprefix("Summarize: ") for each in prompts if each.task == "summarization"]
 
@@ -56,7 +57,7 @@ def run(rig, prompts):
                 range(len(text)),
                 tokens,
                 1,
-                key=lambda end: len(template.encode(Open((Message("user", text[:end]),))).prompt),
+                key=lambda end: len(template.encode(Open(ChatPrompt.from_text(text[:end]))).prompt_token_ids),
             )
             return text[: end - 1]
 

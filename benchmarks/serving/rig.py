@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from functools import partial
 
 import edgespec
-from edgespec.cli.bench import peer
+from edgespec.bench import peer
+from edgespec.bench.processes import daemon, pin
 from edgespec.cli.options import cores
-from edgespec.cli.processes import daemon, pin
-from edgespec.models import DEFAULT_DRAFTER, DEFAULT_TARGET
-from edgespec.models.pull import TARGET_QUANT, pull
+from edgespec.hub import DEFAULT_DRAFTER, DEFAULT_TARGET
+from edgespec.hub.pull import TARGET_QUANT, pull
 
 DRAFTER, LINK, TOKENS = f"{DEFAULT_DRAFTER}+ngram", "rtt=20ms", 64
 TEMPERATURES = (0.0, 0.7)

@@ -9,12 +9,12 @@ from statistics import geometric_mean, median
 
 from benchmarks.replay import Replay
 from benchmarks.serving.rig import TEMPERATURES, TOKENS, print_table, user
-from edgespec.cli.bench.peer import LOOKUP
-from edgespec.cli.bench.results import Case
+from edgespec.bench.peer import LOOKUP
+from edgespec.bench.runs import Case
 from edgespec.core.sampling import Sampling
-from edgespec.models import DEFAULT_DRAFTER, DEFAULT_TARGET
-from edgespec.models.llama import Llama
-from edgespec.models.pull import DRAFTER_QUANT, pull
+from edgespec.hub import DEFAULT_DRAFTER, DEFAULT_TARGET
+from edgespec.hub.pull import DRAFTER_QUANT, pull
+from edgespec.models.llamacpp.llama import Llama
 from edgespec.models.timing import measure_curve
 from edgespec.sim.recording import make_scripts
 
@@ -66,7 +66,7 @@ def run(rig, prompts):
         texts, seed = [prompt.text for prompt in prompts[turn:USERS:2]], turn * USERS
         cases += [Case(text, seed + index, temperature, TOKENS) for index, text in enumerate(texts)]
         scripts += make_scripts(DEFAULT_TARGET, DEFAULT_DRAFTER, texts, Sampling(seed, temperature), TOKENS, 1)
-    drafter = Llama(pull(DEFAULT_DRAFTER, DRAFTER_QUANT), cells=CONTEXT, sequences=1, batch_rows=64, threads=1)
+    drafter = Llama(pull(DEFAULT_DRAFTER, DRAFTER_QUANT), cache_tokens=CONTEXT, sequences=1, batch_rows=64, threads=1)
     curve = measure_curve(drafter, 64, CONTEXT, 9, median)
     address = rig.serve(cache=USERS * CONTEXT)
     alone, drafting = [], []

@@ -12,7 +12,7 @@ from edgespec.core.errors import EdgespecError, UsageError
 from edgespec.wire.address import format_address, parse_address
 
 if TYPE_CHECKING:
-    from edgespec.credentials import Credentials
+    from edgespec.credentials.folder import Credentials
 
 _STOP_GRACE_S = 2
 
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import asyncio
 
-    from edgespec.credentials import credentials_for, named_folder
+    from edgespec.credentials.folder import credentials_for, named_folder
 
     host, port = parse_address(arguments.listen)
     credentials = credentials_for(host, arguments.credentials or named_folder(), insecure=arguments.insecure)
@@ -50,7 +50,7 @@ async def _serve(
 ) -> None:
     import uvicorn
 
-    from edgespec.device.app.routes import make_app
+    from edgespec.app.routes import make_app
     from edgespec.device.client import connect_async
 
     async with connect_async(server, **options) as client:

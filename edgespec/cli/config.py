@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from edgespec.config.files import read_toml
+from edgespec.config.paths import user_path
 from edgespec.core.errors import UsageError, suggest
-from edgespec.files import read_toml
-from edgespec.paths import user_path
 
 _PREFIX = "EDGESPEC_"
 _WORDS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}

@@ -2,11 +2,11 @@
 
 import argparse
 
+from edgespec.bench.processes import daemon, pin
 from edgespec.cli.generate import coloured, show
 from edgespec.cli.options import DRAFTER_HELP, LINK_HELP, MODEL_HELP, PROMPT_HELP, cores, read_prompt, whole
-from edgespec.cli.processes import daemon, pin
 from edgespec.core.errors import needs_extra
-from edgespec.models import DEFAULT_DRAFTER, DEFAULT_TARGET
+from edgespec.hub import DEFAULT_DRAFTER, DEFAULT_TARGET
 
 _PROMPT = "Write a Python function that checks whether a number is prime, and explain how it works."
 
@@ -25,9 +25,9 @@ def run(arguments: argparse.Namespace) -> None:
         import grpc  # noqa: F401
         import llama_cpp  # noqa: F401
     from edgespec import connect
-    from edgespec.core.link import parse_link
-    from edgespec.device.drafters import parse_drafter
-    from edgespec.models.pull import DRAFTER_QUANT, TARGET_QUANT, pull
+    from edgespec.draft_models.loading import parse_drafter
+    from edgespec.hub.pull import DRAFTER_QUANT, TARGET_QUANT, pull
+    from edgespec.wire.link import parse_link
 
     prompt = read_prompt(arguments.prompt)
     parse_link(arguments.link)

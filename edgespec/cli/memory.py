@@ -17,15 +17,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from edgespec.device.memory import MAX_BYTES, Entry, Memory
-    from edgespec.files import read_text
-    from edgespec.paths import user_path
+    from edgespec.config.files import read_text
+    from edgespec.config.paths import user_path
+    from edgespec.device.memory.text_store import MAX_BYTES, Entry, TextStore
 
     path = user_path(arguments.file)
     if not (arguments.add or path.exists()):
         raise UsageError(f"there is no {path}; make it with --add, or by giving it to `generate` or `app` as --memory")
     documents = [Entry(_name(each), read_text(each)) for each in arguments.add]
-    memory = Memory(path)
+    memory = TextStore(path)
     if arguments.clear:
         memory.clear()
     elif arguments.remove:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from edgespec.config.units import SECONDS, WATTS, parse_quantity
 from edgespec.core.errors import UsageError
-from edgespec.core.units import SECONDS, WATTS, parse_quantity
 from edgespec.wire.address import DEFAULT_ADDRESS
 
 LINK_HELP = "shape the link: a preset (wifi, 5g, lte, 3g, satellite) or settings such as rtt=20ms,loss=1%%,up=5mbit"
@@ -75,8 +75,8 @@ def cores() -> list[int]:
 
 
 def read_prompt(argument: str) -> str:
-    from edgespec.core.messages import MAX_PROMPT_BYTES
-    from edgespec.files import decode_text
+    from edgespec.config.files import decode_text
+    from edgespec.core.prompt import MAX_PROMPT_BYTES
 
     if argument == "-":
         # UTF-16 takes up to twice the bytes.

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from edgespec.credentials import Credentials, default_folder, named_folder
+    from edgespec.credentials.folder import Credentials, default_folder, named_folder
 
     credentials = Credentials(arguments.credentials or named_folder() or default_folder())
     if arguments.list:
@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
     with needs_extra("server"):
         import segno
 
-        from edgespec.server.certificate import lacks_name, make_certificate
+        from edgespec.credentials.certificate import lacks_name, make_certificate
 
     host, port = parse_address(arguments.address) if arguments.address else (own_address(), 7450)
     if host in ("0.0.0.0", "::") or not port:

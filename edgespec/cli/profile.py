@@ -4,8 +4,8 @@ import argparse
 import os
 from pathlib import Path
 
+from edgespec.config.paths import user_path
 from edgespec.core.errors import UsageError
-from edgespec.paths import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,8 +25,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     import tomli_w
 
-    from edgespec.core import schema
-    from edgespec.files import read_profile, write_whole
+    from edgespec.config import schema
+    from edgespec.config.files import read_profile, write_whole
 
     if not arguments.drafter.startswith("qnn:"):
         raise UsageError(f"only a QNN drafter can be profiled; write qnn:{arguments.drafter.removeprefix('onnx:')}")
@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
     if out.is_dir() or not (out.parent.is_dir() and os.access(out.parent, os.W_OK)):
         raise UsageError(f"cannot write {out}; give a file in a folder that exists and is writable")
 
-    from edgespec.models.aihub import profile_on_phone
+    from edgespec.draft_models.aihub import profile_on_phone
 
     timed = profile_on_phone(arguments.drafter.removeprefix("qnn:"), arguments.phone)
     profile = replace(

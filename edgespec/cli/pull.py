@@ -3,7 +3,7 @@
 import argparse
 
 from edgespec.cli.options import MODEL_HELP
-from edgespec.models import DEFAULT_DRAFTER
+from edgespec.hub import DEFAULT_DRAFTER
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,11 +14,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.model.startswith(("onnx:", "qnn:")):
-        from edgespec.models.onnx.find import find_graph, find_static
+        from edgespec.draft_models.onnx.find import find_graph, find_static
 
         kind, _, model = arguments.model.partition(":")
         print(find_graph(model) if kind == "onnx" else find_static(model))
     else:
-        from edgespec.models.pull import DRAFTER_QUANT, TARGET_QUANT, pull
+        from edgespec.hub.pull import DRAFTER_QUANT, TARGET_QUANT, pull
 
         print(pull(arguments.model, DRAFTER_QUANT if arguments.model == DEFAULT_DRAFTER else TARGET_QUANT))

@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from edgespec.cli.options import BROKER_HELP, MODEL_HELP, POLICY_HELP, add_security_arguments, assignment, cores, whole
+from edgespec.config.paths import user_path
+from edgespec.config.units import BITS_PER_SECOND, SECONDS, parse_quantity
 from edgespec.core.errors import UsageError, needs_extra
-from edgespec.core.units import BITS_PER_SECOND, SECONDS, parse_quantity
-from edgespec.paths import user_path
 from edgespec.wire.address import DEFAULT_ADDRESS, format_address, parse_address
 
 if TYPE_CHECKING:
-    from edgespec.server.daemon import Network
-    from edgespec.server.load import Loaded
+    from edgespec.server.daemon import NetworkSettings
+    from edgespec.server.startup import LoadedTarget
 
 READY = "listening on "
 
@@ -57,14 +57,14 @@ def run(_: argparse.Namespace) -> None:
         import llama_cpp  # noqa: F401
 
         from edgespec.cli.config import resolve
-        from edgespec.files import read_text
-        from edgespec.schedulers.load import load_policy
-        from edgespec.server.admission import Admission
+        from edgespec.config.files import read_text
+        from edgespec.schedulers.registry import load_policy
         from edgespec.server.daemon import Daemon
-        from edgespec.server.head import check_fit, read_head
+        from edgespec.server.head_file import check_fit, read_head
         from edgespec.server.logs import log_as_json
-        from edgespec.server.planner import Planner
-        from edgespec.server.verifier import Verifier
+        from edgespec.verifier.admission import Admission
+        from edgespec.verifier.planner import Planner
+        from edgespec.verifier.verifier import Verifier
 
     arguments = resolve(add_arguments, sys.argv[2:])
     if not arguments.target:
@@ -89,10 +89,10 @@ def run(_: argparse.Namespace) -> None:
         loaded.template.vocabulary,
         loaded.curve,
         Planner(policy, arguments.policy, uplink_bps, lambda fault: logging.error("%s; going on with joint", fault)),
-        cells=loaded.llama.cells,
+        cache_tokens=loaded.llama.cache_tokens,
         sequences=loaded.llama.sequences,
         grammars=loaded.grammars,
-        undo=loaded.llama.undo,
+        max_rollback_tokens=loaded.llama.max_rollback_tokens,
         admission=Admission(arguments.queue, arguments.device_replies),
         lossy=bool(arguments.lossy),
         head=head,
@@ -105,10 +105,10 @@ def run(_: argparse.Namespace) -> None:
     daemon.serve(lambda address: print(READY + address, flush=True))
 
 
-def _network(arguments: argparse.Namespace) -> "Network":
+def _network(arguments: argparse.Namespace) -> "NetworkSettings":
     """Fails before the model is loaded."""
-    from edgespec.credentials import credentials_for
-    from edgespec.server.daemon import Network, check_free
+    from edgespec.credentials.folder import credentials_for
+    from edgespec.server.daemon import NetworkSettings, check_free
 
     listen, metrics = parse_address(arguments.listen), arguments.metrics and parse_address(arguments.metrics)
     credentials = credentials_for(listen[0], arguments.credentials, insecure=arguments.insecure)
@@ -124,13 +124,13 @@ def _network(arguments: argparse.Namespace) -> "Network":
         if listen[0] in ("0.0.0.0", "::") and not advertise:
             raise UsageError(f"devices cannot connect to {listen[0]}; give the address to announce as --advertise")
     drain_s = parse_quantity("--drain", arguments.drain, SECONDS, "0s", "60min")
-    return Network(listen, credentials, metrics, arguments.broker, advertise, drain_s, arguments.device_replies)
+    return NetworkSettings(listen, credentials, metrics, arguments.broker, advertise, drain_s, arguments.device_replies)
 
 
-def _load(arguments: argparse.Namespace) -> "Loaded":
-    from edgespec.files import read_text
-    from edgespec.models.pull import TARGET_QUANT, pull
-    from edgespec.server.load import Settings, load_target
+def _load(arguments: argparse.Namespace) -> "LoadedTarget":
+    from edgespec.config.files import read_text
+    from edgespec.hub.pull import TARGET_QUANT, pull
+    from edgespec.server.startup import TargetSettings, load_target
 
     template = arguments.chat_template and read_text(user_path(arguments.chat_template))
     if template is not None and "{" not in template:
@@ -139,9 +139,9 @@ def _load(arguments: argparse.Namespace) -> "Loaded":
     # Devices see the name, so it leaves out the server's folders.
     name = path.name if path == user_path(arguments.target) else arguments.target
     print(f"loading {name} and measuring its cost curve", file=sys.stderr)
-    flags = {each.name: getattr(arguments, each.name) for each in fields(Settings)}
+    flags = {each.name: getattr(arguments, each.name) for each in fields(TargetSettings)}
     flags.update(threads=arguments.threads or min(16, len(cores())), chat_template=template)
-    return load_target(path, name, Settings(**flags))
+    return load_target(path, name, TargetSettings(**flags))
 
 
 def _gpu_layers(text: str) -> int | None:
@@ -149,7 +149,7 @@ def _gpu_layers(text: str) -> int | None:
 
 
 def _drafter(text: str) -> str:
-    from edgespec.models.pairs import is_repository
+    from edgespec.hub.known_pairs import is_repository
 
     if text != "ngram" and not is_repository(text):
         raise argparse.ArgumentTypeError(f"devices cannot fetch {text!r}: give owner/repo[:QUANT], or ngram")

@@ -8,7 +8,7 @@ from typing import Any
 
 from edgespec.cli.options import MODEL_HELP, POLICY_HELP, PROMPTS_HELP, assignment, cores, whole
 from edgespec.core.errors import UsageError, needs_extra
-from edgespec.models import DEFAULT_DRAFTER, DEFAULT_TARGET
+from edgespec.hub import DEFAULT_DRAFTER, DEFAULT_TARGET
 
 _SCENARIO_HELP = "a TOML file, or one that is built in: `edgespec sim list` names them"
 
@@ -68,7 +68,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _list(arguments: argparse.Namespace) -> None:
     """Name the built-in scenarios and profiles, with their files."""
-    from edgespec.files import built_in, read_toml
+    from edgespec.config.files import built_in, read_toml
 
     for title, folder in {
         "scenarios": "sim",
@@ -85,7 +85,7 @@ def _list(arguments: argparse.Namespace) -> None:
 def _run(arguments: argparse.Namespace) -> None:
     """Run a scenario once."""
     from edgespec import sim
-    from edgespec.sim.report import cell, device_table
+    from edgespec.sim.studies.report import cell, device_table
 
     if len(arguments.policy) > 1:
         raise UsageError("`sim run` takes one policy; use `edgespec sim compare` for several")
@@ -105,7 +105,7 @@ def _run(arguments: argparse.Namespace) -> None:
 
 def _compare(arguments: argparse.Namespace) -> None:
     """Run the policies given with --policy, or else every built-in one, on the same draws."""
-    from edgespec.sim.sweeps import COMPARISON
+    from edgespec.sim.studies.sweeps import COMPARISON
 
     mode = dict(arguments.set).get("mode")
     cases = [case for case in COMPARISON if mode in (None, "auto", case["mode"])]

@@ -14,7 +14,7 @@ from edgespec.cli.options import BROKER_HELP
 from edgespec.core.errors import EdgespecError, UsageError
 
 if TYPE_CHECKING:
-    from edgespec.wire.mqtt import Board
+    from edgespec.wire.mqtt import MqttClient
 
 _DEVICE_LASTS_S = 60
 _PLAN_LASTS_S = 5
@@ -26,12 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from edgespec.wire.mqtt import Board
+    from edgespec.wire.mqtt import MqttClient
 
     if not arguments.broker:
         raise UsageError("top reads a broker; give it as --broker mqtt://HOST")
     logging.getLogger("edgespec").disabled = True  # The view shows a lost broker.
-    with closing(Board(arguments.broker, ["servers", "devices", "plans"])) as board:
+    with closing(MqttClient(arguments.broker, ["servers", "devices", "plans"])) as board:
         board.settled.wait()
         if not board.connected:
             raise EdgespecError(f"cannot read the broker at {board.address}: {board.fault}; check --broker")
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
         print(*_view(board), sep="\n")
 
 
-def _view(board: "Board") -> list[str]:
+def _view(board: "MqttClient") -> list[str]:
     from edgespec.wire.mqtt import number
 
     servers = [

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from edgespec.cli.options import MODEL_HELP, assignment, cores, whole
 from edgespec.core.errors import UsageError, needs_extra
-from edgespec.models import DEFAULT_DRAFTER, DEFAULT_TARGET
+from edgespec.hub import DEFAULT_DRAFTER, DEFAULT_TARGET
 
 _HEAD = "head.json"
 
@@ -43,9 +43,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _train(arguments: argparse.Namespace, threads: int) -> None:
     """Label the mismatches in the target's answers to the first questions, and fit a head to them."""
-    from edgespec.server.head import save_head
-    from edgespec.sim.wisv.questions import read_questions
-    from edgespec.sim.wisv.training import train
+    from edgespec.server.head_file import save_head
+    from edgespec.wisv.questions import read_questions
+    from edgespec.wisv.training import train
 
     questions = read_questions(arguments.questions)[: arguments.count]
     fit = train(questions, arguments.target, arguments.drafter, arguments.out, threads)
@@ -57,11 +57,11 @@ def _train(arguments: argparse.Namespace, threads: int) -> None:
 
 def _test(arguments: argparse.Namespace, threads: int) -> None:
     """Compare lossy and exact rules in virtual time, on questions that the head was not trained on."""
-    from edgespec.server.head import read_head
+    from edgespec.server.head_file import read_head
     from edgespec.sim.experiment import prepare
     from edgespec.sim.scenario import load_scenario
-    from edgespec.sim.wisv.evaluation import evaluate, table
-    from edgespec.sim.wisv.questions import read_questions
+    from edgespec.wisv.evaluation import evaluate, table
+    from edgespec.wisv.questions import read_questions
 
     if not (arguments.out / _HEAD).exists():
         raise UsageError(f"{arguments.out} has no {_HEAD}; run `edgespec wisv train` with the same --out first")

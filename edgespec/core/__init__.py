@@ -1,1 +1,1 @@
-"""Messages, sampling, hint trees, acceptance rules, cost curves and link delay: numpy only, no I/O."""
+"""What the server and the device share: messages, sampling, noise, prompt lookup and model interfaces. No I/O."""

@@ -1,13 +1,40 @@
-"""The errors that users see. Each message is one line that names the cause and the next step."""
+"""The errors that users see. Each message is one line that names the cause and the next step.
+
+A message is for people. Code that must tell errors apart reads the class or the `code`, and never the words.
+"""
 
 import difflib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from numbers import Integral, Real
+from typing import Literal
+
+# The codes are those of OpenAI's API, so that the HTTP layer can pass them on.
+CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+
+# The gRPC status codes with which a server may end a call.
+StatusCode = Literal[
+    "INVALID_ARGUMENT",
+    "UNIMPLEMENTED",
+    "FAILED_PRECONDITION",
+    "RESOURCE_EXHAUSTED",
+    "DEADLINE_EXCEEDED",
+    "UNAVAILABLE",
+    "UNAUTHENTICATED",
+    "ABORTED",
+    "INTERNAL",
+]
 
 
 class EdgespecError(Exception):
-    """A failure outside the program, such as a dead link or a full disk. The command line exits with status 1."""
+    """A failure outside the program, such as a dead link or a full disk. The command line exits with status 1.
+
+    `code` names the cause for programs. It is None where the class says all that a caller can act on.
+    """
+
+    def __init__(self, *args: object, code: str | None = None) -> None:
+        super().__init__(*args)
+        self.code = code
 
 
 class UsageError(EdgespecError):
@@ -22,25 +49,48 @@ class BusyError(EdgespecError):
         self.retry_after_s = retry_after_s
 
 
+class Refusal(UsageError):
+    """The reason why the server ends a reply early. It crosses the wire as the call's status and trailers."""
+
+    def __init__(
+        self, reason: str, status: StatusCode = "INVALID_ARGUMENT", retry_after_s: int = 0, *, code: str | None = None
+    ) -> None:
+        super().__init__(reason, code=code)
+        self.status = status
+        self.retry_after_s = retry_after_s
+
+
 def check_range(name: str, value: float, lowest: float, highest: float, *, whole: bool = False) -> None:
-    # The plain types come first, since they are many times quicker to test for.
-    if not (isinstance(value, (int, Integral) if whole else (float, int, Real)) and lowest <= value <= highest):
-        raise UsageError(f"{name} is {value!r}; give a {'whole ' * whole}number from {lowest} to {highest}")
+    """Raises a UsageError unless `value` is a number from `lowest` to `highest`."""
+    # The built-in types come first, because they are many times quicker to test for than the abstract ones.
+    number_types = (int, Integral) if whole else (float, int, Real)
+    if not (isinstance(value, number_types) and lowest <= value <= highest):
+        wanted = "a whole number" if whole else "a number"
+        raise UsageError(f"{name} is {value!r}; give {wanted} from {lowest} to {highest}")
+
+
+def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise UsageError(f"{name} is {repr(value)[:40]}; use one of {', '.join(choices)}")
 
 
 def check_format(source: object, found: object, known: int) -> None:
+    """Raises a UsageError unless the stored file `source` has the format version that this release reads."""
     if str(found) != str(known):
         raise UsageError(f"{source} has format {found!r:.20}, and this edgespec reads {known}; upgrade it")
 
 
 def suggest(word: str, choices: Collection[str]) -> str:
-    close = difflib.get_close_matches(word[:100], choices, n=1, cutoff=0.5)
-    return (f"did you mean {close[0]}? Use" if close else "use") + f" one of {', '.join(choices)}"
+    """Returns the next step for a message about a misspelt `word`: the closest choice, if any, and then all of them."""
+    listed = ", ".join(choices)
+    if close := difflib.get_close_matches(word[:100], choices, n=1, cutoff=0.5):
+        return f"did you mean {close[0]}? Use one of {listed}"
+    return f"use one of {listed}"
 
 
 @contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
-    """Wraps the imports of an optional part, so that its absence names the extra to install."""
+    """Wraps the imports of an optional part, so that a missing package becomes an error that names its extra."""
     try:
         yield
     except ModuleNotFoundError as error:

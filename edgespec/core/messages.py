@@ -1,11 +1,30 @@
-"""What a device and a server say to each other. edgespec.proto documents each field."""
+"""The messages that a device and a server exchange for one reply. edgespec.proto documents each field.
 
-import json
-import re
+A stream-mode reply goes like this:
+
+    device -> server   Open, and then Hints and Reports at any time
+    server -> device   Opened, and then a Commit for each step, with Queued and Plan as needed
+
+In lockstep mode the device sends one Draft after each Commit, in place of Hints. The `wisv` rule adds one exchange to a
+round: the server sends Mismatches, and the device answers with States.
+
+The field names are those on the wire, and the order of each `Literal` gives the numbers of its wire enum.
+"""
+
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, get_args
 
-from edgespec.core.errors import UsageError, check_range
+from edgespec.core.errors import UsageError, check_choice, check_range
+from edgespec.core.prompt import (
+    MAX_SCHEMA_BYTES,
+    Prompt,
+    TokensPrompt,
+    Tool,
+    ToolCall,
+    check_json_object,
+    check_prompt,
+    utf8_size,
+)
 from edgespec.core.sampling import Sampling
 
 Mode = Literal["stream", "lockstep"]
@@ -13,67 +32,40 @@ Rule = Literal["rejection", "block", "coupled", "margin", "wisv", "wisv-full"]
 FinishReason = Literal["stop", "length", "tool_calls"]
 ToolChoice = Literal["auto", "none", "required"]
 
-ROLES = ("system", "user", "assistant", "tool")
-# The rules whose drafts carry weights, those that may change the text, and those of them that read hidden states.
+# Under these lockstep rules, a draft carries the distribution that each token was drawn from.
 WEIGHTED_RULES = ("rejection", "block")
+# These may accept a token that the target did not pick, and so may change the text.
 LOSSY_RULES = ("margin", "wisv", "wisv-full")
+# These lossy rules judge a mismatch with a trained head, which reads hidden states.
 HEAD_RULES = ("wisv", "wisv-full")
-MAX_MESSAGES = 4096
-MAX_PROMPT_BYTES = 1 << 20
-MAX_SCHEMA_BYTES = 1 << 16
-MAX_TOOLS = 128
-MAX_JSON_DEPTH = 64
+
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
 MAX_LOGPROBS = 20
 MAX_CREDENTIAL_BYTES = 64
 MAX_HINTS_PER_MESSAGE = 512
+# A device may label its hints with this many different sources, such as its draft model and its prompt lookup.
 MAX_SOURCES = 8
-# How many positions past the last commit a hint may lie.
+# A hint may lie at most this many positions past the last commit.
 HORIZON = 64
 MAX_DRAFT_LENGTH = 32
 MAX_WEIGHTS = 1024
 MAX_WEIGHT = 65535
-# Near enough to a hint's encoded size.
+# The approximate encoded size of one hint.
 HINT_BYTES = 9
-# Stream mode's floor where a plan gives none.
+# In stream mode, the probability floor that a device uses when its plan gives none.
 DEFAULT_FLOOR = 0.02
-# A pass reads all the drafter's weights, however few its rows. So its nodes must be worth this many floors together.
+# A forward pass reads all of the draft model's weights, however few rows it has. So a device runs a pass only when the
+# path probabilities of the nodes that it would expand add up to this many times the floor.
 PASS_FLOORS = 12
-# Besides 0, for unknown. They keep a policy's arithmetic finite.
+# These limits keep a policy's arithmetic finite. Every field but `weight` may also be 0, which means unknown.
 _REPORT_LIMITS = {"uplink_bps": (1, 1e12), "snr": (1e-7, 1e12), "acceptance": (0, 1), "weight": (0.009, 100)}
-
-
-class Tool(NamedTuple):
-    name: str
-    description: str = ""
-    # A JSON Schema.
-    parameters: str = "{}"
-    strict: bool = False
-
-
-class ToolCall(NamedTuple):
-    id: str
-    name: str
-    # A JSON object.
-    arguments: str
-
-
-class Message(NamedTuple):
-    role: str
-    content: str
-    reasoning: str = ""
-    tool_calls: tuple[ToolCall, ...] = ()
-    tool_call_id: str = ""
-    name: str = ""
-
-    @property
-    def uses_tools(self) -> bool:
-        return self.role == "tool" or bool(self.tool_calls)
 
 
 @dataclass(frozen=True)
 class Resume:
+    """How far a reply had come when its call broke: the committed tokens, and the bytes of text that were delivered."""
+
     fingerprint: bytes
     tokens: tuple[int, ...]
     text_bytes: int
@@ -81,6 +73,8 @@ class Resume:
 
 @dataclass(frozen=True)
 class Report:
+    """What a device tells the server's policy about its link, its draft model and its energy."""
+
     rtt_s: float = 0.0
     uplink_bps: float = 0.0
     snr: float = 0.0
@@ -106,8 +100,9 @@ class Report:
 
 @dataclass(frozen=True)
 class Open:
-    messages: tuple[Message, ...] = ()
-    prompt: tuple[int, ...] = ()
+    """The request: a prompt and its settings. It is the first message of every call, and is validated when made."""
+
+    prompt: Prompt
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
@@ -115,58 +110,77 @@ class Open:
     mode: Mode = "stream"
     rule: Rule = "rejection"
     resume: Resume | None = None
+    # Requests with the same credential share a prefix cache. With none, nothing is cached.
     credential: bytes = b""
     report: Report | None = None
-    text: str = ""
     json_schema: str = ""
     tools: tuple[Tool, ...] = ()
     tool_choice: ToolChoice = "auto"
     only_tool: str = ""
     one_call: bool = False
-    template_variables: str = ""
-    chat: bool = False
+    # A call with the credential and reply id of an open one takes that reply over.
     reply_id: bytes = b""
     no_lookup: bool = False
-    # Who sent it, by the daemon's word. It is not on the wire.
+    # The daemon fills in the name of the device that sent the request. This field is not on the wire.
     device: str = ""
 
     def __post_init__(self) -> None:
-        if bool(self.messages) + bool(self.text) + bool(self.prompt) != 1:
-            raise UsageError("a request needs messages, a text or the prompt's token ids; give one of the three")
-        check_range("the number of messages", len(self.messages), 0, MAX_MESSAGES)
-        for message in self.messages:
-            _check_choice("a message's role", message.role, ROLES)
-        self._check_tools()
-        calls = [call for message in self.messages for call in message.tool_calls]
-        texts = {
-            "a message's content": [message.content for message in self.messages],
-            "a field of a message": [text for m in self.messages for text in (m.reasoning, m.tool_call_id, m.name)],
-            "a field of a tool call": [text for call in calls for text in call],
-            "a field of a tool": [text for tool in self.tools for text in tool[:3]],
-            "the prompt": [self.text, self.template_variables],
-        }
-        size = sum(_utf8_size(name, text) for name, each in texts.items() for text in each)
-        if size > MAX_PROMPT_BYTES:
-            raise UsageError(f"the prompt has {size} bytes, over the limit of {MAX_PROMPT_BYTES}; shorten it")
-        for call in calls:
-            _check_object(f"the arguments of a call to {call.name[:64]!r}", call.arguments)
-        _check_object("chat_template_kwargs", self.template_variables or "{}")
+        check_prompt(self.prompt, self.tools)
+        self._check_limits()
+        self._check_constraints()
+        self._check_rule()
+        if self.resume and not self.prompt_token_ids:
+            raise UsageError("a resume never renders messages again; give the prompt's token ids from Opened")
+
+    @property
+    def prompt_token_ids(self) -> tuple[int, ...]:
+        """The prompt's tokens. This is empty until the prompt has been tokenized."""
+        return self.prompt.token_ids if isinstance(self.prompt, TokensPrompt) else ()
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        """The tools that `tool_choice` lets the reply call."""
+        if self.tool_choice == "none":
+            return []
+        return [tool for tool in self.tools if self.only_tool in ("", tool.name)]
+
+    @property
+    def constrained(self) -> bool:
+        """Whether the reply must follow a grammar."""
+        return bool(self.json_schema or self.callable_tools)
+
+    @property
+    def needs_target(self) -> bool:
+        """Whether the request asks for something that a draft model cannot give by itself."""
+        return self.constrained or self.logprobs is not None
+
+    def with_token_ids(self, token_ids: tuple[int, ...]) -> "Open":
+        """Returns the same request with its prompt tokenized."""
+        return replace(self, prompt=TokensPrompt(token_ids, self.prompt.is_chat))
+
+    def _check_limits(self) -> None:
         if self.max_tokens is not None:
             check_range("max_tokens", self.max_tokens, 1, 2**32 - 1, whole=True)
         check_range("the number of stop strings", len(self.stop), 0, MAX_STOPS)
         for stop in self.stop:
-            _utf8_size("a stop string", stop)
+            utf8_size("a stop string", stop)
             check_range("the length of a stop string", len(stop), 1, MAX_STOP_LENGTH)
         if self.logprobs is not None:
             check_range("logprobs", self.logprobs, 0, MAX_LOGPROBS, whole=True)
-        _check_choice("mode", self.mode, get_args(Mode))
-        _check_choice("rule", self.rule, get_args(Rule))
         check_range("the length of the credential", len(self.credential), 0, MAX_CREDENTIAL_BYTES)
         check_range("the length of the reply's id", len(self.reply_id), 0, MAX_CREDENTIAL_BYTES)
-        check_range(
-            "the length of the JSON schema", _utf8_size("the JSON schema", self.json_schema), 0, MAX_SCHEMA_BYTES
-        )
-        _check_object("the JSON schema", self.json_schema or "{}")
+
+    def _check_constraints(self) -> None:
+        check_choice("tool_choice", self.tool_choice, get_args(ToolChoice))
+        if (self.tool_choice == "required" or self.only_tool) and not self.callable_tools:
+            raise UsageError("tool_choice asks for a tool that is not in tools; list it there")
+        schema_bytes = utf8_size("the JSON schema", self.json_schema)
+        check_range("the length of the JSON schema", schema_bytes, 0, MAX_SCHEMA_BYTES)
+        check_json_object("the JSON schema", self.json_schema or "{}")
+
+    def _check_rule(self) -> None:
+        check_choice("mode", self.mode, get_args(Mode))
+        check_choice("rule", self.rule, get_args(Rule))
         if self.rule in LOSSY_RULES and self.mode != "lockstep":
             raise UsageError(f"the {self.rule} rule is lossy, and runs only in lockstep mode; ask for that mode too")
         if self.rule in LOSSY_RULES and self.logprobs is not None:
@@ -175,43 +189,15 @@ class Open:
             raise UsageError(
                 f"the {self.rule} rule cannot follow a JSON schema or tools; use the coupled rule, or stream mode"
             )
-        if self.resume and not self.prompt:
-            raise UsageError("a resume never renders messages again; give the prompt's token ids from Opened")
-
-    @property
-    def callable(self) -> list[Tool]:
-        """The tools that the reply may call."""
-        return [tool for tool in self.tools if self.tool_choice != "none" and self.only_tool in ("", tool.name)]
-
-    @property
-    def constrained(self) -> bool:
-        return bool(self.json_schema or self.callable)
-
-    @property
-    def needs_target(self) -> bool:
-        """Whether it asks for more than a drafter could give alone."""
-        return self.constrained or self.logprobs is not None
-
-    def with_prompt(self, prompt: tuple[int, ...]) -> "Open":
-        chat = self.chat or bool(self.messages)
-        return replace(self, messages=(), text="", template_variables="", prompt=prompt, chat=chat)
-
-    def _check_tools(self) -> None:
-        check_range("the number of tools", len(self.tools), 0, MAX_TOOLS)
-        _check_choice("tool_choice", self.tool_choice, get_args(ToolChoice))
-        names = [tool.name for tool in self.tools]
-        for name, _, parameters, _ in self.tools:
-            if not (isinstance(name, str) and re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII)) or names.count(name) > 1:
-                raise UsageError(f"a tool is named {repr(name)[:80]}; give each its own, of up to 64 of a-z 0-9 _ - .")
-            check_range(f"the length of {name}'s parameters", len(parameters), 0, MAX_SCHEMA_BYTES)
-            _check_object(f"the parameters of {name}", parameters)
-        if (self.tool_choice == "required" or self.only_tool) and not self.callable:
-            raise UsageError("tool_choice asks for a tool that is not in tools; list it there")
-        if self.tools and not (self.messages or self.chat):
-            raise UsageError("tools need a chat; give messages, and not a raw prompt")
 
 
 class Hint(NamedTuple):
+    """One drafted token: after the prefix whose key is `parent_key`, `token` comes at `position` with `probability`.
+
+    A key is a 32-bit hash of the reply's tokens so far (see noise.py), so a hint names its place in the draft tree
+    without spelling out the path to it. `source` tells the device's drafters apart.
+    """
+
     position: int
     parent_key: int
     token: int
@@ -226,12 +212,16 @@ class Hints:
 
 @dataclass(frozen=True)
 class Weights:
+    """The distribution that one drafted token was drawn from: the draft model's top-k ids, with integer weights."""
+
     tokens: tuple[int, ...]
     weights: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Draft:
+    """One lockstep round's chain of drafted tokens, with the weights or the hidden states that its rule needs."""
+
     position: int
     tokens: tuple[int, ...]
     weights: tuple[Weights, ...] = ()
@@ -258,12 +248,16 @@ class Draft:
 
 @dataclass(frozen=True)
 class Mismatches:
+    """Asks the device for the draft model's hidden states at the offsets where the target picked another token."""
+
     position: int
     offsets: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class States:
+    """The device's answer to Mismatches, with one hidden state for each offset."""
+
     position: int
     states: tuple[bytes, ...]
 
@@ -274,7 +268,9 @@ class Cancel:
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelInfo:
+    """Describes the server's target model. `drafter` is the draft model that the server recommends for it."""
+
     name: str
     fingerprint: bytes
     vocabulary_fingerprint: bytes
@@ -286,6 +282,8 @@ class Model:
 
 @dataclass(frozen=True)
 class Plan:
+    """A policy's decision for one device: how much to draft, and how much of the uplink to use."""
+
     draft_length: int
     probability_floor: float = 0.0
     uplink_share: float = 0.0
@@ -293,13 +291,15 @@ class Plan:
     entropy_threshold: float = 0.0
     entropy_limit: float = 0.0
     alone: bool = False
-    # What the reply's tokens count for when the verifier chooses rows. It stays on the server.
+    # How much this reply's tokens count when the verifier shares out rows. This field is not on the wire.
     priority: float = 1.0
 
 
 @dataclass(frozen=True)
 class Opened:
-    model: Model
+    """The server's first message. It has the prompt's token ids, so a device needs no tokenizer to draft."""
+
+    model: ModelInfo
     prompt: tuple[int, ...]
     end_position: int
     step_s: float
@@ -308,6 +308,8 @@ class Opened:
 
 @dataclass(frozen=True)
 class Queued:
+    """Tells a reply that waits for KV cache space its place in the queue, and the likely wait."""
+
     place: int
     wait_s: float
 
@@ -325,6 +327,8 @@ class Logprobs(NamedTuple):
 
 @dataclass(frozen=True)
 class Commit:
+    """The tokens that one step made final, starting at `position`. The first `accepted` of them were drafted."""
+
     position: int
     tokens: tuple[int, ...]
     text: str
@@ -332,6 +336,7 @@ class Commit:
     accepted_bytes: int = 0
     finish_reason: FinishReason | None = None
     logprobs: tuple[Logprobs, ...] = ()
+    # These acknowledge the device's messages, from which it works out the round trip.
     received: int = 0
     received_ago_s: float = 0.0
     step_s: float = 0.0
@@ -340,56 +345,6 @@ class Commit:
     relaxed: int = 0
 
 
-Status = Literal[
-    "INVALID_ARGUMENT",
-    "UNIMPLEMENTED",
-    "FAILED_PRECONDITION",
-    "RESOURCE_EXHAUSTED",
-    "DEADLINE_EXCEEDED",
-    "UNAVAILABLE",
-    "UNAUTHENTICATED",
-    "ABORTED",
-    "INTERNAL",
-]
-
-
-class Refusal(UsageError):
-    """Why the server ends a reply early. On the wire, this is the call's status."""
-
-    def __init__(self, reason: str, status: Status = "INVALID_ARGUMENT", retry_after_s: int = 0) -> None:
-        super().__init__(reason)
-        self.retry_after_s = retry_after_s
-        self.status = status
-
-
+# From the device to the server, and from the server to the device.
 Up = Open | Hints | Draft | Report | States
 Down = Opened | Plan | Commit | Queued | Mismatches
-
-
-def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise UsageError(f"{name} is {repr(value)[:40]}; use one of {', '.join(choices)}")
-
-
-def _check_object(name: str, text: str) -> None:
-    try:
-        level = [value := json.loads(text)]
-        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
-    except (ValueError, RecursionError):
-        value = None
-    if not isinstance(value, dict):
-        raise UsageError(f"{name} cannot be read; give a JSON object")
-    for _ in range(MAX_JSON_DEPTH):
-        level = [e for v in level if isinstance(v, dict | list) for e in (v.values() if isinstance(v, dict) else v)]
-        if not level:
-            return
-    raise UsageError(f"{name} is nested over {MAX_JSON_DEPTH} deep; flatten it")
-
-
-def _utf8_size(name: str, text: str) -> int:
-    if not isinstance(text, str):
-        raise UsageError(f"{name} is a {type(text).__name__}; give a string")
-    try:
-        return len(text.encode())
-    except UnicodeEncodeError as error:
-        raise UsageError(f"{name} is not valid text at character {error.start}; encode it as UTF-8") from None

@@ -69,15 +69,15 @@ def pick(logits: Floats, history: History, ids: Ids | None = None) -> int:
     if history.allowed is not None:
         kept = history.allowed[ids].nonzero()[0]
         ids, logits = ids[kept], logits[kept]
-    logits = penalised(ids, logits, history)
+    logits = apply_penalties(ids, logits, history)
     if sampling.greedy:
         return int(ids[logits.argmax()])
 
     def noisy(places: NDArray[np.intp]) -> Floats:
-        return tempered(logits[places], sampling) + gumbel(hash32(sampling.seed, position, ids[places]))
+        return apply_temperature(logits[places], sampling) + gumbel(hash32(sampling.seed, position, ids[places]))
 
     if sampling.filtered:
-        kept = survivors(logits, sampling)
+        kept = filtered_indices(logits, sampling)
     elif whole:
         # The leader and the lucky set a score to beat. Only a token that trails it by under _LUCK can do so.
         contenders, leader = high_hashes(sampling.seed, position, len(logits), _LUCKY_HASH), logits.argmax()
@@ -92,18 +92,18 @@ def pick(logits: Floats, history: History, ids: Ids | None = None) -> int:
 def distribution(logits: Floats, history: History, path: Sequence[int] = (), ids: Ids | None = None) -> Floats:
     """The chance that `pick` gives each token after `history` and `path`."""
     sampling = history.sampling
-    logits = penalised(_all_ids(len(logits)) if ids is None else ids, logits, history, path)
+    logits = apply_penalties(_all_ids(len(logits)) if ids is None else ids, logits, history, path)
     chances = np.zeros(len(logits))
     if sampling.greedy:
         chances[logits.argmax()] = 1
         return chances
-    kept = survivors(logits, sampling) if sampling.filtered else slice(None)
-    chances[kept] = np.exp(tempered(logits[kept], sampling))
+    kept = filtered_indices(logits, sampling) if sampling.filtered else slice(None)
+    chances[kept] = np.exp(apply_temperature(logits[kept], sampling))
     chances /= chances.sum()
     return chances
 
 
-def penalised(ids: Ids, logits: Floats, history: History, path: Sequence[int] = ()) -> Floats:
+def apply_penalties(ids: Ids, logits: Floats, history: History, path: Sequence[int] = ()) -> Floats:
     """The logits of the ascending `ids` after the penalties, at the end of `history` and `path`."""
     sampling = history.sampling
     if sampling.repetition_penalty == 1 and not sampling.frequency_penalty and not sampling.presence_penalty:
@@ -120,7 +120,7 @@ def penalised(ids: Ids, logits: Floats, history: History, path: Sequence[int] = 
     return logits
 
 
-def tempered(logits: Floats, sampling: Sampling) -> Floats:
+def apply_temperature(logits: Floats, sampling: Sampling) -> Floats:
     """(logit - the best logit) / T."""
     scores = logits.astype(np.float64)
     scores -= logits.max()
@@ -128,12 +128,12 @@ def tempered(logits: Floats, sampling: Sampling) -> Floats:
     return scores
 
 
-def survivors(logits: Floats, sampling: Sampling) -> NDArray[np.intp]:
+def filtered_indices(logits: Floats, sampling: Sampling) -> NDArray[np.intp]:
     """The places that pass top-k, top-p and min-p, ascending. Each filter keeps so many of the highest logits."""
     count = min(sampling.top_k or len(logits), len(logits))
     if sampling.top_p == 1 and not sampling.min_p:
-        return best(logits, count)
-    scores = tempered(logits[best(logits, count)] if count < len(logits) else logits, sampling)
+        return top_indices(logits, count)
+    scores = apply_temperature(logits[top_indices(logits, count)] if count < len(logits) else logits, sampling)
     if sampling.min_p:
         count = int(np.count_nonzero(scores >= math.log(sampling.min_p)))
     if sampling.top_p < 1:
@@ -142,10 +142,10 @@ def survivors(logits: Floats, sampling: Sampling) -> NDArray[np.intp]:
         # Tokens below this hold less than 1 - top_p together, so they are cut without being sorted.
         likely = np.sort(weights[weights >= (1 - sampling.top_p) * total / len(weights) / 2])[::-1]
         count = min(count, len(likely), int(np.searchsorted(likely.cumsum(), sampling.top_p * total)) + 1)
-    return best(logits, count)
+    return top_indices(logits, count)
 
 
-def best(scores: Floats, count: int) -> NDArray[np.intp]:
+def top_indices(scores: Floats, count: int) -> NDArray[np.intp]:
     """The places of the `count` highest scores, ascending. Ties go to the first."""
     if count >= len(scores):
         return np.arange(len(scores))
@@ -175,7 +175,7 @@ def logprobs(logits: Floats, token: int, top: int) -> list[tuple[int, float]]:
     """(id, log-probability) of `token`, and then of the `top` most likely tokens, best first."""
     peak = float(logits.max())
     total = peak + math.log(np.exp(logits - peak).sum(dtype=np.float64))
-    likeliest = sorted(best(logits, top).tolist(), key=lambda each: -logits[each]) if top else []
+    likeliest = sorted(top_indices(logits, top).tolist(), key=lambda each: -logits[each]) if top else []
     return [(each, float(logits[each]) - total) for each in [token, *likeliest]]
 
 

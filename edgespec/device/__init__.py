@@ -1,1 +1,1 @@
-"""The phone's side: the drafting state machines and their gRPC driver."""
+"""The client: connections, the draft model's process and the Python API, around the state machines in drafting/."""

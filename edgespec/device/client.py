@@ -11,38 +11,29 @@ from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
+from edgespec.config.files import read_profile
+from edgespec.config.paths import user_path
 from edgespec.core.errors import EdgespecError, UsageError, check_range
-from edgespec.core.link import Link, parse_link
-from edgespec.core.messages import (
-    HEAD_RULES,
-    MAX_WEIGHTS,
-    Commit,
-    FinishReason,
-    Logprobs,
-    Model,
-    Open,
-    Queued,
-    ToolCall,
-)
+from edgespec.core.messages import HEAD_RULES, MAX_WEIGHTS, Commit, FinishReason, Logprobs, ModelInfo, Open, Queued
+from edgespec.core.ngram import Ngram
+from edgespec.core.prompt import ToolCall
 from edgespec.device.connection import Connection
-from edgespec.device.drafter_process import Load
-from edgespec.device.drafters import AUTO, MAX_CONTEXT, parse_drafter, recommended
+from edgespec.device.drafter_process import LoadRequest
 from edgespec.device.driver import Driver
-from edgespec.device.energy import Meter
-from edgespec.device.experience import Experience
-from edgespec.device.machine import DEFAULT_TOP_K, Device
-from edgespec.device.memory import Memory
-from edgespec.device.recall import Recall
-from edgespec.device.request import Prompt, Settings, make_request
-from edgespec.device.worker import Worker, log
-from edgespec.files import read_profile
-from edgespec.models.ngram import Ngram
-from edgespec.paths import user_path
+from edgespec.device.memory.recall import Recall
+from edgespec.device.memory.text_store import TextStore
+from edgespec.device.request import PromptInput, Settings, make_request
+from edgespec.device.supervisor import DrafterSupervisor, log
+from edgespec.draft_models.loading import AUTO, MAX_CONTEXT, parse_drafter, recommended
+from edgespec.drafting.energy import EnergyMeter
+from edgespec.drafting.proposer import DEFAULT_TOP_K, Proposer
+from edgespec.drafting.stats import DeviceStats
 from edgespec.wire import codec
 from edgespec.wire.address import DEFAULT_ADDRESS, Endpoint, parse_servers
+from edgespec.wire.link import Link, parse_link
 
 if TYPE_CHECKING:
-    from edgespec.device.fleet import Fleet
+    from edgespec.device.discovery import Discovery
 
 DEFAULT_RETRY_S = 60.0
 DEFAULT_PROFILE = "zen5-135m"
@@ -51,7 +42,7 @@ _TEXTS = ("drafter", "link", "profile", "broker", "memory")
 
 
 class Options(TypedDict, total=False):
-    """A client's options. docs/python.md gives their ranges and defaults."""
+    """A client's options. docs/reference/python.md gives their ranges and defaults."""
 
     drafter: str
     link: str | None
@@ -140,9 +131,9 @@ class AsyncReply:
 class AsyncClient:
     """Made by `connect_async`."""
 
-    def __init__(self, servers: list[Endpoint], link: Link | None, experience: Experience, options: Options) -> None:
+    def __init__(self, servers: list[Endpoint], link: Link | None, stats: DeviceStats, options: Options) -> None:
         self._servers, self._link = servers, link
-        self._fleet: Fleet | None = None
+        self._fleet: Discovery | None = None
         self._name = ""
         self._options = options
         self._choice = parse_drafter(options["drafter"])
@@ -150,11 +141,11 @@ class AsyncClient:
         if (memory := options.get("memory")) is not None:
             if not self._choice.lookup:
                 raise UsageError("only lookup draws on a memory; make the drafter ngram, or MODEL+ngram")
-            self._recall = Recall(Memory(user_path(str(memory))))
-        self._worker: Worker | None = None
-        self._target: Model | None = None
+            self._recall = Recall(TextStore(user_path(str(memory))))
+        self._worker: DrafterSupervisor | None = None
+        self._target: ModelInfo | None = None
         self._closed = False
-        self._experience = experience
+        self._stats = stats
         self._credential = secrets.token_bytes(16)
         # Replies that overlap have a connection each, so that each can count its bytes.
         self._idle: list[Connection] = []
@@ -165,11 +156,11 @@ class AsyncClient:
         """The name of the server's model, or empty until a server has answered."""
         return self._target.name if self._target else ""
 
-    def generate(self, prompt: Prompt, **settings: Unpack[Settings]) -> AsyncReply:
+    def generate(self, prompt: PromptInput, **settings: Unpack[Settings]) -> AsyncReply:
         """A reply to one user message, or to a chat of `{"role": ..., "content": ...}` messages."""
         return self._generate(prompt, settings, "")
 
-    def _generate(self, prompt: Prompt, settings: Mapping[str, Any], user: str) -> AsyncReply:
+    def _generate(self, prompt: PromptInput, settings: Mapping[str, Any], user: str) -> AsyncReply:
         """Each of an app's users has a cache apart."""
         request = replace(make_request(prompt, settings, self._credential_of(user)), reply_id=os.urandom(8))
         if request.rule in HEAD_RULES and not (self._worker and parse_drafter(self._worker.name).gguf):
@@ -192,9 +183,9 @@ class AsyncClient:
     async def _open(self) -> None:
         model, offline = self._choice.model, self._options["offline"]
         if broker := self._options.get("broker"):
-            from edgespec.device.fleet import Fleet
+            from edgespec.device.discovery import Discovery
 
-            self._fleet = Fleet(broker, self._servers)
+            self._fleet = Discovery(broker, self._servers)
             await asyncio.to_thread(self._fleet.board.settled.wait, 10)
             if self._fleet.board.connected and not self._fleet.announced(None):
                 log.warning(
@@ -215,7 +206,7 @@ class AsyncClient:
             log.warning("%s; until then the drafter answers alone", str(error).partition(";")[0])
         if name := recommended(self._target) if model == AUTO and self._target else model:
             context = self._target.context if self._target else MAX_CONTEXT
-            self._worker = Worker(Load(name, context, self._options["threads"]))
+            self._worker = DrafterSupervisor(LoadRequest(name, context, self._options["threads"]))
             await self._worker.start(quietly=model == AUTO)
             if self._target:
                 await self._worker.check(self._target, self._idle[0])
@@ -251,13 +242,13 @@ class AsyncClient:
             self._idle.append(connection)
 
     async def _reply_over(self, connection: Connection, request: Open, totals: Totals, deliver: _Deliver) -> None:
-        worker, meter, options = self._worker, self._experience.meter, self._options
+        worker, meter, options = self._worker, self._stats.meter, self._options
         meter.advance(began_at := time.monotonic())
         began_j = meter.energy_j
         corpus = await self._recall.corpus(self._target, worker, connection) if self._recall else None
         context = worker.context_for(self._target) if worker and not worker.lock.locked() else 0
         lookup = Ngram(corpus) if self._choice.lookup else None
-        device = Device(request, self._experience, context, lookup, options["upload_top_k"])
+        device = Proposer(request, self._stats, context, lookup, options["upload_top_k"])
         driver = Driver(device, meter, connection, worker, options["retry_s"], options["offline"])
         connection.uplink_bytes = connection.downlink_bytes = 0
 
@@ -315,13 +306,13 @@ async def connect_async(server: str = DEFAULT_ADDRESS, **options: Unpack[Options
     link = None if (text := texts.get("link")) is None else parse_link(text)
     servers = parse_servers(str(server))
     uplink_bps = link.up_bps if link and link.up_bps < math.inf else 0.0
-    experience = Experience(
+    stats = DeviceStats(
         _meter(texts.get("profile"), options.get("power_budget_w")),
         options.get("weight", 1.0),
         lambda now: (uplink_bps, 0.0),
     )
-    check_range("weight", experience.weight, 0.01, 100)
-    client = AsyncClient(servers, link, experience, options)
+    check_range("weight", stats.weight, 0.01, 100)
+    client = AsyncClient(servers, link, stats, options)
     try:
         await client._open()
         yield client
@@ -335,11 +326,11 @@ def _text(name: str, value: object) -> str | None:
     return None if value is None else str(value)
 
 
-def _meter(name: str | None, budget_w: float | None) -> Meter:
+def _meter(name: str | None, budget_w: float | None) -> EnergyMeter:
     if budget_w is not None:
         check_range("power_budget_w", budget_w, 0.001, 1000)
         name = name or DEFAULT_PROFILE
-    meter = Meter(read_profile(name, "device") if name else None, budget_w or 0.0)
+    meter = EnergyMeter(read_profile(name, "device") if name else None, budget_w or 0.0)
     if meter.infeasible:
         log.warning(
             "a budget of %g W is infeasible: profile %s draws %.2f W with no drafting; raise it, or drafting will stop",

@@ -20,9 +20,9 @@ from h2.events import StreamReset
 from h2.exceptions import H2Error
 
 from edgespec.core.errors import EdgespecError, UsageError
-from edgespec.core.link import Link
 from edgespec.wire import codec
 from edgespec.wire.address import Endpoint
+from edgespec.wire.link import Link
 from edgespec.wire.shaper import shaped
 from edgespec.wire.v1 import edgespec_pb2 as pb
 

@@ -15,11 +15,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.errors import EdgespecError
+from edgespec.core.interfaces import DraftBatch
 from edgespec.core.messages import Open
-from edgespec.core.models import Paths
-from edgespec.core.vocabulary import Vocabulary
-from edgespec.device.drafters import load_backend
+from edgespec.draft_models.loading import load_backend
 
 # A request has hung when it has taken this long, and so many times as long as the quickest pass.
 HUNG_S = 5
@@ -27,13 +27,13 @@ _HUNG_PASSES = 100
 _SIZE_BYTES = 4
 
 
-class Load(NamedTuple):
+class LoadRequest(NamedTuple):
     name: str
     context: int
     threads: int
 
 
-class Traits(NamedTuple):
+class DraftModelInfo(NamedTuple):
     """The answer to Load: the parts of a Backend that are data."""
 
     context: int
@@ -64,14 +64,14 @@ class DrafterProcess:
         command = sys.executable, "-P", "-c", f"from {__name__} import main; main()"
         return cls(await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, env=env), failed)
 
-    async def ask(self, request: Load | Paths | Open) -> Any:
+    async def ask(self, request: LoadRequest | DraftBatch | Open) -> Any:
         if self._fault:
             raise self._fault
         assert self._process.stdin
         self._process.stdin.write(_framed(request))
         self._waiting.append((request, answer := asyncio.get_running_loop().create_future()))
         # A load may be a download, of any length.
-        if not (self._tick or isinstance(request, Load)):
+        if not (self._tick or isinstance(request, LoadRequest)):
             self._tick = asyncio.get_running_loop().call_later(1, self._watch)
         if isinstance(value := await answer, EdgespecError):
             raise value
@@ -91,9 +91,9 @@ class DrafterProcess:
                 if self._fault:
                     continue
                 (request, answer), self._silent_s = self._waiting.popleft(), 0
-                if isinstance(value, Traits):
+                if isinstance(value, DraftModelInfo):
                     self._patience_s = max(HUNG_S, _HUNG_PASSES * value.pass_s)
-                elif isinstance(value, EdgespecError) and isinstance(request, Paths):
+                elif isinstance(value, EdgespecError) and isinstance(request, DraftBatch):
                     self._end(str(value))
                 if not answer.cancelled():
                     answer.set_result(value)
@@ -132,13 +132,13 @@ def main() -> None:
     while size := int.from_bytes(sys.stdin.buffer.read(_SIZE_BYTES)):
         try:
             match pickle.loads(sys.stdin.buffer.read(size)):
-                case Load(name, context, threads):
+                case LoadRequest(name, context, threads):
                     backend = load_backend(name, context, threads)
                     began_at = time.monotonic()
-                    backend.drafter.run(Paths((0,), ((),), 1, 1, 2))
+                    backend.drafter.run(DraftBatch((0,), ((),), 1, 1, 2))
                     data = backend.drafter.context, backend.vocabulary, backend.runs_on, backend.trees
-                    value = Traits(*data, bool(backend.encode), time.monotonic() - began_at)
-                case Paths() as batch:
+                    value = DraftModelInfo(*data, bool(backend.encode), time.monotonic() - began_at)
+                case DraftBatch() as batch:
                     value = backend.drafter.run(batch)
                 case Open() as request if backend.encode:
                     value = backend.encode(request)

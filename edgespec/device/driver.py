@@ -12,14 +12,14 @@ from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 from h2.exceptions import H2Error
 
 from edgespec.core.errors import BusyError, EdgespecError, UsageError
+from edgespec.core.interfaces import Candidates
 from edgespec.core.messages import Commit, Draft, Opened, Queued, States, Up
-from edgespec.core.models import Candidates
-from edgespec.device.alone import Alone
 from edgespec.device.battery import battery_w
 from edgespec.device.connection import BROKEN, Connection, cause
-from edgespec.device.energy import Meter
-from edgespec.device.machine import Device
-from edgespec.device.worker import Worker, log
+from edgespec.device.supervisor import DrafterSupervisor, log
+from edgespec.drafting.energy import EnergyMeter
+from edgespec.drafting.local import LocalDecoder
+from edgespec.drafting.proposer import Proposer
 from edgespec.wire import codec
 from edgespec.wire.v1 import edgespec_pb2 as pb
 
@@ -36,7 +36,13 @@ class Driver:
     """Tries for `retry_s` after a break. If `offline`, the drafter answers a request that no server has taken."""
 
     def __init__(
-        self, device: Device, meter: Meter, connection: Connection, worker: Worker | None, retry_s: float, offline: bool
+        self,
+        device: Proposer,
+        meter: EnergyMeter,
+        connection: Connection,
+        worker: DrafterSupervisor | None,
+        retry_s: float,
+        offline: bool,
     ) -> None:
         self.opened: Opened | None = None
         self.alone = False
@@ -118,12 +124,16 @@ class Driver:
             return None
         except BROKEN as error:
             trailers: Mapping[str, object] = call.trailing_metadata or call.initial_metadata or {}
-            if isinstance(error, GRPCError) and (seconds := str(trailers.get("retry-after", ""))[:6]).isdecimal():
+            if (
+                isinstance(error, GRPCError)
+                and (seconds := str(trailers.get(codec.RETRY_AFTER_TRAILER, ""))[:6]).isdecimal()
+            ):
                 return BusyError(cause(error), float(seconds))
             # Another server may have the right target.
             elsewhere = [Status.FAILED_PRECONDITION] * (len(self._connection.addresses) > 1)
             if isinstance(error, GRPCError) and error.status not in (*_RESUMABLE, *elsewhere):
-                raise (UsageError if error.status in _USERS_MISTAKE else EdgespecError)(cause(error)) from None
+                kind = UsageError if error.status in _USERS_MISTAKE else EdgespecError
+                raise kind(cause(error), code=str(trailers.get(codec.ERROR_CODE_TRAILER, "")) or None) from None
             return cause(error)
         raise AssertionError
 
@@ -150,7 +160,7 @@ class Driver:
         deliver(message)
         return message.finish_reason is not None
 
-    async def _draft(self, worker: Worker) -> None:
+    async def _draft(self, worker: DrafterSupervisor) -> None:
         """If another reply has the model, or it must be started again, this one goes without meanwhile."""
         device = self._device
         if worker.lock.locked():  # Replies that start together have each found it free.
@@ -177,7 +187,7 @@ class Driver:
         self._woken.clear()
         await self._woken.wait()
 
-    async def _write_alone(self, worker: Worker, deliver: Callable[[Commit], None]) -> None:
+    async def _write_alone(self, worker: DrafterSupervisor, deliver: Callable[[Commit], None]) -> None:
         await worker.revive()
         if not (traits := worker.traits):
             raise EdgespecError(f"the reply was left to the drafter {worker.name}, which has failed; try again")
@@ -185,7 +195,7 @@ class Driver:
         log.warning("this text is the drafter's own, since %s", why)
         if not self.opened:
             self._device.request = await worker.encode(self._device.request)
-        alone = Alone(self._device, self._meter, traits.vocabulary, traits.context, self.opened)
+        alone = LocalDecoder(self._device, self._meter, traits.vocabulary, traits.context, self.opened)
         while batch := alone.begin(time.monotonic()):
             if commit := alone.finish(await worker.run(batch), time.monotonic()):
                 deliver(commit)

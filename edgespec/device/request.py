@@ -7,16 +7,17 @@ from dataclasses import fields
 from typing import Any, Literal, TypedDict
 
 from edgespec.core.errors import UsageError
-from edgespec.core.messages import Message, Mode, Open, Rule, Tool, ToolCall
+from edgespec.core.messages import Mode, Open, Rule
+from edgespec.core.prompt import ChatPrompt, Message, Prompt, TextPart, TextPrompt, Tool, ToolCall
 from edgespec.core.sampling import Sampling
 
 DEFAULT_TEMPERATURE = 0.7
 
-Prompt = str | Sequence[Mapping[str, Any]]
+PromptInput = str | Sequence[Mapping[str, Any]]
 
 
 class Settings(TypedDict, total=False):
-    """A reply's settings. docs/python.md gives their ranges and defaults."""
+    """A reply's settings. docs/reference/python.md gives their ranges and defaults."""
 
     seed: int | None
     temperature: float
@@ -40,37 +41,37 @@ class Settings(TypedDict, total=False):
     chat_template_kwargs: Mapping[str, Any] | None
 
 
-def make_request(prompt: Prompt, given: Mapping[str, Any], credential: bytes = b"") -> Open:
+def make_request(prompt: PromptInput, given: Mapping[str, Any], credential: bytes = b"") -> Open:
     if unknown := given.keys() - Settings.__annotations__.keys():
         raise UsageError(f"there is no setting {min(unknown)}; use {', '.join(Settings.__annotations__)}")
     try:
-        messages = (Message("user", prompt),) if isinstance(prompt, str) else tuple(map(_message, prompt))
+        messages = (Message.from_text("user", prompt),) if isinstance(prompt, str) else tuple(map(_message, prompt))
     except (KeyError, TypeError, AttributeError):
         raise UsageError("cannot read the prompt; give a string, or a list of dicts with role and content") from None
     settings = {name: value for name, value in given.items() if value is not None}
     # 53 bits, which any JSON reader can hold.
     sampling = {"seed": secrets.randbits(53), "temperature": DEFAULT_TEMPERATURE}
     sampling |= {each.name: settings.pop(each.name) for each in fields(Sampling) if each.name in settings}
+    variables = settings.pop("chat_template_kwargs", None)
+    chosen: Prompt = ChatPrompt(messages, _json("chat_template_kwargs", variables) if variables else "")
     if settings.pop("raw", False):
         if not (prompt and isinstance(prompt, str)):
             raise UsageError("a raw prompt is empty or not a string; give the text to continue")
-        messages, settings["text"] = (), prompt
+        chosen = TextPrompt(prompt)
     if "json_schema" in settings:
         settings["json_schema"] = _json("json_schema", settings["json_schema"])
-    if variables := settings.pop("chat_template_kwargs", None):
-        settings["template_variables"] = _json("chat_template_kwargs", variables)
     settings["no_lookup"] = not settings.pop("server_lookup", True)
     stop = settings.pop("stop", ())
     settings["stop"] = tuple(stop) if isinstance(stop, list | tuple) else (stop,)
     _read_tools(settings)
-    return Open(messages, sampling=Sampling(**sampling), credential=credential, **settings)  # type: ignore[arg-type]
+    return Open(chosen, sampling=Sampling(**sampling), credential=credential, **settings)  # type: ignore[arg-type]
 
 
 def _message(given: Mapping[str, Any]) -> Message:
     role, calls = given["role"], given.get("tool_calls") or ()
     content = given.get("content") or "" if calls else given["content"]
     optional = (given.get(name) or "" for name in ("reasoning_content", "tool_call_id", "name"))
-    return Message(role, content, next(optional), tuple(map(_call, calls)), *optional)
+    return Message(role, (TextPart(content),), next(optional), tuple(map(_call, calls)), *optional)
 
 
 def _call(given: Any) -> ToolCall:

@@ -9,7 +9,7 @@ from typing import TypeVar, Unpack
 
 from edgespec.core.errors import UsageError
 from edgespec.device.client import AsyncClient, AsyncReply, Chunk, Options, connect_async
-from edgespec.device.request import Prompt, Settings
+from edgespec.device.request import PromptInput, Settings
 from edgespec.wire.address import DEFAULT_ADDRESS
 
 _T = TypeVar("_T")
@@ -46,7 +46,7 @@ class Client:
         """The name of the server's model, or empty until a server has answered."""
         return self._client.target
 
-    def generate(self, prompt: Prompt, **settings: Unpack[Settings]) -> Reply:
+    def generate(self, prompt: PromptInput, **settings: Unpack[Settings]) -> Reply:
         """A reply to one user message, or to a chat of `{"role": ..., "content": ...}` messages."""
         return Reply(self._client.generate(prompt, **settings), self._loop)
 

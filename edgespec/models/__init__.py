@@ -1,4 +1,1 @@
-"""Model back ends, and the cache of models and kernels."""
-
-DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-DEFAULT_DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+"""Runs the verifier's and the proposer's batches on a decoder, which is a real model or a recording of one."""

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from edgespec.chat.vocabulary import common_length
+from edgespec.core.interfaces import Candidates, DraftBatch
 from edgespec.core.messages import HORIZON
-from edgespec.core.models import Candidates, Paths
-from edgespec.core.sampling import best
-from edgespec.core.vocabulary import common_length
+from edgespec.core.sampling import top_indices
 from edgespec.models.decoder import Decoder
 
 SEQUENCES = 24
@@ -31,16 +31,16 @@ class DecoderDrafter:
         self._trunk: Tokens = ()
         self._tails: dict[int, Tokens] = {0: ()}  # by sequence, least recently used first
 
-    def run(self, batch: Paths) -> list[Candidates]:
+    def run(self, batch: DraftBatch) -> list[Candidates]:
         if batch.states:
             self._decoder.keep_states()
-        if (focus := batch.prefix if batch.focused else ()) != self._focus:
+        if (focus := batch.prefix if batch.prune_vocabulary else ()) != self._focus:
             self._focus = focus
             self._decoder.focus(focus)
         # The prefix's last token stays out of the trunk, since its row may be needed again for its logits.
         unread = self._follow(batch.prefix[:-1])
-        if len(unread) >= batch.read_rows:
-            self._read(unread[: batch.read_rows])
+        if len(unread) >= batch.prefill_rows:
+            self._read(unread[: batch.prefill_rows])
             return []
         if len(unread) > 8:
             self._read(unread)
@@ -86,7 +86,7 @@ class DecoderDrafter:
         )
         self._trunk += tokens
 
-    def _score(self, tails: list[Tokens], batch: Paths) -> list[Candidates]:
+    def _score(self, tails: list[Tokens], batch: DraftBatch) -> list[Candidates]:
         # Sequences share a new row only if they start the step level, which llama.cpp insists on.
         rows: dict[tuple[int, Tokens], list[int]] = {}  # (cached length, tail up to the row) -> sequences
         claimed: dict[int, Tokens] = {}
@@ -108,7 +108,7 @@ class DecoderDrafter:
         candidates = []
         for row in map(flagged.index, wanted):
             scores = logits[row, : batch.vocabulary_size]
-            ids = best(scores, batch.width)
+            ids = top_indices(scores, batch.width)
             state = self._decoder.state(row).clip(-6e4, 6e4).astype("<f2").tobytes() if batch.states else b""
             candidates.append(Candidates(ids.astype(np.uint32), scores[ids], state))
         return candidates

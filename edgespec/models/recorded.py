@@ -12,9 +12,9 @@ from itertools import compress
 import numpy as np
 
 from edgespec.core import sampling
+from edgespec.core.interfaces import Batch, Candidates, DraftBatch
+from edgespec.core.lockstep_rules import RULES
 from edgespec.core.messages import MAX_WEIGHT, MAX_WEIGHTS, Draft, Rule, Weights
-from edgespec.core.models import Batch, Candidates, Paths
-from edgespec.core.rules import RULES
 from edgespec.core.sampling import Floats, History, Sampling
 from edgespec.models import plain
 from edgespec.models.decoder import Decoder
@@ -72,7 +72,7 @@ def _table(rows: list[Candidates]) -> Candidates:
 
 
 def _likeliest(logits: Floats, ranked: Floats, width: int) -> Candidates:
-    ids = sampling.best(ranked, width)
+    ids = sampling.top_indices(ranked, width)
     return Candidates(ids.astype(np.uint32), logits[ids] - logits.max())
 
 
@@ -95,7 +95,7 @@ class RecordedTarget:
         ids, logits, _ = _row(script.target, script, len(history.tokens))
         return sampling.pick(logits, history, ids)
 
-    def judge(self, draft: Draft, rule: Rule, history: History, rng: np.random.Generator) -> list[int]:
+    def verify_draft(self, draft: Draft, rule: Rule, history: History, rng: np.random.Generator) -> list[int]:
         """Runs the rule over a vocabulary of only the tokens that matter to it."""
         script = self._scripts[history.sampling.seed]
         rows = [_row(script.target, script, draft.position + node) for node in range(len(draft.tokens) + 1)]
@@ -148,18 +148,18 @@ class RecordedDrafter:
     def start(self, script: Script) -> None:
         self._script, self._read = script, 0
 
-    def run(self, batch: Paths) -> list[Candidates]:
-        self._read = batch.read_after(self._read)
+    def run(self, batch: DraftBatch) -> list[Candidates]:
+        self._read = batch.prefilled_after(self._read)
         if self._read < len(batch.prefix):
             return []
         rows = (_row(self._script.drafter, self._script, len(batch.prefix) + len(path)) for path in batch.paths)
         fitted = [self._fitted(row, batch) for row in rows]
         return [each._replace(state=self._state) for each in fitted] if batch.states else fitted
 
-    def _fitted(self, row: Candidates, batch: Paths) -> Candidates:
+    def _fitted(self, row: Candidates, batch: DraftBatch) -> Candidates:
         missing = min(batch.width, MAX_WEIGHTS) - len(row.ids)
         if missing < 0:
-            places = sampling.best(row.logits, batch.width)
+            places = sampling.top_indices(row.logits, batch.width)
             return Candidates(row.ids[places], row.logits[places])
         if missing and self._filled:
             ids = np.arange(batch.vocabulary_size - missing, batch.vocabulary_size, dtype=np.uint32)

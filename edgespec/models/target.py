@@ -7,9 +7,9 @@ from functools import partial
 import numpy as np
 
 from edgespec.core import sampling
+from edgespec.core.interfaces import Batch, TokenTree
+from edgespec.core.lockstep_rules import RULES
 from edgespec.core.messages import Draft, Rule
-from edgespec.core.models import Batch, Tree
-from edgespec.core.rules import RULES
 from edgespec.core.sampling import Floats, History
 from edgespec.models.decoder import Decoder
 
@@ -25,7 +25,7 @@ class Logits:
     def pick(self, node: int, history: History) -> int:
         return sampling.pick(self.row(node), history)
 
-    def judge(self, draft: Draft, rule: Rule, history: History, rng: np.random.Generator) -> list[int]:
+    def verify_draft(self, draft: Draft, rule: Rule, history: History, rng: np.random.Generator) -> list[int]:
         return RULES[rule](draft, lambda node: sampling.distribution(self.row(node), history, draft.tokens[:node]), rng)
 
     def logprobs(self, node: int, token: int, top: int) -> list[tuple[int, float]]:
@@ -79,7 +79,7 @@ class DecoderTarget:
     def _state(self, first_row: int, node: int) -> Floats:
         return self._decoder.state(first_row + node)
 
-    def _leaves(self, tree: Tree) -> list[list[int]]:
+    def _leaves(self, tree: TokenTree) -> list[list[int]]:
         """For each node, the sequences of the leaves below it. A first child goes on in its parent's sequence."""
         if tree.slot not in self._sequence:
             self._sequence[tree.slot] = self._free.pop()

@@ -12,7 +12,11 @@ _LARGE = (10, 12, 16, 24, 32, 64, 128)
 
 
 def measure_curve(
-    decoder: Decoder, max_rows: int, cells: int, repeats: int = 3, typical: Callable[[Iterable[float]], float] = min
+    decoder: Decoder,
+    max_rows: int,
+    cache_tokens: int,
+    repeats: int = 3,
+    typical: Callable[[Iterable[float]], float] = min,
 ) -> CostCurve:
     """Takes as long as reading about 600 tokens of prompt, and leaves the cache empty.
 
@@ -37,12 +41,12 @@ def measure_curve(
     large = sorted({*(rows for rows in _LARGE if rows < max_rows), max_rows} - set(small), reverse=True)
     context, filled = 0, {}
     for rows in large:
-        context = context if context + rows + small[-1] <= cells else 0
+        context = context if context + rows + small[-1] <= cache_tokens else 0
         filled[rows] = step_s(rows, context), context
         context += rows
     per_reply_s = per_row_s = 0.0
     pair = 1 + small[-1]
-    if 0 < context <= cells - repeats * pair:
+    if 0 < context <= cache_tokens - repeats * pair:
         starts = range(context, context + repeats * pair, pair)
         ones, manys = zip(*[(step_s(1, start), step_s(small[-1], start + 1)) for start in starts], strict=True)
         one_s, many_s, context = typical(ones) - base[1], typical(manys) - base[small[-1]], starts[repeats // 2]

@@ -1,4 +1,4 @@
-"""Who drafts how much. The names here are the public interface of a policy; see docs/schedulers.md."""
+"""Who drafts how much. The names here are the public interface of a policy; see docs/reference/schedulers.md."""
 
 from edgespec.core.messages import Plan
 from edgespec.schedulers.policy import Observation, Observations, Policy, expected_tokens

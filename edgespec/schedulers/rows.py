@@ -8,7 +8,7 @@ import numpy as np
 
 from edgespec.core.cost import CostCurve
 from edgespec.core.hints import HintTable
-from edgespec.core.models import Branch
+from edgespec.core.interfaces import Branch
 from edgespec.core.noise import child_key
 
 # Even where rows are free, a path less likely than this is not worth the walk.
@@ -28,21 +28,21 @@ class Root(NamedTuple):
     priority: float = 1.0
 
 
-class Load(NamedTuple):
+class StepLoad(NamedTuple):
     """The arguments of a cost curve."""
 
     rows: int = 0
     reply_context: int = 0
     row_context: int = 0
 
-    def plus(self, rows: int, context: int, *, reply: bool = False) -> "Load":
-        return Load(self.rows + rows, self.reply_context + reply * context, self.row_context + rows * context)
+    def plus(self, rows: int, context: int, *, reply: bool = False) -> "StepLoad":
+        return StepLoad(self.rows + rows, self.reply_context + reply * context, self.row_context + rows * context)
 
 
 def choose_branches(
     roots: Sequence[Root],
     curve: CostCurve,
-    load: Load,
+    load: StepLoad,
     tokens: float,
     max_rows: int,
     max_forks: int,
@@ -86,7 +86,7 @@ def choose_branches(
     return branches
 
 
-def prompt_rows(curve: CostCurve, load: Load, context: int, max_rows: int) -> int:
+def choose_prefill_rows(curve: CostCurve, load: StepLoad, context: int, max_rows: int) -> int:
     """How many rows of prompts, at `context`, may join a step that has `load`. At least one, so that they advance."""
     if not load.rows:
         return max_rows

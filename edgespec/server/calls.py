@@ -13,12 +13,13 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from edgespec.core.errors import UsageError
-from edgespec.core.messages import Cancel, Commit, Down, Hints, Open, Opened, Refusal, Report, Up
-from edgespec.credentials import Credentials
-from edgespec.server.metrics import Metrics, Record
-from edgespec.server.reply import Reply
-from edgespec.server.verifier import Outgoing, Verifier
+from edgespec.core.errors import Refusal, UsageError
+from edgespec.core.messages import Cancel, Commit, Down, Hints, Open, Opened, Report, Up
+from edgespec.core.prompt import count_characters
+from edgespec.credentials.folder import Credentials
+from edgespec.server.metrics import CallStats, Metrics
+from edgespec.verifier.reply import ServerReply
+from edgespec.verifier.verifier import Outgoing, Verifier
 from edgespec.wire import codec
 from edgespec.wire.v1 import edgespec_pb2 as pb
 
@@ -35,7 +36,7 @@ log = logging.getLogger("edgespec")
 
 
 @dataclass
-class Device:
+class Caller:
     name: str
     calls: int = 0
     # Until when its messages have used up its share of the daemon's time.
@@ -52,10 +53,10 @@ class Device:
 
 @dataclass
 class Call:
-    device: Device
+    device: Caller
     authorization: str
     peer: str
-    record: Record
+    record: CallStats
     outbox: asyncio.Queue[Down | Refusal] = field(default_factory=asyncio.Queue)
     # Since when the message on its way has waited for the device to read.
     writing_since: float | None = None
@@ -87,7 +88,7 @@ class Calls:
         self._metrics = metrics
         self._credentials = credentials
         self._max_calls = max_calls
-        self._devices: dict[str, Device] = {}
+        self._devices: dict[str, Caller] = {}
         self._ids = count()
 
     async def describe(self, request: pb.DescribeRequest, context: Context) -> pb.Description:
@@ -113,7 +114,7 @@ class Calls:
             _refuse(context, refusal)
             return
         reply_id, device.calls = next(self._ids), device.calls + 1
-        call = self.open[reply_id] = Call(device, authorization, context.peer(), Record(time.monotonic()))
+        call = self.open[reply_id] = Call(device, authorization, context.peer(), CallStats(time.monotonic()))
         reader = asyncio.create_task(self._read(reply_id, call, context))
         try:
             while not isinstance(message := await call.outbox.get(), Refusal):
@@ -169,7 +170,7 @@ class Calls:
         if call.task:
             call.task.cancel()
 
-    def _identify(self, context: Context) -> tuple[Device, str]:
+    def _identify(self, context: Context) -> tuple[Caller, str]:
         """With no tokens, a device is whoever it says it is."""
         metadata = {key: str(value) for key, value in context.invocation_metadata() or ()}
         authorization, claimed = metadata.get("authorization", ""), metadata.get(codec.CHAT_HEADER, context.peer())
@@ -178,7 +179,7 @@ class Calls:
             raise _unknown()
         if self.draining:
             raise stopping()
-        return self._devices.get(name) or self._devices.setdefault(name, Device(name)), authorization
+        return self._devices.get(name) or self._devices.setdefault(name, Caller(name)), authorization
 
     async def _read(self, reply_id: int, call: Call, context: Context) -> None:
         device = call.device
@@ -192,7 +193,7 @@ class Calls:
                 raise Refusal(f"a call must start with Open, within {OPEN_TIMEOUT_S:.0f} s; send that first")
             await device.pace(200)
             async with device.preparing:
-                message: Up | Reply | None = await asyncio.to_thread(self._prepare, request, device.name)
+                message: Up | ServerReply | None = await asyncio.to_thread(self._prepare, request, device.name)
             while message and not call.record.outcome:
                 self._receive(reply_id, message)
                 if isinstance(message := await _next(call, context), Open):
@@ -202,15 +203,15 @@ class Calls:
         except grpc.aio.BaseError:
             pass  # A read that ended with its call.
         except UsageError as error:
-            self.end(reply_id, error if isinstance(error, Refusal) else Refusal(str(error)))
+            self.end(reply_id, error if isinstance(error, Refusal) else Refusal(str(error), code=error.code))
         except Exception as error:  # One request's fault must end its call, and no other.
             log.error("a request failed", extra={"fields": {"reply": reply_id, "error": type(error).__name__}})
             self.end(reply_id, Refusal("the server failed on this request; report this fault", "INTERNAL"))
 
-    def _prepare(self, request: Open, device: str) -> Reply:
+    def _prepare(self, request: Open, device: str) -> ServerReply:
         """All that may take long. It touches none of the verifier's state."""
         # Some tokenizers take minutes over a long run of one character.
-        size = len(request.text) + sum(len(message.content) for message in request.messages)
+        size = count_characters(request.prompt)
         if size > (context := self._verifier.model.context) * self._longest_piece:
             raise Refusal(
                 f"the prompt has {size} characters, more than the server's context of {context} tokens can hold; "
@@ -227,7 +228,7 @@ class Calls:
     def _corrected(self, report: Report, device: str) -> Report:
         return replace(report, **self.channels[device]) if device in self.channels else report
 
-    def _receive(self, reply_id: int, message: Up | Reply | Cancel) -> None:
+    def _receive(self, reply_id: int, message: Up | ServerReply | Cancel) -> None:
         self.send(self._verifier.receive(reply_id, message, time.monotonic()))
         self.woken.set()
 
@@ -244,8 +245,8 @@ def _refuse(context: Context, refusal: Refusal) -> None:
     """Sets the status. `context.abort` would make a cycle, which keeps request and call until a full collection."""
     context.set_code(grpc.StatusCode[refusal.status])
     context.set_details(str(refusal))
-    if refusal.retry_after_s:
-        context.set_trailing_metadata((("retry-after", str(refusal.retry_after_s)),))
+    trailers = {codec.RETRY_AFTER_TRAILER: refusal.retry_after_s, codec.ERROR_CODE_TRAILER: refusal.code}
+    context.set_trailing_metadata(tuple((name, str(value)) for name, value in trailers.items() if value))
 
 
 async def _next(call: Call, context: Context) -> Up | None:

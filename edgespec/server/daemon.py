@@ -18,12 +18,12 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from edgespec.core.errors import EdgespecError
+from edgespec.core.interfaces import Target
 from edgespec.core.messages import Open
-from edgespec.core.models import Target
-from edgespec.credentials import Credentials
+from edgespec.credentials.folder import Credentials
 from edgespec.server.calls import Calls, stopping
 from edgespec.server.metrics import Metrics, serve_metrics
-from edgespec.server.verifier import Verifier
+from edgespec.verifier.verifier import Verifier
 from edgespec.wire import codec
 from edgespec.wire.address import format_address
 from edgespec.wire.v1 import edgespec_pb2 as pb
@@ -44,7 +44,7 @@ log = logging.getLogger("edgespec")
 
 
 @dataclass(frozen=True)
-class Network:
+class NetworkSettings:
     """`serve`'s flags of the same names."""
 
     listen: tuple[str, int]
@@ -73,7 +73,9 @@ class _Loop(asyncio.SelectorEventLoop):
 
 
 class Daemon:
-    def __init__(self, verifier: Verifier, target: Target, encode: Callable[[Open], Open], network: Network) -> None:
+    def __init__(
+        self, verifier: Verifier, target: Target, encode: Callable[[Open], Open], network: NetworkSettings
+    ) -> None:
         self._verifier = verifier
         self._target = target
         self._network = network
@@ -102,7 +104,7 @@ class Daemon:
             address = format_address(network.listen[0], port)
             work = [self._step_forever(stack.enter_context(ThreadPoolExecutor(1))), self._sweep(), self._drain(checks)]
             if network.broker:
-                from edgespec.server.fleet import announce
+                from edgespec.server.announce import announce
 
                 known_as, tls = network.advertise or address, bool(network.credentials)
                 work.append(announce(network.broker, known_as, self._verifier, self._calls, tls=tls))

@@ -12,8 +12,9 @@ from prometheus_client import CollectorRegistry, Histogram, MetricsHandler, Proc
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from edgespec.core.messages import Commit, Down, Opened, Refusal
-from edgespec.server.verifier import Verifier
+from edgespec.core.errors import Refusal
+from edgespec.core.messages import Commit, Down, Opened
+from edgespec.verifier.verifier import Verifier
 
 _BUCKETS_S = (0.001, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160)
 # By the name of the verifier's own count.
@@ -30,12 +31,12 @@ _COUNTERS = {
     "relaxed": ("edgespec_relaxed_tokens", "Committed tokens that a lossy rule let stand"),
     "looked_up": ("vllm:prefix_cache_queries", "Tokens that were looked for in the cache"),
     "reused": ("vllm:prefix_cache_hits", "Tokens that were found there"),
-    "paused": ("vllm:num_preemptions", "Pauses of replies for want of cache"),
+    "preempted": ("vllm:num_preemptions", "Pauses of replies for want of cache"),
 }
 
 
 @dataclass
-class Record:
+class CallStats:
     """One call, so far. `outcome` is a finish reason or a status, once there is one."""
 
     began_at: float
@@ -65,7 +66,7 @@ class Metrics(Collector):
         self._whole = histogram("vllm:e2e_request_latency_seconds", "From a call's start to its last commit")
         self.steps = histogram("edgespec_step_seconds", "Forward passes of the target")
 
-    def sent(self, record: Record, message: Down | Refusal, now: float) -> None:
+    def sent(self, record: CallStats, message: Down | Refusal, now: float) -> None:
         if isinstance(message, Commit):
             if record.committed_at:
                 self._between.observe(now - record.committed_at)
@@ -84,7 +85,7 @@ class Metrics(Collector):
     def refused(self, status: str) -> None:
         self._refused[status] += 1
 
-    def ended(self, record: Record, now: float) -> dict[str, Any]:
+    def ended(self, record: CallStats, now: float) -> dict[str, Any]:
         """Returns the call's figures, for the log."""
         outcome = record.outcome or "abort"
         (self._refused if outcome.isupper() else self._finished)[outcome] += 1

@@ -1,8 +1,8 @@
-"""The simulator: the real verifier and devices, in virtual time. The names here are public; see docs/simulator.md."""
+"""The simulator: the real verifier and devices, in virtual time. The names here are public; see docs/reference/simulator.md."""
 
-from edgespec.sim.plots import plot
 from edgespec.sim.results import Result
-from edgespec.sim.study import Study, load
-from edgespec.sim.sweeps import run, sweep
+from edgespec.sim.studies.plots import plot
+from edgespec.sim.studies.study import Study, load
+from edgespec.sim.studies.sweeps import run, sweep
 
 __all__ = ["Result", "Study", "load", "plot", "run", "sweep"]

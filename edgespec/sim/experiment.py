@@ -11,22 +11,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgespec import files
-from edgespec.core import schema
+from edgespec.config import files, schema
+from edgespec.config.profile import Profile
 from edgespec.core.errors import UsageError
-from edgespec.core.link import parse_link
 from edgespec.core.messages import HEAD_RULES
-from edgespec.core.profile import Profile
 from edgespec.core.sampling import Floats
 from edgespec.models.recorded import Script
-from edgespec.schedulers.load import BEST_FIXED, BUILT_IN, load_policy
 from edgespec.schedulers.policy import Policy
-from edgespec.server.head import read_head
-from edgespec.server.lossy import Head
+from edgespec.schedulers.registry import BEST_FIXED, BUILT_IN, load_policy
+from edgespec.server.head_file import read_head
 from edgespec.sim import traces
 from edgespec.sim.prompts import load_prompts
 from edgespec.sim.recording import read_recording
 from edgespec.sim.scenario import Group, Scenario, policy_key
+from edgespec.verifier.lossy import Head
+from edgespec.wire.link import parse_link
 
 MAX_REQUESTS = 1_000_000
 SHARED_LINKS = ("cell", "access-point")
@@ -83,7 +82,7 @@ class Experiment:
 
 @cache
 def _code() -> bytes:
-    sources = sorted(Path(files.__file__).parent.rglob("*.py"))
+    sources = sorted(Path(files.__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()
 
 

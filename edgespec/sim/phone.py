@@ -5,22 +5,23 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, Protocol
 
+from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.cost import CostCurve
-from edgespec.core.messages import Cancel, Commit, Down, Open, Opened, Plan, Refusal, Up
-from edgespec.core.models import Candidates, Drafter, Paths
-from edgespec.core.vocabulary import Vocabulary
-from edgespec.device.alone import Alone
-from edgespec.device.experience import Experience
-from edgespec.device.machine import DEFAULT_TOP_K, Device
-from edgespec.models.ngram import Corpus, Ngram
-from edgespec.sim.engine import Call, Clock, Server
+from edgespec.core.errors import Refusal
+from edgespec.core.interfaces import Candidates, DraftBatch, Drafter
+from edgespec.core.messages import Cancel, Commit, Down, Open, Opened, Plan, Up
+from edgespec.core.ngram import Corpus, Ngram
+from edgespec.drafting.local import LocalDecoder
+from edgespec.drafting.proposer import DEFAULT_TOP_K, Proposer
+from edgespec.drafting.stats import DeviceStats
+from edgespec.sim.virtual_time import Call, Clock, SimulatedServer
 from edgespec.wire import codec
 
 # The frame that resets a call.
 _RESET_BYTES = 13
 
 
-class Pipe(Protocol):
+class Carrier(Protocol):
     """One direction of an ordered, reliable stream."""
 
     def arrival(self, size_bytes: int, now: float) -> float: ...
@@ -29,15 +30,15 @@ class Pipe(Protocol):
 class Route(NamedTuple):
     """A phone's way to the server."""
 
-    up: Pipe
-    down: Pipe
+    up: Carrier
+    down: Carrier
     # As in Experience.
     channel: Callable[[float], tuple[float, float]] = lambda now: (0.0, 0.0)
     # Tells the radio the phone's share of the band: None while a reply has no plan yet, and 0 between replies.
     allot: Callable[[float | None], None] = lambda share: None
 
 
-class Model(NamedTuple):
+class PhoneDrafter(NamedTuple):
     """A phone's drafter, and the time that its passes take: when it drafts, and when it writes a reply alone."""
 
     drafter: Drafter
@@ -47,7 +48,7 @@ class Model(NamedTuple):
 
 
 @dataclass
-class Record:
+class ReplyRecord:
     """One reply, as its device saw it."""
 
     asked_at: float
@@ -76,17 +77,17 @@ class Phone:
     def __init__(
         self,
         clock: Clock,
-        server: Server,
+        server: SimulatedServer,
         route: Route,
-        model: Model | None = None,
-        experience: Experience | None = None,
+        model: PhoneDrafter | None = None,
+        stats: DeviceStats | None = None,
         *,
         lookup: bool = False,
         top_k: int = DEFAULT_TOP_K,
     ) -> None:
-        self.experience = experience or Experience()
-        self.experience.channel = route.channel
-        self.device: Device | None = None
+        self.stats = stats or DeviceStats()
+        self.stats.channel = route.channel
+        self.device: Proposer | None = None
         # What its lookup draws on, besides the reply.
         self.corpus: Corpus | None = None
         self.tokens = self.accepted = self.relaxed = self.uplink_bytes = self.downlink_bytes = 0
@@ -97,24 +98,22 @@ class Phone:
         self._model = model
         self._lookup = lookup
         self._top_k = top_k
-        self._record = Record(0.0)
+        self._record = ReplyRecord(0.0)
         self._call: Call | None = None
         self._done: Callable[[], None] | None = None
         self._drafting = self._on_air = False
         self._read = 0
 
-    def ask(self, request: Open, done: Callable[[], None] | None = None) -> Record:
+    def ask(self, request: Open, done: Callable[[], None] | None = None) -> ReplyRecord:
         context = self._model.drafter.context if self._model else 0
-        self.device = Device(
-            request, self.experience, context, Ngram(self.corpus) if self._lookup else None, self._top_k
-        )
-        self._record, self._done, self._read = Record(self._clock.now), done, 0
-        self.experience.meter.open(self._clock.now)
+        self.device = Proposer(request, self.stats, context, Ngram(self.corpus) if self._lookup else None, self._top_k)
+        self._record, self._done, self._read = ReplyRecord(self._clock.now), done, 0
+        self.stats.meter.open(self._clock.now)
         self._on_air = True
         self.resume(self._server)
         return self._record
 
-    def resume(self, server: Server) -> None:
+    def resume(self, server: SimulatedServer) -> None:
         """Drops the call, with all that is on its way down, and goes on with the reply on `server`."""
         if self.device:
             self._hang_up()
@@ -138,7 +137,7 @@ class Phone:
         if self._on_air:
             self._call, self._on_air = None, False
             self._route.allot(0.0)
-            self.experience.meter.close(self._clock.now)
+            self.stats.meter.close(self._clock.now)
 
     def _hang_up(self) -> None:
         if self._call:
@@ -150,7 +149,7 @@ class Phone:
             assert self._call
             size, now = codec.framed_size(codec.encode_up(message)), self._clock.now
             self.uplink_bytes += size
-            self.experience.meter.carried(size, 0, now)
+            self.stats.meter.carried(size, 0, now)
             self._clock.at(self._route.up.arrival(size, now), partial(self._call, message))
 
     def _carry_down(self, call: Call, message: Down | Refusal) -> None:
@@ -164,7 +163,7 @@ class Phone:
         if call is not self._call or not self.device:
             return
         self.downlink_bytes += size
-        self.experience.meter.carried(0, size, self._clock.now)
+        self.stats.meter.carried(0, size, self._clock.now)
         if isinstance(message, Refusal) and message.status == "DEADLINE_EXCEEDED":
             self.resume(self._server)
         elif isinstance(message, Refusal):
@@ -173,7 +172,7 @@ class Phone:
         elif isinstance(message, Opened) and message.plan.alone and self._model:
             self._go_off_air()
             context = self._model.drafter.context
-            self._write(Alone(self.device, self.experience.meter, self._model.vocabulary, context, message))
+            self._write(LocalDecoder(self.device, self.stats.meter, self._model.vocabulary, context, message))
         else:
             self._send(self.device.receive(message, self._clock.now))
             if isinstance(message, Commit):
@@ -200,7 +199,7 @@ class Phone:
 
             self._pass(self._model.drafter, self._model.curve, batch, finish)
 
-    def _write(self, alone: Alone) -> None:
+    def _write(self, alone: LocalDecoder) -> None:
         def finish(candidates: Sequence[Candidates]) -> None:
             if commit := alone.finish(candidates, self._clock.now):
                 self._deliver(commit)
@@ -210,11 +209,11 @@ class Phone:
             self._pass(self._model.drafter, self._model.alone_curve, batch, finish)
 
     def _pass(
-        self, drafter: Drafter, curve: CostCurve, batch: Paths, finish: Callable[[Sequence[Candidates]], None]
+        self, drafter: Drafter, curve: CostCurve, batch: DraftBatch, finish: Callable[[Sequence[Candidates]], None]
     ) -> None:
         """A pass reads some of the prompt, or has a row for each path. A few committed tokens were paths before."""
         candidates, unread = drafter.run(batch), len(batch.prefix) - self._read
-        rows = len(batch.paths) + unread * (unread > 8) if candidates else batch.read_rows
+        rows = len(batch.paths) + unread * (unread > 8) if candidates else batch.prefill_rows
         self._read = context = len(batch.prefix) if candidates else self._read + rows
         whole = min(rows, curve.max_rows)
         seconds = curve.seconds(whole, context, whole * context) * rows / whole

@@ -6,7 +6,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from edgespec.files import read_json_lines
+from edgespec.config.files import read_json_lines
 
 # Spec-Bench gives its conversation task eight labels.
 _CONVERSATION = ("writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities")

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
+from edgespec.config.files import read_bytes, write_whole
 from edgespec.core.errors import UsageError, check_format, needs_extra
-from edgespec.core.models import Candidates
+from edgespec.core.interfaces import Candidates
 from edgespec.core.sampling import Sampling
-from edgespec.files import read_bytes, write_whole
 from edgespec.models.plain import ROWS
 from edgespec.models.recorded import Script, record
 
@@ -29,10 +29,10 @@ def make_scripts(
 ) -> Iterator[Script]:
     """Each reply has the next seed."""
     with needs_extra("server"):
-        from edgespec.sim.pair import Pair
+        from edgespec.sim.model_pair import ModelPair
 
     with ExitStack() as stack:
-        pair = Pair(stack, target, drafter, texts, ROWS, threads)
+        pair = ModelPair(stack, target, drafter, texts, ROWS, threads)
         if (cells := max(map(len, pair.prompts)) + length) > _CONTEXT:
             raise UsageError(f"a prompt with its reply has {cells} tokens, and may have {_CONTEXT}; shorten either")
         together = min(_TOGETHER, _CONTEXT // cells)

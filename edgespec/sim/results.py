@@ -1,4 +1,4 @@
-"""What a run yields: tables of plain values. docs/simulator.md defines each column."""
+"""What a run yields: tables of plain values. docs/reference/simulator.md defines each column."""
 
 from collections import defaultdict
 from collections.abc import Iterable

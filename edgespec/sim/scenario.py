@@ -1,4 +1,4 @@
-"""A scenario's keys, with their defaults and limits. docs/scenarios.md explains each one."""
+"""A scenario's keys, with their defaults and limits. docs/reference/scenarios.md explains each one."""
 
 import copy
 import re
@@ -7,15 +7,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from edgespec import files
-from edgespec.core import schema
+from edgespec.config import files, schema
+from edgespec.config.paths import user_path
+from edgespec.config.profile import RadioName
+from edgespec.config.schema import Span
 from edgespec.core.errors import UsageError, suggest
 from edgespec.core.messages import MAX_WEIGHTS, Rule
-from edgespec.core.profile import RadioName
-from edgespec.core.schema import Span
-from edgespec.models import DEFAULT_DRAFTER, DEFAULT_TARGET
-from edgespec.paths import user_path
-from edgespec.schedulers.load import BEST_FIXED
+from edgespec.hub import DEFAULT_DRAFTER, DEFAULT_TARGET
+from edgespec.schedulers.registry import BEST_FIXED
 from edgespec.sim.traces import read_channel_parameters
 
 MAX_USERS = 1000

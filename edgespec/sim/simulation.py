@@ -7,24 +7,25 @@ from dataclasses import replace
 
 import numpy as np
 
-from edgespec.core import messages, schema
-from edgespec.core.link import Link, parse_link
+from edgespec.config import schema
+from edgespec.core import messages
 from edgespec.core.messages import MAX_DRAFT_LENGTH, WEIGHTED_RULES, Mode
-from edgespec.device.energy import Meter
-from edgespec.device.experience import Experience
-from edgespec.schedulers.load import BEST_FIXED
-from edgespec.server.planner import Planner
-from edgespec.server.verifier import Verifier
+from edgespec.drafting.energy import EnergyMeter
+from edgespec.drafting.stats import DeviceStats
+from edgespec.schedulers.registry import BEST_FIXED
 from edgespec.sim import sources
-from edgespec.sim.cell import Band, Schemes
-from edgespec.sim.channel import Channel
-from edgespec.sim.engine import Clock, Server
 from edgespec.sim.experiment import Drawn, Experiment
-from edgespec.sim.links import Medium, TracePipe
-from edgespec.sim.phone import Model, Phone, Route
+from edgespec.sim.phone import Phone, PhoneDrafter, Route
+from edgespec.sim.radio.cell import Band, Schemes
+from edgespec.sim.radio.channel import Channel
+from edgespec.sim.radio.links import Medium, TracePipe
 from edgespec.sim.results import COUNTS, Result, Row, summarise
 from edgespec.sim.traces import Series
+from edgespec.sim.virtual_time import Clock, SimulatedServer
 from edgespec.sim.workload import Workload
+from edgespec.verifier.planner import Planner
+from edgespec.verifier.verifier import Verifier
+from edgespec.wire.link import Link, parse_link
 
 _READINGS = 120
 
@@ -53,11 +54,11 @@ def simulate(experiment: Experiment, progress: Progress = lambda done: None) -> 
         {
             "device": device,
             "group": values.group,
-            "weight": phone.experience.weight,
+            "weight": phone.stats.weight,
             "acceptance": values.acceptance if scenario.models.kind == "synthetic" else None,
             "pass_s": experiment.profiles[values.group].curve(values.slowdown).seconds(1),
             "budget_w": values.power_budget_w or None,
-            "infeasible": phone.experience.meter.infeasible,
+            "infeasible": phone.stats.meter.infeasible,
         }
         for device, (values, phone) in enumerate(zip(drawn, phones, strict=True))
     ]
@@ -69,27 +70,32 @@ def simulate(experiment: Experiment, progress: Progress = lambda done: None) -> 
 def build(experiment: Experiment, source: sources.Models, clock: Clock) -> list[Phone]:
     """The phones, each with its link to one server."""
     scenario = experiment.scenario
-    curve, context = experiment.server.curve(scenario.server.slowdown), min(scenario.server.context, source.cells)
+    curve, context = (
+        experiment.server.curve(scenario.server.slowdown),
+        min(scenario.server.context, source.cache_tokens),
+    )
     verifier = Verifier(
-        messages.Model("target", bytes(16), bytes(16), len(source.vocabulary.pieces), context, exact=True),
+        messages.ModelInfo("target", bytes(16), bytes(16), len(source.vocabulary.pieces), context, exact=True),
         source.vocabulary,
         curve,
         Planner(experiment.policy(), scenario.policy),
-        cells=source.cells,
+        cache_tokens=source.cache_tokens,
         sequences=source.sequences,
         lossy=True,
         head=source.head,
     )
-    server = Server(clock, verifier, source.target, curve, scenario.server.overhead_s, scenario.server.latency_s)
+    server = SimulatedServer(
+        clock, verifier, source.target, curve, scenario.server.overhead_s, scenario.server.latency_s
+    )
     phones, routes = [], _Routes(experiment)
     for device, values in enumerate(experiment.devices):
         group, profile = scenario.devices[values.group], experiment.profiles[values.group]
         curves = profile.curve(values.slowdown), profile.curve(values.slowdown * scenario.models.size_ratio)
-        model = Model(source.drafters[device], curves[0], source.vocabulary, curves[1])
-        meter = Meter(replace(profile, radio=group.radio or profile.radio), values.power_budget_w)
-        route, experience = routes.make(device, values), Experience(meter, group.weight)
+        model = PhoneDrafter(source.drafters[device], curves[0], source.vocabulary, curves[1])
+        meter = EnergyMeter(replace(profile, radio=group.radio or profile.radio), values.power_budget_w)
+        route, stats = routes.make(device, values), DeviceStats(meter, group.weight)
         phones.append(
-            Phone(clock, server, route, model, experience, lookup=scenario.models.lookup, top_k=scenario.upload_top_k)
+            Phone(clock, server, route, model, stats, lookup=scenario.models.lookup, top_k=scenario.upload_top_k)
         )
     return phones
 
@@ -129,7 +135,7 @@ def _run(clock: Clock, phones: list[Phone], warmup_s: float, duration_s: float, 
         clock.run(time_s)
         for device, phone in enumerate(phones):
             counts, plan = _counts(phone, time_s), phone.device and phone.device.plan
-            _, snr = phone.experience.channel(time_s)
+            _, snr = phone.stats.channel(time_s)
             added = {name: value - counted[device][name] for name, value in counts.items()}
             counted[device] = counts
             timeline.append(
@@ -138,7 +144,7 @@ def _run(clock: Clock, phones: list[Phone], warmup_s: float, duration_s: float, 
                 | {
                     "tokens_per_s": added["tokens"] / (time_s - since_s),
                     "power_w": added["energy_j"] / (time_s - since_s),
-                    "backlog_j": phone.experience.meter.backlog_j,
+                    "backlog_j": phone.stats.meter.backlog_j,
                     "draft_length": plan.draft_length if plan else None,
                     "uplink_share": plan.uplink_share or None if plan else None,
                     "snr_db": 10 * math.log10(snr) if snr else None,
@@ -149,8 +155,8 @@ def _run(clock: Clock, phones: list[Phone], warmup_s: float, duration_s: float, 
 
 
 def _counts(phone: Phone, now: float) -> Row:
-    phone.experience.meter.advance(now)
-    return {name: getattr(phone, name) for name in COUNTS} | {"energy_j": phone.experience.meter.energy_j}
+    phone.stats.meter.advance(now)
+    return {name: getattr(phone, name) for name in COUNTS} | {"energy_j": phone.stats.meter.energy_j}
 
 
 def _best_fixed(experiment: Experiment, progress: Progress) -> Result:

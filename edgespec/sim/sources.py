@@ -10,14 +10,15 @@ from typing import Protocol
 
 import numpy as np
 
+from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.errors import UsageError, needs_extra
+from edgespec.core.interfaces import Candidates, Drafter, Target
 from edgespec.core.messages import MAX_WEIGHTS, Open
-from edgespec.core.models import Candidates, Drafter, Target
+from edgespec.core.prompt import TokensPrompt
 from edgespec.core.sampling import Sampling
-from edgespec.core.vocabulary import Vocabulary
 from edgespec.models.recorded import RecordedDrafter, RecordedTarget, Script
-from edgespec.server.lossy import Head
 from edgespec.sim.scenario import Scenario
+from edgespec.verifier.lossy import Head
 
 MAX_REAL_USERS = 16
 # Ids from here take three bytes on the wire, as most of a real vocabulary's do.
@@ -32,7 +33,7 @@ _CONCENTRATION = 3.0
 class Models(Protocol):
     vocabulary: Vocabulary
     target: Target
-    cells: int
+    cache_tokens: int
     sequences: int
     drafters: Sequence[Drafter]
     head: Head | None
@@ -71,7 +72,7 @@ class Tables:
         pieces = [b"word"] * (max([2 * _FIRST_ID, *(int(np.max(ids)) for ids in tables)]) + 1 + MAX_WEIGHTS)
         self.vocabulary = Vocabulary(pieces, pieces, frozenset())
         self.target: Target = RecordedTarget(self._scripts)
-        self.cells = scenario.server.cache_tokens
+        self.cache_tokens = scenario.server.cache_tokens
         size = scenario.models.state_size
         self.head: Head | None = Head(np.array([0.0, 0.0, 1.0]), np.zeros(size), np.array([0.0, 1.0]))
         self._drafters = [RecordedDrafter(filled=filled, state_size=size) for _ in acceptances]
@@ -85,7 +86,7 @@ class Tables:
             script = synthetic_script(rng, self._acceptances[device], device, prompt_tokens, reply_tokens)
             self._scripts[device] = script
         self._drafters[device].start(script)
-        return Open(prompt=script.prompt, sampling=script.sampling, max_tokens=min(reply_tokens, script.length))
+        return Open(TokensPrompt(script.prompt), sampling=script.sampling, max_tokens=min(reply_tokens, script.length))
 
 
 class Real:
@@ -99,11 +100,11 @@ class Real:
         with needs_extra("server"):
             from edgespec.models import drafter
             from edgespec.models.target import DecoderTarget
-            from edgespec.sim.pair import Pair
+            from edgespec.sim.model_pair import ModelPair
 
         models, self._seed = scenario.models, scenario.seed
         self._sampling = Sampling(temperature=models.temperature)
-        pair = Pair(stack, models.target, models.drafter, texts, max_rows, threads=1)
+        pair = ModelPair(stack, models.target, models.drafter, texts, max_rows, threads=1)
         self._prompts, self.vocabulary, self.head = pair.prompts, pair.vocabulary, head
         if head:
             pair.ready_for(head)
@@ -111,9 +112,9 @@ class Real:
         context = min(
             scenario.server.context, max(map(len, pair.prompts)) + int(scenario.workload.reply_tokens.high) + 1
         )
-        self.cells = min(scenario.server.cache_tokens, users * (context + 32) + max_rows)
+        self.cache_tokens = min(scenario.server.cache_tokens, users * (context + 32) + max_rows)
         self.sequences = pair.target.sequences
-        pair.target.resize(self.cells)
+        pair.target.resize(self.cache_tokens)
         self.target: Target = DecoderTarget(pair.target, self.sequences)
         copies = [pair.drafter, *(pair.another_drafter() for _ in range(users - 1))]
         for each in copies:
@@ -123,7 +124,7 @@ class Real:
     def request(self, device: int, index: int, prompt_tokens: int, reply_tokens: int) -> Open:
         prompt = self._prompts[_turn(self._seed, device, index, len(self._prompts))]
         sampling = replace(self._sampling, seed=self._seed << 32 | device << 22 | index)
-        return Open(prompt=prompt, sampling=sampling, max_tokens=reply_tokens)
+        return Open(TokensPrompt(prompt), sampling=sampling, max_tokens=reply_tokens)
 
 
 def _turn(seed: int, device: int, index: int, count: int) -> int:

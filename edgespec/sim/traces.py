@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from edgespec.config.files import read_text
 from edgespec.core.errors import UsageError
 from edgespec.core.sampling import Floats
-from edgespec.files import read_text
 
 _MISSING = ("", "-", "na", "n/a", "nan", "null")
 _HEADER_ROWS = 20

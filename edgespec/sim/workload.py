@@ -9,13 +9,13 @@ import numpy as np
 
 from edgespec.core.errors import UsageError
 from edgespec.core.messages import Mode
-from edgespec.models.ngram import Corpus
-from edgespec.sim.engine import Clock
+from edgespec.core.ngram import Corpus
 from edgespec.sim.experiment import Experiment
-from edgespec.sim.phone import Phone, Record
+from edgespec.sim.phone import Phone, ReplyRecord
 from edgespec.sim.results import Row
 from edgespec.sim.sources import Source
 from edgespec.sim.traces import Arrival
+from edgespec.sim.virtual_time import Clock
 
 # Closed-loop devices make their first requests within this time.
 _START_S = 1.0
@@ -35,7 +35,7 @@ class Workload:
         self._queues: list[deque[Arrival]] = [deque() for _ in phones]
         self._said: list[deque[list[int]]] = [deque(maxlen=_REMEMBERED) for _ in phones]
         self._asked = [0] * len(phones)
-        self._open: dict[int, Record] = {}
+        self._open: dict[int, ReplyRecord] = {}
         self._ended: list[Row] = []
         if self._settings.arrivals == "closed":
             for device, rng in enumerate(self._rngs):
@@ -47,7 +47,7 @@ class Workload:
     def replies(self) -> list[Row]:
         """Also those that have not ended or begun."""
         waiting = [
-            _row(device, arrival, Record(0.0) if place else self._open[device])
+            _row(device, arrival, ReplyRecord(0.0) if place else self._open[device])
             for device, queue in enumerate(self._queues)
             for place, arrival in enumerate(queue)
         ]
@@ -102,7 +102,7 @@ class Workload:
             self._ask(device)
 
 
-def _row(device: int, arrival: Arrival, record: Record) -> Row:
+def _row(device: int, arrival: Arrival, record: ReplyRecord) -> Row:
     times = [at for at, _ in record.commits]
     finished = bool(times and record.commits[-1][1].finish_reason)
     return {

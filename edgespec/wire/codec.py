@@ -6,7 +6,18 @@ from itertools import repeat
 from typing import Any, NamedTuple, TypeVar, get_args
 
 from edgespec.core import messages as m
-from edgespec.core.errors import check_range
+from edgespec.core.errors import Refusal, check_range
+from edgespec.core.prompt import (
+    ChatPrompt,
+    Message,
+    Prompt,
+    TextPart,
+    TextPrompt,
+    TokensPrompt,
+    Tool,
+    ToolCall,
+    missing_prompt_error,
+)
 from edgespec.core.sampling import Sampling
 from edgespec.wire.v1 import edgespec_pb2 as pb
 
@@ -14,6 +25,9 @@ VERSION = 1
 FEATURES = ("stream", "lockstep", "logprobs", "resume", "text", "json", "tools", "chat", "lossy")
 SERVICE = "edgespec.v1.Verifier"
 CHAT_HEADER = "edgespec-chat"
+# The trailers that may come with a refusal.
+RETRY_AFTER_TRAILER = "retry-after"
+ERROR_CODE_TRAILER = "edgespec-error-code"
 
 # In the order of the enums' numbers.
 _MODES: tuple[m.Mode, ...] = get_args(m.Mode)
@@ -62,9 +76,7 @@ def decode_up(message: pb.Up) -> m.Up:
             return _decode_report(message.report)
         case "open":
             return _decode_open(message.open)
-    raise m.Refusal(
-        "a message is empty or of an unknown kind; send only what Describe's features allow", "UNIMPLEMENTED"
-    )
+    raise Refusal("a message is empty or of an unknown kind; send only what Describe's features allow", "UNIMPLEMENTED")
 
 
 def encode_down(message: m.Down) -> pb.Down:
@@ -91,7 +103,7 @@ def decode_down(message: pb.Down) -> m.Down | None:
             # A reason from a later version still ends the reply.
             known = 0 <= commit.finish_reason < len(_FINISH_REASONS)
             reason = _FINISH_REASONS[commit.finish_reason] if known else "stop"
-            tokens, calls = tuple(commit.tokens), _tuples(m.ToolCall, commit.tool_calls)
+            tokens, calls = tuple(commit.tokens), _tuples(ToolCall, commit.tool_calls)
             return _plain(m.Commit, commit, tokens=tokens, finish_reason=reason, logprobs=logprobs, tool_calls=calls)
         case "queued":
             return _plain(m.Queued, message.queued)
@@ -106,8 +118,8 @@ def decode_down(message: pb.Down) -> m.Down | None:
     return None
 
 
-def decode_model(model: pb.Model) -> m.Model:
-    return _plain(m.Model, model)
+def decode_model(model: pb.Model) -> m.ModelInfo:
+    return _plain(m.ModelInfo, model)
 
 
 def framed_size(message: pb.Up | pb.Down) -> int:
@@ -125,20 +137,21 @@ def _decode_report(report: pb.Report) -> m.Report:
 
 
 def _encode_open(request: m.Open) -> pb.Open:
+    prompt = _encode_prompt(request.prompt)
+    messages = request.prompt.messages if isinstance(request.prompt, ChatPrompt) else ()
     used = {
         "logprobs": request.logprobs is not None,
         "resume": request.resume,
-        "text": request.text,
+        "text": prompt.get("text"),
         "json": request.json_schema,
-        "tools": request.tools or any(message.uses_tools for message in request.messages),
-        "chat": request.template_variables or request.chat,
+        "tools": request.tools or any(message.uses_tools for message in messages),
+        "chat": prompt.get("template_variables") or prompt.get("chat"),
         "lossy": request.rule in m.LOSSY_RULES,
     }
     features = [request.mode, *(name for name, value in used.items() if value)]
     changed: dict[str, Any] = {
         "version": VERSION,
         "features": features,
-        "messages": [message._asdict() | {"tool_calls": _dicts(message.tool_calls)} for message in request.messages],
         "tools": _dicts(request.tools),
         "tool_choice": _TOOL_CHOICES.index(request.tool_choice),
         "sampling": vars(request.sampling),
@@ -147,12 +160,54 @@ def _encode_open(request: m.Open) -> pb.Open:
         "resume": request.resume and vars(request.resume),
         "report": request.report and vars(request.report),
     }
-    return pb.Open(**{name: value for name, value in (vars(request) | changed).items() if name != "device"})
+    unchanged = {name: value for name, value in vars(request).items() if name not in ("prompt", "device")}
+    return pb.Open(**unchanged | changed | prompt)
+
+
+def _encode_prompt(prompt: Prompt) -> dict[str, Any]:
+    """Returns the fields of an Open that carry the prompt."""
+    if isinstance(prompt, TokensPrompt):
+        return {"prompt": prompt.token_ids, "chat": prompt.is_chat}
+    if isinstance(prompt, TextPrompt):
+        return {"text": prompt.text, "chat": prompt.is_chat}
+    return {"messages": list(map(_encode_message, prompt.messages)), "template_variables": prompt.template_variables}
+
+
+def _encode_message(message: Message) -> pb.Message:
+    return pb.Message(
+        role=message.role,
+        content=message.text,
+        reasoning=message.reasoning,
+        tool_calls=_dicts(message.tool_calls),
+        tool_call_id=message.tool_call_id,
+        name=message.name,
+    )
+
+
+def _decode_prompt(request: pb.Open) -> Prompt:
+    if sum(map(bool, (request.messages, request.text, request.prompt))) != 1:
+        raise missing_prompt_error()
+    if request.prompt:
+        return TokensPrompt(tuple(request.prompt), request.chat)
+    if request.text:
+        return TextPrompt(request.text, request.chat)
+    return ChatPrompt(tuple(map(_decode_message, request.messages)), request.template_variables)
+
+
+def _decode_message(message: pb.Message) -> Message:
+    return Message(
+        role=message.role,
+        parts=(TextPart(message.content),),
+        reasoning=message.reasoning,
+        tool_calls=_tuples(ToolCall, message.tool_calls),
+        tool_call_id=message.tool_call_id,
+        name=message.name,
+    )
 
 
 def _decode_open(request: pb.Open) -> m.Open:
     if request.version != VERSION:
-        raise m.Refusal(
+        raise Refusal(
             f"the request has protocol version {request.version}, and this server speaks {VERSION}; "
             "set Open.version, or upgrade the server",
             "UNIMPLEMENTED",
@@ -162,17 +217,15 @@ def _decode_open(request: pb.Open) -> m.Open:
     missing += [f"rule {request.rule}"] * (not 0 <= request.rule < len(_RULES))
     missing += [f"tool choice {request.tool_choice}"] * (not 0 <= request.tool_choice < len(_TOOL_CHOICES))
     if missing:
-        raise m.Refusal(f"this server has no {missing[0]}; upgrade it, or do without", "UNIMPLEMENTED")
+        raise Refusal(f"this server has no {missing[0]}; upgrade it, or do without", "UNIMPLEMENTED")
     unset = {name: 1.0 for name in ("top_p", "repetition_penalty") if not request.sampling.HasField(name)}
     resume = request.resume
-    messages = _tuples(m.Message, request.messages)
     return _plain(
         m.Open,
         request,
-        messages=tuple(each._replace(tool_calls=_tuples(m.ToolCall, each.tool_calls)) for each in messages),
-        tools=tuple(tool._replace(parameters=tool.parameters or "{}") for tool in _tuples(m.Tool, request.tools)),
+        tools=tuple(tool._replace(parameters=tool.parameters or "{}") for tool in _tuples(Tool, request.tools)),
         tool_choice=_TOOL_CHOICES[request.tool_choice],
-        prompt=tuple(request.prompt),
+        prompt=_decode_prompt(request),
         device="",
         sampling=_plain(Sampling, request.sampling, **unset),
         max_tokens=request.max_tokens or None,
@@ -190,7 +243,7 @@ def _decode_hints(hints: pb.Hints) -> m.Hints:
     check_range("the number of hints in a message", count, 0, m.MAX_HINTS_PER_MESSAGE)
     sources = hints.sources or bytes(count)
     if not len(hints.offsets) == len(hints.parent_keys) == len(hints.probabilities) == len(sources) == count:
-        raise m.Refusal("the columns of a Hints message differ in length; give each hint a value in all of them")
+        raise Refusal("the columns of a Hints message differ in length; give each hint a value in all of them")
     check_range("a hint's source", max(sources, default=0), 0, m.MAX_SOURCES - 1)
     # A daemon decodes some twenty hints for each token, so no Python code runs for any one of them.
     positions = map(hints.position.__add__, hints.offsets)

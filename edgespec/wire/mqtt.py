@@ -28,7 +28,7 @@ log = logging.getLogger("edgespec")
 _quiet = logging.Logger("mqtt", logging.CRITICAL)
 
 
-class Board:
+class MqttClient:
     """Topics are KIND/NAME, below the URL's path or `edgespec`. It reads those of the `kinds` given.
 
     `own` is retained for as long as this board is connected: its last will empties it.

@@ -6,7 +6,7 @@ import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-from edgespec.core.link import SEGMENT_BYTES, Link, Pipe
+from edgespec.wire.link import SEGMENT_BYTES, Link, Pipe
 
 # Segments in flight in one direction. Beyond them the relay stops reading, as a full TCP window would.
 _WINDOW_SEGMENTS = 1024

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from edgespec.cli.bench.results import ALONE, PEER, PEER_BEST, Case, Results, Run, table
+from edgespec.bench.runs import ALONE, PEER, PEER_BEST, BenchRun, Case, Results, table
 from edgespec.core.errors import UsageError
 from edgespec.sim.prompts import load_prompts
 from tests.conftest import EDGESPEC, SMALL
@@ -38,7 +38,7 @@ def test_ratios_are_paired_and_against_the_peers_faster_row(tmp_path):
     results = Results(tmp_path / "runs", {"cpu": "some CPU"})
     for row, speeds in {PEER: (10, 10, 10), PEER_BEST: (10, 20, 40), ALONE: (90, 40, 40)}.items():
         for seed, speed in enumerate(speeds):
-            results.add(row, Case("", seed, 0.0, 8), Run(8, speed))
+            results.add(row, Case("", seed, 0.0, 8), BenchRun(8, speed))
     assert f"| {ALONE} | 40.0 (40.0 to 65.0) | 2.00x | 1.00x |" in table(
         Results(tmp_path / "runs", {"cpu": "some CPU"})
     )

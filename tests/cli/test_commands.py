@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from edgespec.models.pull import pull
+from edgespec.hub.pull import pull
 from tests.conftest import EDGESPEC, SMALL
 
 

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from edgespec.models import kernel
+from edgespec.models.llamacpp import kernel
 from tests.conftest import EDGESPEC, SMALL
 from tests.server.fleet import broker, daemon, free_address, target
 from tests.tiny import tiny_model

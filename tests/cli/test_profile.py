@@ -11,10 +11,10 @@ import qai_hub
 from qai_hub import JobStatus
 
 from edgespec.cli import main
-from edgespec.files import read_profile
+from edgespec.config.files import read_profile
 from tests.conftest import EDGESPEC
-from tests.models.mock_hub import tiny_model
-from tests.models.onnx_models import exported
+from tests.draft_models.onnx_models import exported
+from tests.hub.mock_hub import tiny_model
 
 PHONE = "Samsung Galaxy S24"
 MICROSECONDS = {"step": 9_500, "prompt": 21_000}

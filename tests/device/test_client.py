@@ -8,7 +8,7 @@ import gguf
 import pytest
 
 import edgespec
-from edgespec.models.pull import pull
+from edgespec.hub.pull import pull
 from tests.conftest import SMALL, serving
 
 ESSAY = "Write a long essay about rivers."

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 import edgespec
-from edgespec.core.models import Paths
-from edgespec.device.drafters import load_backend
-from edgespec.models.convert import convert
-from edgespec.models.llama import Llama
-from edgespec.models.tokenizer import read_tokenizer
+from edgespec.core.interfaces import DraftBatch
+from edgespec.draft_models.loading import load_backend
+from edgespec.hub.convert import convert
+from edgespec.models.llamacpp.llama import Llama
+from edgespec.models.llamacpp.tokenizer import read_tokenizer
 from tests.conftest import listening, llama_serving
-from tests.models.mock_hub import tiny_model
-from tests.models.onnx_models import exported, ready_files, save
+from tests.draft_models.onnx_models import exported, ready_files, save
+from tests.hub.mock_hub import tiny_model
 from tests.models.reference import reference_logits
 
 # Each is a fixture that gives a DRAFTER argument.
@@ -101,7 +101,7 @@ def test_candidates_agree_with_a_fresh_computation_after_branching_and_rollback(
         ((*prompt, 2, 6, 10, 11), [(), (12,)]),  # and leaves the tree.
         ((*prompt[:20], 13), [(), (14, 15)]),  # Another reply shares the start.
     ]:
-        found = backend.drafter.run(Paths(prefix, tuple(paths), WIDTH, VOCABULARY_SIZE, 64))
+        found = backend.drafter.run(DraftBatch(prefix, tuple(paths), WIDTH, VOCABULARY_SIZE, 64))
         for path, (ids, logits, _) in zip(paths, found, strict=True):
             expected = reference_logits(MODEL, prefix + path)[-1, :PADDING]
             assert len(ids) == WIDTH and list(ids) == sorted(set(ids)) and max(ids) < PADDING
@@ -111,7 +111,7 @@ def test_candidates_agree_with_a_fresh_computation_after_branching_and_rollback(
 
 
 def test_the_vocabulary_is_the_targets(backend, gguf):
-    target = Llama(Path(gguf), cells=16, sequences=1, batch_rows=1, threads=1)
+    target = Llama(Path(gguf), cache_tokens=16, sequences=1, batch_rows=1, threads=1)
     assert backend.vocabulary.fingerprint == read_tokenizer(target).vocabulary.fingerprint
     target.close()
 

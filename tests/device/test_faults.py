@@ -11,10 +11,10 @@ import psutil
 import pytest
 
 import edgespec
-from edgespec.device import drafter_process, worker
-from edgespec.models.pull import pull
+from edgespec.device import drafter_process, supervisor
+from edgespec.hub.pull import pull
+from tests.app.test_app import client_of
 from tests.conftest import EDGESPEC, SMALL, app_on, drafters_own, llama_serving, serving
-from tests.device.test_app import client_of
 
 ESSAY = "Write a long essay about rivers."
 FRANCE = "What is the capital of France? <|im_end|>"
@@ -49,7 +49,7 @@ def test_a_drafter_that_fails_is_named_once_costs_no_reply_and_comes_back(server
         assert start + "".join(chunk.text for chunk in chunks) == expected.text
         without = whole(client, **LOCKSTEP)
         assert (without.text, without.accepted) == (expected.text, 0)
-        monkeypatch.setattr(worker, "RESTART_S", 0)
+        monkeypatch.setattr(supervisor, "RESTART_S", 0)
         while not whole(client, **LOCKSTEP).accepted:
             pass
     (record,) = caplog.records

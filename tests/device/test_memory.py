@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 import edgespec
-from edgespec.core.speller import Speller
-from edgespec.device.memory import MAX_BYTES, Entry, Memory
-from edgespec.models.llama import Llama
-from edgespec.models.pull import pull
-from edgespec.models.tokenizer import read_tokenizer
+from edgespec.device.memory.guess_tokens import TokenGuesser
+from edgespec.device.memory.text_store import MAX_BYTES, Entry, TextStore
+from edgespec.hub.pull import pull
+from edgespec.models.llamacpp.llama import Llama
+from edgespec.models.llamacpp.tokenizer import read_tokenizer
 from tests.conftest import EDGESPEC, SMALL
 
 ASKED = {"prompt": "Write a long essay about rivers.", "seed": 1, "max_tokens": 40, "server_lookup": False}
@@ -67,7 +67,7 @@ def test_a_memory_that_breaks_is_named_once_and_costs_no_reply(server, tmp_path,
 def test_a_reply_does_not_wait_for_an_unchanged_memory_and_counts_its_wait_for_a_changed_one(
     server, tmp_path, monkeypatch
 ):
-    entries, waits = Memory.entries, []
+    entries, waits = TextStore.entries, []
 
     def slowly(memory):
         time.sleep(0.5)
@@ -80,16 +80,16 @@ def test_a_reply_does_not_wait_for_an_unchanged_memory_and_counts_its_wait_for_a
         first_at, *_ = [time.monotonic() for _ in reply]
         return sum(began_at < each < first_at for each in waits), first_at - began_at - reply.totals.ttft_s
 
-    other = Memory(tmp_path / "memory.db")
+    other = TextStore(tmp_path / "memory.db")
     with edgespec.connect(server, memory=other.path) as client:
-        monkeypatch.setattr(Memory, "entries", slowly)
+        monkeypatch.setattr(TextStore, "entries", slowly)
         assert first_chunk(client)[0] == first_chunk(client)[0] == 0
         other.add_documents([Entry("a", "text")])
         assert first_chunk(client) == (1, pytest.approx(0, abs=0.4))
 
 
 def test_old_replies_make_room_and_documents_do_not(tmp_path):
-    memory = Memory(tmp_path / "memory.db")
+    memory = TextStore(tmp_path / "memory.db")
     memory.add_documents([kept := Entry("a", "é" * (MAX_BYTES // 2))])
     for letter in "abcdefg":
         memory.add_reply(letter * 100_000)
@@ -99,7 +99,7 @@ def test_old_replies_make_room_and_documents_do_not(tmp_path):
 
 
 def test_a_wrong_name_removes_nothing(tmp_path):
-    memory = Memory(tmp_path / "memory.db")
+    memory = TextStore(tmp_path / "memory.db")
     memory.add_documents([kept := Entry(str(tmp_path / "a"), "text")])
     (loop := tmp_path / "loop").symlink_to(loop)
     assert "has no document" in command("memory", memory.path, "--remove", kept.name, loop).stderr
@@ -110,7 +110,7 @@ def test_other_files_are_refused_and_left_alone(tmp_path):
     (text := tmp_path / "notes.txt").write_text("my notes")
     with closing(sqlite3.connect(other := tmp_path / "other.db")) as database:
         database.execute("CREATE TABLE texts (a)")
-    Memory(newer := tmp_path / "newer.db")
+    TextStore(newer := tmp_path / "newer.db")
     with closing(sqlite3.connect(newer)) as database:
         database.execute("PRAGMA user_version = 2")
     for path, words in (text, "not a memory"), (other, "not a memory"), (newer, "upgrade"):
@@ -119,7 +119,7 @@ def test_other_files_are_refused_and_left_alone(tmp_path):
         assert words in result.stderr
     for path, words in (tmp_path, "not a memory"), (tmp_path / "no" / "folder", "cannot make"):
         with pytest.raises(edgespec.UsageError, match=words):
-            Memory(path)
+            TextStore(path)
 
 
 def test_a_memory_needs_lookup_and_one_user(tmp_path):
@@ -128,8 +128,8 @@ def test_a_memory_needs_lookup_and_one_user(tmp_path):
 
 
 def test_the_speller_nearly_agrees_with_the_real_tokenizer():
-    with closing(Llama(pull(SMALL, ""), cells=16, sequences=1, batch_rows=1, threads=1)) as llama:
+    with closing(Llama(pull(SMALL, ""), cache_tokens=16, sequences=1, batch_rows=1, threads=1)) as llama:
         tokenizer, text = read_tokenizer(llama), (Path(__file__).parents[2] / "LICENSE").read_text()
-        real, guessed = tokenizer.encode(text), Speller(tokenizer.vocabulary.ordinary)(text)
+        real, guessed = tokenizer.encode(text), TokenGuesser(tokenizer.vocabulary.ordinary)(text)
     triples = [set(zip(each, each[1:], each[2:], strict=False)) for each in (real, guessed)]
     assert len(triples[0] & triples[1]) > 0.97 * len(triples[0])

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from edgespec.core.messages import Cancel, Open, Refusal
+from edgespec.core.errors import Refusal
+from edgespec.core.messages import Cancel, Open
 from edgespec.wire import codec
 from tests.fakes import World
 

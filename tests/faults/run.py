@@ -8,18 +8,20 @@ from functools import partial
 
 import numpy as np
 
+from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.cost import CostCurve
-from edgespec.core.link import parse_link
-from edgespec.core.messages import HORIZON, MAX_SOURCES, Draft, Hint, Hints, Refusal
+from edgespec.core.errors import Refusal
+from edgespec.core.messages import HORIZON, MAX_SOURCES, Draft, Hint, Hints
 from edgespec.core.noise import PROMPT_KEY, child_key
-from edgespec.core.vocabulary import Vocabulary
+from edgespec.core.prompt import TokensPrompt
 from edgespec.models.drafter import DecoderDrafter
 from edgespec.schedulers.baselines import Fixed
 from edgespec.schedulers.joint import Joint
-from edgespec.server.admission import Admission
-from edgespec.server.lossy import Head
-from edgespec.sim.engine import Clock
-from edgespec.sim.phone import Model, Phone, Route
+from edgespec.sim.phone import Phone, PhoneDrafter, Route
+from edgespec.sim.virtual_time import Clock
+from edgespec.verifier.admission import Admission
+from edgespec.verifier.lossy import Head
+from edgespec.wire.link import parse_link
 from tests.fakes import FLAT_CURVE, LETTERS, TARGET_CURVE, Hashing, Recurrent, guesser, plain, request, text
 from tests.faults.network import Call, Daemon, Stalling
 
@@ -58,7 +60,7 @@ class Reply:
         self.run, self.asked = run, asked
         self.pipes = [*map(Stalling, rng.choice(LINKS).pipes(rng.getrandbits(32)))]
         drafter = DecoderDrafter(guesser(rng.choice([0, 1.2, 1.2, 9])), rng.choice([2048, 2048, 16]))
-        model = Model(drafter, DRAFTER_CURVE, run.vocabulary, DRAFTER_CURVE) if rng.random() < 0.7 else None
+        model = PhoneDrafter(drafter, DRAFTER_CURVE, run.vocabulary, DRAFTER_CURVE) if rng.random() < 0.7 else None
         self.phone = Phone(run.clock, self, Route(*self.pipes), model, lookup=rng.random() < 0.5, top_k=4)
         self.tokens, self.text, self.finish_reason = expected(asked, run.vocabulary)
         self.record = self.last_call = None
@@ -109,7 +111,7 @@ class Reply:
         if self.asked.mode == "lockstep":
             return
         rng, hints, key = self.run.rng, [], PROMPT_KEY
-        for position, token in enumerate(self.tokens, len(self.asked.prompt)):
+        for position, token in enumerate(self.tokens, len(self.asked.prompt_token_ids)):
             for guess in {token, *rng.choices(range(16), k=rng.randint(0, 3))}:
                 hints.append(Hint(position, key, guess, rng.choice([0, 0.3, 1, 1]), rng.randrange(MAX_SOURCES)))
             key = child_key(key, token if rng.random() < 0.9 else guess)
@@ -117,7 +119,7 @@ class Reply:
         self._inject(Hints(tuple(hints)))
 
     def misbehave(self):
-        position = len(self.asked.prompt) + len(self.record.tokens)
+        position = len(self.asked.prompt_token_ids) + len(self.record.tokens)
         hint = Hint(position, PROMPT_KEY, 0, 1)
         self.excuses |= {"INVALID_ARGUMENT", "RESOURCE_EXHAUSTED"}
         bad = [Hints((hint._replace(token=16),))], [Draft(position, (1, 16))], [Draft(position + 40, (1,))]
@@ -162,8 +164,8 @@ class Run:
         self.rng = rng = random.Random(seed)
         self.clock = Clock()
         self.vocabulary = rng.choice([VOCABULARY, VOCABULARY, ENDING])
-        self.cells, self.sequences = rng.choice([TIGHT, 50, 64, 100, 128]), rng.choice([1, 2, 3, 4, 8])
-        self.undo = rng.choice([None, None, None, None, 0, 2])
+        self.cache_tokens, self.sequences = rng.choice([TIGHT, 50, 64, 100, 128]), rng.choice([1, 2, 3, 4, 8])
+        self.max_rollback_tokens = rng.choice([None, None, None, None, 0, 2])
         self.curve = rng.choice(CURVES)
         self.policy = rng.choice([Joint(), Fixed(), Fixed(8), Fixed(barrier_s=0.05)])
         self.limits = rng.choice([(1, 2), (2, 8), (64, 64), (64, 64)])
@@ -199,33 +201,45 @@ class Run:
         self.clock.run(END_S)
         counts = Counter(reply.outcome() for reply in self.replies)
         counts.update({f"fault: {name}": count for name, count in self.faults.items()})
-        for name in ("paused", "reused", "drafted", "accepted"):
+        for name in ("preempted", "reused", "drafted", "accepted"):
             counts[f"server: {name}"] = sum(getattr(daemon.verifier.counts, name) for daemon in self.daemons)
         self._check_for_leaks()
         return counts
 
     def _start(self):
-        sizes = {"cells": self.cells, "sequences": self.sequences}
-        decoder = Hashing(**sizes) if self.undo is None else Recurrent(undo=self.undo, **sizes)
-        options = {"curve": self.curve, "policy": self.policy, "undo": self.undo, "admission": Admission(*self.limits)}
+        sizes = {"cache_tokens": self.cache_tokens, "sequences": self.sequences}
+        decoder = (
+            Hashing(**sizes)
+            if self.max_rollback_tokens is None
+            else Recurrent(max_rollback_tokens=self.max_rollback_tokens, **sizes)
+        )
+        options = {
+            "curve": self.curve,
+            "policy": self.policy,
+            "max_rollback_tokens": self.max_rollback_tokens,
+            "admission": Admission(*self.limits),
+        }
         decoder.keep_states()
         options |= {"lossy": True, "head": STRICT}
-        self.daemons.append(Daemon(decoder, self.vocabulary, context=self.cells, clock=self.clock, **options))
+        self.daemons.append(Daemon(decoder, self.vocabulary, context=self.cache_tokens, clock=self.clock, **options))
 
     def _check_for_leaks(self):
         """A prompt that needs all cells but one must run, and leave the decoder holding nothing else."""
         daemon, heard = self.daemon, []
-        daemon.call(heard.append)(request(prompt=[1] * (self.cells - 1), max_tokens=1))
+        daemon.call(heard.append)(request(prompt=[1] * (self.cache_tokens - 1), max_tokens=1))
         self.clock.run(2 * END_S)
         assert getattr(heard[-1], "finish_reason", None), "an ended reply still holds cache"
-        held = {sequence: len(cells) for sequence, cells in daemon.decoder.cache.items() if cells}
+        held = {sequence: len(cache_tokens) for sequence, cache_tokens in daemon.decoder.cache.items() if cache_tokens}
         kept = [slot.cached for slot in daemon.verifier._allocator._idle]
-        assert sorted(held.values()) == [*kept, self.cells - 1], "cells have leaked"
+        assert sorted(held.values()) == [*kept, self.cache_tokens - 1], "cells have leaked"
         assert sorted([*held, *daemon.target._free]) == list(range(self.sequences)), "sequence ids have leaked"
 
 
-def _request(rng, stem, index, undo):
-    coupled = {"mode": "lockstep", "rule": rng.choice(["coupled", "wisv" if undo is None else "wisv-full"])}
+def _request(rng, stem, index, max_rollback_tokens):
+    coupled = {
+        "mode": "lockstep",
+        "rule": rng.choice(["coupled", "wisv" if max_rollback_tokens is None else "wisv-full"]),
+    }
     mode = rng.choice([{}, {"no_lookup": False}, {"no_lookup": False}, coupled, {"mode": "lockstep"}])
     if mode == {"mode": "lockstep"}:
         # These rules give plain decoding's own tokens only when it is greedy.
@@ -248,14 +262,14 @@ def prepare(seed):
     rng = run.rng
     stem = rng.choices(range(15), k=20)
     for index in range(rng.randint(2, 4)):
-        asked, at = _request(rng, stem, index, run.undo), rng.choice([0, rng.uniform(0, 0.4)])
-        if run.cells == TIGHT and index < 2:
-            asked, at = replace(asked, prompt=asked.prompt[:2], max_tokens=32, stop=()), 0
+        asked, at = _request(rng, stem, index, run.max_rollback_tokens), rng.choice([0, rng.uniform(0, 0.4)])
+        if run.cache_tokens == TIGHT and index < 2:
+            asked, at = replace(asked, prompt=TokensPrompt(asked.prompt_token_ids[:2]), max_tokens=32, stop=()), 0
         elif index and rng.random() < 0.2:
             # A chat's next turn.
             earlier = run.replies[-1]
-            prompt = (*earlier.asked.prompt, *earlier.tokens, 1)[:25]
-            asked = replace(asked, prompt=prompt, credential=earlier.asked.credential)
+            prompt = (*earlier.asked.prompt_token_ids, *earlier.tokens, 1)[:25]
+            asked = replace(asked, prompt=TokensPrompt(prompt), credential=earlier.asked.credential)
         run.add(asked, at)
     for fault in rng.choices([*_FAULTS], [*_FAULTS.values()], k=rng.randint(1, 8)):
         run.clock.at(rng.uniform(0, 0.6), partial(run.strike, fault))

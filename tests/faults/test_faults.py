@@ -9,8 +9,8 @@ import pytest
 
 from edgespec.core.cost import CostCurve
 from edgespec.models.target import DecoderTarget
-from edgespec.server.allocator import Allocator
-from edgespec.server.reply import Reply
+from edgespec.verifier.kv_cache import KVCacheManager
+from edgespec.verifier.reply import ServerReply
 from tests.fakes import request
 from tests.faults.run import VOCABULARY, Run, prepare
 
@@ -23,7 +23,7 @@ def test_every_reply_is_plain_decodings_or_ends_in_a_stated_error_and_nothing_le
     # Or the runs would have become too gentle to show anything.
     faults = "cut", "fall_silent", "stall", "mislead", "misbehave", "cancel", "restart"
     assert all(counts[f"fault: {name}"] for name in faults)
-    assert all(counts[f"server: {name}"] for name in ("paused", "reused", "accepted"))
+    assert all(counts[f"server: {name}"] for name in ("preempted", "reused", "accepted"))
     assert all(counts[name] for name in ("whole: stop", "whole: length", "refused: full", "cancelled"))
 
 
@@ -34,26 +34,34 @@ def test_ten_thousand_seeds():
 
 
 def test_fifty_replies_that_resume_at_once_on_a_small_server_all_finish():
-    run = Run(0, vocabulary=VOCABULARY, cells=4096, sequences=64, undo=None, curve=ROOMY, limits=(64, 64))
+    run = Run(
+        0,
+        vocabulary=VOCABULARY,
+        cache_tokens=4096,
+        sequences=64,
+        max_rollback_tokens=None,
+        curve=ROOMY,
+        limits=(64, 64),
+    )
     for index in range(50):
         run.add(request(index, [1, 2, index % 15], 20, credential=b"one", reply_id=bytes([index])), 0)
     while not all(reply.record and reply.record.commits for reply in run.replies):
         run.clock.run(run.clock.now + 0.1)
     assert all(reply.phone.device for reply in run.replies)
-    run.cells, run.sequences, run.limits = 128, 4, (8, 64)
+    run.cache_tokens, run.sequences, run.limits = 128, 4, (8, 64)
     run.restart()
     assert run.finish()["whole: length"] == 50
     assert run.daemon.verifier.counts.tokens > 50 * 10
 
 
 def forget_to_trim(patch):
-    release = Allocator.release
+    release = KVCacheManager.release
 
     def planted(self, slot):
         release(self, slot)
         self._trims.pop(slot.id, None)
 
-    patch(Allocator, "release", planted)
+    patch(KVCacheManager, "release", planted)
 
 
 def lose_a_sequence_id(patch):
@@ -76,8 +84,8 @@ def keep_the_wrong_branch(patch):
 
 
 def repeat_text_after_a_resume(patch):
-    replay = Reply._replay
-    patch(Reply, "_replay", lambda self, tokens, text_bytes: replay(self, tokens, 0))
+    replay = ServerReply._replay
+    patch(ServerReply, "_replay", lambda self, tokens, text_bytes: replay(self, tokens, 0))
 
 
 def first_failure():

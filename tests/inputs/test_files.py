@@ -11,27 +11,26 @@ import numpy as np
 import pytest
 import tomli_w
 
-from edgespec import files
 from edgespec.cli import config, serve
-from edgespec.core import schema
+from edgespec.config import files, schema
 from edgespec.core.errors import UsageError
-from edgespec.core.models import Candidates
+from edgespec.core.interfaces import Candidates
 from edgespec.core.sampling import Sampling
-from edgespec.credentials import Credentials
-from edgespec.device.memory import Entry, Memory
-from edgespec.models import split
-from edgespec.models.convert import convert
+from edgespec.credentials.certificate import make_certificate
+from edgespec.credentials.folder import Credentials
+from edgespec.device.memory.text_store import Entry, TextStore
+from edgespec.hub import split
+from edgespec.hub.convert import convert
 from edgespec.models.recorded import Script
-from edgespec.server.certificate import make_certificate
-from edgespec.server.head import read_head, save_head
-from edgespec.server.lossy import Head
+from edgespec.server.head_file import read_head, save_head
 from edgespec.sim import traces
 from edgespec.sim.prompts import load_prompts
 from edgespec.sim.recording import read_recording, save_recording
 from edgespec.sim.scenario import load_scenario
-from edgespec.sim.wisv.questions import read_questions
+from edgespec.verifier.lossy import Head
+from edgespec.wisv.questions import read_questions
+from tests.hub.mock_hub import encoded, tiny_model
 from tests.inputs.damage import NUMBERS, VALUES, check, in_bytes, in_table, in_text
-from tests.models.mock_hub import encoded, tiny_model
 
 ROOT = Path(__file__).parents[2]
 
@@ -267,11 +266,11 @@ def test_questions(check_file):
 
 
 def test_a_memory(check_file, tmp_path):
-    (sound := Memory(tmp_path / "sound")).add_documents([Entry("a", "one two " * 99)])
+    (sound := TextStore(tmp_path / "sound")).add_documents([Entry("a", "one two " * 99)])
     data = sound.path.read_bytes()
 
     def damage(rng):
         at = rng.choice([rng.randrange(200), 4096 + rng.randrange(20), rng.randrange(7380, 7420), rng.randrange(4096)])
         return rng.choice([data[:at], data[:at] + rng.randbytes(1) + data[at + 1 :]])
 
-    check_file(lambda path: Memory(path).corpus([b"one"]), damage)
+    check_file(lambda path: TextStore(path).corpus([b"one"]), damage)

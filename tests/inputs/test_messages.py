@@ -8,13 +8,13 @@ from dataclasses import replace
 import pytest
 from google.protobuf.message import DecodeError
 
+from edgespec.app.requests import read_request
 from edgespec.cli import top
-from edgespec.core.errors import UsageError
-from edgespec.core.messages import Cancel, Commit, Open, Refusal, Report
-from edgespec.device.app.requests import read_request
-from edgespec.device.fleet import Fleet
-from edgespec.schedulers.load import BUILT_IN
-from edgespec.server.fleet import _channels
+from edgespec.core.errors import Refusal, UsageError
+from edgespec.core.messages import Cancel, Commit, Open, Report
+from edgespec.device.discovery import Discovery
+from edgespec.schedulers.registry import BUILT_IN
+from edgespec.server.announce import _channels
 from edgespec.wire import codec, mqtt
 from edgespec.wire.address import Endpoint, format_address, parse_servers
 from edgespec.wire.v1 import edgespec_pb2 as pb
@@ -103,7 +103,7 @@ def test_any_payload_on_the_broker_is_used_or_ignored(monkeypatch):
     async def stay_away(_):
         pass
 
-    monkeypatch.setattr(mqtt.Board, "_stay_connected", stay_away)
+    monkeypatch.setattr(mqtt.MqttClient, "_stay_connected", stay_away)
     sound = {
         "servers/a": {"address": "127.0.0.1:2", "model": "m", "running": 1, "waiting": 0, "cache_usage": 0.5},
         "devices/b": {"server": "a", "rtt_s": 0.02, "tokens_per_s": 9, "drafted": 0.5, "battery": 1},
@@ -111,7 +111,7 @@ def test_any_payload_on_the_broker_is_used_or_ignored(monkeypatch):
         "channels/b": {"uplink_bps": 1e6, "snr": 10},
     }
     listed = Endpoint("127.0.0.1", 1)
-    fleet, found = Fleet("mqtt://127.0.0.1:1", [listed]), set()
+    fleet, found = Discovery("mqtt://127.0.0.1:1", [listed]), set()
     with closing(fleet.board) as board:
         for seed in range(1000 * SCALE):
             rng = random.Random(seed)

@@ -8,8 +8,8 @@ import gguf
 import numpy as np
 import pytest
 
-from edgespec.models import kernel
-from edgespec.models.llama import Llama, lib
+from edgespec.models.llamacpp import kernel
+from edgespec.models.llamacpp.llama import Llama, lib
 
 needs_kernel = pytest.mark.skipif(not kernel.runnable(), reason="the kernel does not run on this CPU")
 each_instruction_set = pytest.mark.parametrize("name", kernel.runnable())
@@ -99,8 +99,10 @@ def random_tokens(count):
     return np.random.default_rng(1).integers(250, size=count).tolist()
 
 
-def opened(path, name="auto", cells=256, threads=1, **settings):
-    return closing(Llama(path, cells=cells, sequences=8, batch_rows=128, threads=threads, kernel=name, **settings))
+def opened(path, name="auto", cache_tokens=256, threads=1, **settings):
+    return closing(
+        Llama(path, cache_tokens=cache_tokens, sequences=8, batch_rows=128, threads=threads, kernel=name, **settings)
+    )
 
 
 def read(model, tokens, chunks=(128,), start=0, sequence=0, outputs=True):

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from edgespec.models import kernel
-from edgespec.models.llama import lib, quiet
-from edgespec.models.pull import pull
+from edgespec.hub.pull import pull
+from edgespec.models.llamacpp import kernel
+from edgespec.models.llamacpp.llama import lib, quiet
 from tests.models.kernel_models import (
     assert_same_bits,
     each_instruction_set,
@@ -69,7 +69,7 @@ def test_logits_are_the_same_bits_in_steps_of_any_size_on_any_threads(stock, nam
     path, tokens, _ = stock
     with opened(path, name) as model:
         expected = read(model, tokens[:40])
-    with opened(path, name, cells=512, threads=3) as model:
+    with opened(path, name, cache_tokens=512, threads=3) as model:
         assert_same_bits(read(model, tokens[:40], chunks=(1, 2, 3, 4, 5, 6, 19)), expected)
 
 
@@ -86,11 +86,11 @@ def test_a_real_q4_k_m_file_is_covered_and_continues_a_list(tmp_path):
 
 def test_trees_in_scrambled_cells_give_the_bits_of_plain_decoding_past_600_tokens():
     path = pull(REPO, "Q8_0")
-    with opened(path, cells=768) as model:
+    with opened(path, cache_tokens=768) as model:
         tokens = tokenize(model, PROSE)[:650]
         read(model, tokens[:610], outputs=False)
         expected = read(model, tokens[610:], chunks=(1,), start=610)
-    with opened(path, cells=1024, threads=3) as model:
+    with opened(path, cache_tokens=1024, threads=3) as model:
         scramble_and_read(model, tokens[:610])
         assert_same_bits(read_in_trees(model, tokens, 610), expected)
 
@@ -103,13 +103,13 @@ def assert_near(logits, reference, experts):
 
 def assert_near_stock_and_exact(path, name, length, experts=False, cache_type="f16"):
     tokens, start = random_tokens(length), length - 80
-    with opened(path, "stock", cells=768, cache_type=cache_type) as model:
+    with opened(path, "stock", cache_tokens=768, cache_type=cache_type) as model:
         reference = read(model, tokens)
-    with opened(path, name, cells=768, cache_type=cache_type) as model:
+    with opened(path, name, cache_tokens=768, cache_type=cache_type) as model:
         assert model.exact
         expected = read(model, tokens)
     assert_near(expected, reference, experts)
-    with opened(path, name, cells=2048, threads=3, cache_type=cache_type) as model:
+    with opened(path, name, cache_tokens=2048, threads=3, cache_type=cache_type) as model:
         scramble_and_read(model, tokens[:start])
         assert_same_bits(read_in_trees(model, tokens, start), expected[start:])
 
@@ -171,7 +171,7 @@ def test_a_vocabulary_as_large_as_gemmas_matches_stock(tmp_path):
 @each_instruction_set
 def test_replies_in_one_batch_get_the_bits_that_they_get_alone(tmp_path, name):
     replies = np.reshape(random_tokens(4 * 150), (4, 150)).tolist()
-    with opened(random_model(tmp_path), name, cells=1024) as model:
+    with opened(random_model(tmp_path), name, cache_tokens=1024) as model:
         together = [
             model.decode(row, [i] * 4, [[0], [1], [2], [3]], [True] * 4).copy()
             for i, row in enumerate(zip(*replies, strict=True))
@@ -215,7 +215,7 @@ from edgespec.models.llama import Llama
 def resident(): return int(Path("/proc/self/statm").read_text().split()[1])
 kernel.load("auto")
 before = resident()
-model = Llama(Path({str(path)!r}), cells=256, sequences=1, batch_rows=8, threads=1)
+model = Llama(Path({str(path)!r}), cache_tokens=256, sequences=1, batch_rows=8, threads=1)
 model.decode([1], [0], [[0]], [True])
 print(resident() - before)
 """

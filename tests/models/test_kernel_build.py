@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from edgespec.core.errors import UsageError
-from edgespec.models import kernel
-from edgespec.models.kernel import cpu
+from edgespec.models.llamacpp import kernel
+from edgespec.models.llamacpp.kernel import cpu
 from tests.models.kernel_models import needs_kernel, opened, random_model, read
 
 PRINT_LIBRARY = "from edgespec.models import kernel; print(kernel.load('auto').library._name)"

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from edgespec.models import kernel
-from edgespec.models.kernel.cpu import INSTRUCTION_SETS
+from edgespec.models.llamacpp import kernel
+from edgespec.models.llamacpp.kernel.cpu import INSTRUCTION_SETS
 from tests.models.kernel_models import assert_same_bits
 
 Type = gguf.GGMLQuantizationType

@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 
 from edgespec.core.errors import EdgespecError, UsageError
-from edgespec.models.llama import Llama
-from edgespec.models.pull import pull
+from edgespec.hub.pull import pull
+from edgespec.models.llamacpp.llama import Llama
 
-SMALL = {"cells": 256, "sequences": 4, "batch_rows": 64, "threads": 1}
+SMALL = {"cache_tokens": 256, "sequences": 4, "batch_rows": 64, "threads": 1}
 TOKENS = [504, 3575, 282, 4649, 314]
 
 
@@ -108,7 +108,7 @@ def test_a_closed_model_is_an_error(path):
         read(model, TOKENS)
 
 
-@pytest.mark.parametrize("setting", [{"sequences": 0}, {"sequences": 257}, {"cells": 0}, {"threads": 0}])
+@pytest.mark.parametrize("setting", [{"sequences": 0}, {"sequences": 257}, {"cache_tokens": 0}, {"threads": 0}])
 def test_a_bad_setting_is_a_usage_error(path, setting):
     with pytest.raises(UsageError):
         Llama(path, **SMALL | setting)

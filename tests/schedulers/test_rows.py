@@ -7,7 +7,7 @@ from edgespec.core.cost import CostCurve
 from edgespec.core.hints import MAX_HELD, HintTable
 from edgespec.core.messages import Hint
 from edgespec.core.noise import child_key
-from edgespec.schedulers.rows import Load, Root, choose_branches
+from edgespec.schedulers.rows import Root, StepLoad, choose_branches
 
 SAWTOOTH = CostCurve({1: 55, 2: 103, 3: 148, 4: 100, 6: 197, 8: 196, 12: 280})
 SMOOTH = CostCurve({1: 34, 2: 37, 4: 47, 8: 67, 12: 100})
@@ -29,7 +29,7 @@ def test_the_chosen_rows_are_the_best_by_brute_force(curve, seed):
 
     subsets = (each for size in range(10) for each in combinations(list(worth)[1:], size))
     best = max(rate(each) for each in subsets if all(len(path) == 1 or path[:-1] in each for path in each))
-    (branches,) = choose_branches([Root(table, 0, 0, 99)], curve, Load(1), 1, 11, 11)
+    (branches,) = choose_branches([Root(table, 0, 0, 99)], curve, StepLoad(1), 1, 11, 11)
     paths = [()]
     for token, parent in branches:
         paths.append((*paths[parent], token))

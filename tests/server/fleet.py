@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from edgespec.models.cache import build_once, cache_dir
+from edgespec.config.store import build_once, cache_dir
 from tests.conftest import DIRECT, EDGESPEC, listening
 from tests.tiny import tiny_model
 

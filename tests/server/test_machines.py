@@ -3,9 +3,10 @@
 import pytest
 
 from edgespec.core.errors import UsageError
-from edgespec.models import gpu, pairs
+from edgespec.hub import known_pairs
 from edgespec.models.invariance import batch_gap
-from edgespec.server import memory
+from edgespec.models.llamacpp import gpu
+from edgespec.server import cache_size
 from tests.fakes import Hashing
 
 GB = 1 << 30
@@ -48,28 +49,28 @@ def test_the_probe_sees_logits_that_depend_on_the_batch():
     [(10**6, None, 32768), (30000, None, 10000), (8000, None, 4096), (2000, None, 1500), (900, 800, 800)],
 )
 def test_the_pool_follows_free_memory(room, asked, tokens):
-    assert memory.cache_size(room, 4096, asked, shrink=True) == tokens
+    assert cache_size.cache_size(room, 4096, asked, shrink=True) == tokens
 
 
 @pytest.mark.parametrize(("asked", "shrink"), [(5000, True), (None, False)])
 def test_a_pool_or_context_that_does_not_fit_is_refused(asked, shrink):
     with pytest.raises(UsageError, match=r"has room for 4000; .* q8_0"):
-        memory.cache_size(4000, 4096, asked, shrink=shrink)
+        cache_size.cache_size(4000, 4096, asked, shrink=shrink)
 
 
 def test_a_containers_limit_bounds_free_memory(tmp_path):
     for name, text in {"max": "9000\n", "current": "7000\n", "stat": "anon 1\ninactive_file 500\n"}.items():
         (tmp_path / f"memory.{name}").write_text(text)
-    assert memory.free_bytes(tmp_path) == 2500
+    assert cache_size.free_bytes(tmp_path) == 2500
     (tmp_path / "memory.max").write_text("max\n")
-    assert memory.free_bytes(tmp_path) > 1e8
+    assert cache_size.free_bytes(tmp_path) > 1e8
 
 
 def test_a_drafter_is_recommended_only_for_a_much_larger_target_of_its_family():
-    found = [pairs.recommend("qwen3", *each) for each in [(151936, 8e9), (151936, 1.7e9), (32000, 8e9)]]
+    found = [known_pairs.recommend("qwen3", *each) for each in [(151936, 8e9), (151936, 1.7e9), (32000, 8e9)]]
     assert found == ["Qwen/Qwen3-0.6B-GGUF:Q8_0", "", ""]
 
 
 @pytest.mark.parametrize("name", ["/etc/model.gguf", "models/a.gguf", "../a", "http://127.0.0.1:1/a", "onnx:/a/b", ""])
 def test_a_server_cannot_point_a_device_at_a_file_or_an_address(name):
-    assert not pairs.is_repository(name)
+    assert not known_pairs.is_repository(name)

@@ -15,8 +15,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 import edgespec
 from edgespec.cli import config, serve
+from tests.app.test_app import client_of
 from tests.conftest import DIRECT, app_on
-from tests.device.test_app import client_of
 from tests.server.fleet import LINK, SERVER, SLOW, daemon, metrics, until, whole
 from tests.server.test_daemon import call, opening
 
@@ -81,7 +81,9 @@ def test_metrics_count_a_reply_and_cover_the_dashboard_and_the_manual(small):
     drawn = re.findall(r"(?:vllm:|edgespec_|process_)\w+", " ".join(t["expr"] for p in panels for t in p["targets"]))
     assert set(drawn) <= after.keys()
     ours = {re.sub("_(bucket|count|sum|created)$", "", name) for name in after if not name.startswith("process_")}
-    assert ours == set(re.findall(r"`((?:vllm:|edgespec_)\w+)`", (SERVER.parent / "docs/operating.md").read_text()))
+    assert ours == set(
+        re.findall(r"`((?:vllm:|edgespec_)\w+)`", (SERVER.parent / "docs/reference/operating.md").read_text())
+    )
 
 
 def test_a_full_server_queues_with_news_and_then_refuses_saying_when_to_retry(small):

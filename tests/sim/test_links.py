@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
+from edgespec.config.schema import Span
 from edgespec.core.errors import UsageError
-from edgespec.core.link import Link
-from edgespec.core.schema import Span
 from edgespec.sim import traces
-from edgespec.sim.cell import EFFICIENCIES, Band, Schemes
-from edgespec.sim.channel import SLOT_S, Channel, path_loss_db, sight_probability
-from edgespec.sim.links import Medium, TracePipe, collision_probability
+from edgespec.sim.radio.cell import EFFICIENCIES, Band, Schemes
+from edgespec.sim.radio.channel import SLOT_S, Channel, path_loss_db, sight_probability
+from edgespec.sim.radio.links import Medium, TracePipe, collision_probability
 from edgespec.sim.scenario import AccessPoint, Cell
+from edgespec.wire.link import Link
 
 DATA = Path(__file__).parents[3] / "shared/data"
 needs_data = pytest.mark.skipif(not DATA.exists(), reason="the public data is not beside the checkout")

@@ -4,10 +4,10 @@ from collections import Counter
 import pytest
 import tomli_w
 
-from edgespec.core import schema
+from edgespec.config import schema
+from edgespec.config.files import built_in
+from edgespec.config.schema import Span
 from edgespec.core.errors import UsageError
-from edgespec.core.schema import Span
-from edgespec.files import built_in
 from edgespec.sim.experiment import prepare
 from edgespec.sim.scenario import Scenario, load_scenario
 

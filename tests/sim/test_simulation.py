@@ -8,7 +8,7 @@ from edgespec import sim
 from edgespec.core.errors import UsageError
 from edgespec.core.sampling import Sampling
 from edgespec.sim.recording import make_scripts, read_recording, save_recording
-from edgespec.sim.sweeps import COMPARISON
+from edgespec.sim.studies.sweeps import COMPARISON
 from tests.conftest import SMALL
 
 ROOT = Path(__file__).parents[2]

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import pytest
 
 from edgespec import sim
-from edgespec.sim.study import interval
+from edgespec.sim.studies.study import interval
 from tests.conftest import EDGESPEC
 
 EXAMPLE = Path(__file__).parents[2] / "schedulers/entropy_history.py"

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from edgespec.core.link import Link
+from edgespec.wire.link import Link
 from edgespec.wire.shaper import shaped
 
 pytestmark = pytest.mark.timeout(60)

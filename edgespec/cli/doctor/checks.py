@@ -8,18 +8,18 @@ from importlib.util import find_spec
 from statistics import fmean
 from typing import Any
 
+from edgespec.config.store import cache_dir
 from edgespec.core.errors import EdgespecError, needs_extra
-from edgespec.core.link import parse_link
-from edgespec.core.messages import Model
+from edgespec.core.messages import ModelInfo
 from edgespec.device.client import Totals, connect_async
 from edgespec.device.connection import Connection
-from edgespec.device.drafter_process import Load
-from edgespec.device.drafters import AUTO, parse_drafter, recommended
-from edgespec.device.worker import Worker
-from edgespec.models.cache import cache_dir
-from edgespec.models.pull import TARGET_QUANT, pull
+from edgespec.device.drafter_process import LoadRequest
+from edgespec.device.supervisor import DrafterSupervisor
+from edgespec.draft_models.loading import AUTO, parse_drafter, recommended
+from edgespec.hub.pull import TARGET_QUANT, pull
 from edgespec.wire import codec
 from edgespec.wire.address import DEFAULT_ADDRESS, Endpoint, parse_servers
+from edgespec.wire.link import parse_link
 
 # By module: what it is for, and the extra that has it.
 _BACK_ENDS = {
@@ -53,7 +53,7 @@ def machine(report: Report) -> None:
         else:
             report.line("back end", f"no {module}; for {purpose}, install edgespec with its '{extra}' extra", "-")
     if find_spec("llama_cpp"):
-        from edgespec.models import gpu, kernel, llama
+        from edgespec.models.llamacpp import gpu, kernel, llama
 
         llama.quiet()
         native = kernel.load("auto")
@@ -73,17 +73,21 @@ def machine(report: Report) -> None:
 
 def target(report: Report, name: str) -> None:
     with needs_extra("llama"):
-        from edgespec.models.chat import ChatTemplate
-        from edgespec.models.llama import Llama
-        from edgespec.models.tokenizer import read_tokenizer
+        from edgespec.chat.template import ChatTemplate
+        from edgespec.models.llamacpp.llama import Llama
+        from edgespec.models.llamacpp.tokenizer import read_tokenizer
 
-    with closing(Llama(pull(name, TARGET_QUANT), cells=256, sequences=1, batch_rows=8, threads=1)) as llama:
+    with closing(Llama(pull(name, TARGET_QUANT), cache_tokens=256, sequences=1, batch_rows=8, threads=1)) as llama:
         report.line("target", f"{llama.metadata('general.architecture')}; on the CPU, {llama.runs_on}")
-        exact = "token for token" if llama.exact else "in distribution only; docs/kernel.md says what is covered"
+        exact = (
+            "token for token" if llama.exact else "in distribution only; docs/reference/kernel.md says what is covered"
+        )
         report.line("exact", exact, "ok" if llama.exact else "-")
-        dialect = ChatTemplate(read_tokenizer(llama)).vocabulary.dialect
+        output_format = ChatTemplate(read_tokenizer(llama)).vocabulary.output_format
         if llama.metadata("tokenizer.chat_template"):
-            report.line("template", f"{'no ' * (not dialect.calls)}tools, {'no ' * (not dialect.thinking)}thinking")
+            report.line(
+                "template", f"{'no ' * (not output_format.calls)}tools, {'no ' * (not output_format.thinking)}thinking"
+            )
         else:
             report.line("template", "none, so it cannot chat; serve it with --chat-template FILE", "-")
     report.line("next", f"edgespec serve --target {name}", "")
@@ -103,7 +107,7 @@ async def device(report: Report, server: str, options: dict[str, Any]) -> None:
             report.line("server", "their targets differ, so a reply cannot move between them; serve one file", "FAIL")
         pass_s = 0.0
         if name := (model and recommended(model)) if choice.model == AUTO else choice.model:
-            worker = Worker(Load(name, model.context if model else 512, options["threads"]))
+            worker = DrafterSupervisor(LoadRequest(name, model.context if model else 512, options["threads"]))
             stack.push_async_callback(worker.close)
             await worker.start(quietly=True)
             if worker.traits:
@@ -127,9 +131,9 @@ def _servers(report: Report, server: str, broker: str | None) -> list[Endpoint]:
     listed = parse_servers(server)
     if not broker:
         return listed
-    from edgespec.device.fleet import Fleet
+    from edgespec.device.discovery import Discovery
 
-    fleet = Fleet(broker, listed)
+    fleet = Discovery(broker, listed)
     with closing(fleet.board) as board:
         board.settled.wait(10)
         announced = fleet.announced(None)
@@ -139,7 +143,7 @@ def _servers(report: Report, server: str, broker: str | None) -> list[Endpoint]:
     return announced if announced and server == DEFAULT_ADDRESS else fleet.servers(None)
 
 
-async def _server(report: Report, connection: Connection) -> tuple[Model, float] | None:
+async def _server(report: Report, connection: Connection) -> tuple[ModelInfo, float] | None:
     times = []
     try:
         for _ in range(4):
@@ -156,7 +160,7 @@ async def _server(report: Report, connection: Connection) -> tuple[Model, float]
 
 
 async def _trial(
-    report: Report, server: str, options: dict[str, Any], model: Model, rtt_s: float, pass_s: float
+    report: Report, server: str, options: dict[str, Any], model: ModelInfo, rtt_s: float, pass_s: float
 ) -> None:
     """Drafting pays if it does in a few short replies. The step, the pass and the round trip say why not."""
     runs: tuple[list[Totals], list[Totals]] = [], []

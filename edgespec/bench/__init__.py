@@ -1,0 +1,1 @@
+"""The benchmark library, which `edgespec bench` and the scripts in benchmarks/ share."""

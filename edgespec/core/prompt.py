@@ -1,0 +1,203 @@
+"""The prompt of a request, and the limits on its size.
+
+A client sends a `ChatPrompt` or a `TextPrompt`. The chat template turns either into a `TokensPrompt`, which is the only
+kind that the verifier runs. A chat message holds a sequence of parts. Text is the only kind of part today. Another kind
+needs a class here, a field in the protocol, and a case in chat/template.py.
+"""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from edgespec.core.errors import UsageError, check_choice, check_range
+
+ROLES = ("system", "user", "assistant", "tool")
+MAX_MESSAGES = 4096
+MAX_PROMPT_BYTES = 1 << 20
+MAX_SCHEMA_BYTES = 1 << 16
+MAX_TOOLS = 128
+MAX_JSON_DEPTH = 64
+
+_TOOL_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
+
+
+class Tool(NamedTuple):
+    """A function that the model may call. `parameters` is a JSON Schema, as text."""
+
+    name: str
+    description: str = ""
+    parameters: str = "{}"
+    strict: bool = False
+
+
+class ToolCall(NamedTuple):
+    """A call that the model made. `arguments` is a JSON object, as text."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+class TextPart(NamedTuple):
+    text: str
+
+
+Part = TextPart
+
+
+class Message(NamedTuple):
+    """One turn of a chat."""
+
+    role: str
+    parts: tuple[Part, ...]
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str = ""
+    name: str = ""
+
+    @classmethod
+    def from_text(cls, role: str, text: str) -> "Message":
+        return cls(role, (TextPart(text),))
+
+    @property
+    def text(self) -> str:
+        """The text of all parts, with a line break between them."""
+        return "\n".join(part.text for part in self.parts)
+
+    @property
+    def uses_tools(self) -> bool:
+        return self.role == "tool" or bool(self.tool_calls)
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    """Messages for the chat template to render. `template_variables` is `chat_template_kwargs`, as JSON text."""
+
+    messages: tuple[Message, ...]
+    template_variables: str = ""
+
+    @classmethod
+    def from_text(cls, text: str) -> "ChatPrompt":
+        """Returns a chat of one user message."""
+        return cls((Message.from_text("user", text),))
+
+    @property
+    def is_chat(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class TextPrompt:
+    """Text to continue, with no chat template. With `is_chat`, thinking and tool calls are parsed from the reply."""
+
+    text: str
+    is_chat: bool = False
+
+
+@dataclass(frozen=True)
+class TokensPrompt:
+    """A tokenized prompt. With `is_chat`, thinking and tool calls are parsed from the reply."""
+
+    token_ids: tuple[int, ...]
+    is_chat: bool = False
+
+
+Prompt = ChatPrompt | TextPrompt | TokensPrompt
+
+
+def missing_prompt_error() -> UsageError:
+    return UsageError("a request needs messages, a text or the prompt's token ids; give one of the three")
+
+
+def count_characters(prompt: Prompt) -> int:
+    """Returns how many characters of the user's text the tokenizer would have to read."""
+    if isinstance(prompt, ChatPrompt):
+        return sum(len(message.text) for message in prompt.messages)
+    return len(prompt.text) if isinstance(prompt, TextPrompt) else 0
+
+
+def check_prompt(prompt: Prompt, tools: Sequence[Tool]) -> None:
+    """Raises a UsageError if the prompt or its tools are malformed, or over a limit."""
+    match prompt:
+        case ChatPrompt(messages=()) | TextPrompt(text="") | TokensPrompt(token_ids=()):
+            raise missing_prompt_error()
+    messages = prompt.messages if isinstance(prompt, ChatPrompt) else ()
+    check_range("the number of messages", len(messages), 0, MAX_MESSAGES)
+    _check_tools(tools)
+    if tools and not prompt.is_chat:
+        raise UsageError("tools need a chat; give messages, and not a raw prompt")
+
+    size = sum(map(_message_size, messages)) + sum(map(_tool_size, tools))
+    if isinstance(prompt, ChatPrompt):
+        size += utf8_size("the prompt", prompt.template_variables)
+    elif isinstance(prompt, TextPrompt):
+        size += utf8_size("the prompt", prompt.text)
+    if size > MAX_PROMPT_BYTES:
+        raise UsageError(f"the prompt has {size} bytes, over the limit of {MAX_PROMPT_BYTES}; shorten it")
+
+    # JSON is parsed only now that its size is known to be bounded.
+    for message in messages:
+        check_choice("a message's role", message.role, ROLES)
+        for call in message.tool_calls:
+            check_json_object(f"the arguments of a call to {call.name[:64]!r}", call.arguments)
+    if isinstance(prompt, ChatPrompt):
+        check_json_object("chat_template_kwargs", prompt.template_variables or "{}")
+
+
+def check_json_object(name: str, text: str) -> None:
+    """Raises a UsageError unless `text` is a JSON object of bounded depth, with no NaN and no lone surrogate."""
+    try:
+        value = json.loads(text)
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise UsageError(f"{name} cannot be read; give a JSON object")
+    level: list[Any] = [value]
+    for _ in range(MAX_JSON_DEPTH):
+        level = [child for each in level for child in _json_children(each)]
+        if not level:
+            return
+    raise UsageError(f"{name} is nested over {MAX_JSON_DEPTH} deep; flatten it")
+
+
+def utf8_size(name: str, text: str) -> int:
+    """Returns the size of `text` in bytes. Raises a UsageError that cites `name` if it is not valid text."""
+    if not isinstance(text, str):
+        raise UsageError(f"{name} is a {type(text).__name__}; give a string")
+    try:
+        return len(text.encode())
+    except UnicodeEncodeError as error:
+        raise UsageError(f"{name} is not valid text at character {error.start}; encode it as UTF-8") from None
+
+
+def _check_tools(tools: Sequence[Tool]) -> None:
+    check_range("the number of tools", len(tools), 0, MAX_TOOLS)
+    names = [tool.name for tool in tools]
+    for tool in tools:
+        name = tool.name
+        if not (isinstance(name, str) and _TOOL_NAME.fullmatch(name)) or names.count(name) > 1:
+            raise UsageError(f"a tool is named {repr(name)[:80]}; give each its own, of up to 64 of a-z 0-9 _ - .")
+        check_range(f"the length of {name}'s parameters", len(tool.parameters), 0, MAX_SCHEMA_BYTES)
+        check_json_object(f"the parameters of {name}", tool.parameters)
+
+
+def _message_size(message: Message) -> int:
+    size = sum(utf8_size("a message's content", part.text) for part in message.parts)
+    for text in (message.reasoning, message.tool_call_id, message.name):
+        size += utf8_size("a field of a message", text)
+    for call in message.tool_calls:
+        size += sum(utf8_size("a field of a tool call", text) for text in call)
+    return size
+
+
+def _tool_size(tool: Tool) -> int:
+    return sum(utf8_size("a field of a tool", text) for text in (tool.name, tool.description, tool.parameters))
+
+
+def _json_children(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        return list(value.values())
+    return value if isinstance(value, list) else []

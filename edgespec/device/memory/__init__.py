@@ -1,0 +1,1 @@
+"""A device's memory: earlier replies and documents that prompt lookup can draft from."""

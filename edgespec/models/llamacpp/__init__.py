@@ -1,0 +1,1 @@
+"""GGUF models on llama.cpp: the decoder, its tokenizer, GPU placement, quantisation and our CPU kernel."""

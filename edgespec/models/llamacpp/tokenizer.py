@@ -1,0 +1,80 @@
+"""A GGUF model's vocabulary and tokenizer."""
+
+import ctypes
+from dataclasses import dataclass
+
+import llama_cpp.llama_cpp as lib
+
+from edgespec.chat.deep_stack import on_deep_stack
+from edgespec.chat.vocabulary import Vocabulary
+from edgespec.models.llamacpp.llama import Llama
+
+_ORDINARY = lib.LLAMA_TOKEN_ATTR_NORMAL | lib.LLAMA_TOKEN_ATTR_BYTE
+# Those that llama.cpp matches in a prompt only when it is asked to parse special tokens.
+_CONTROL = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
+# Some vocabularies split text with std::regex, which recurses for each character of a word.
+_STACK_PER_BYTE = 1024
+_SHORT_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class LlamaTokenizer:
+    model: Llama
+    vocabulary: Vocabulary
+    controls: dict[str, int]
+    padding: list[int]
+
+    def encode(self, text: str) -> list[int]:
+        """Never yields a control token, whatever the text spells. Safe beside the thread that runs the model."""
+        data = text.encode()
+        if len(data) <= _SHORT_BYTES:
+            return self._encode(data)
+        return on_deep_stack(lambda: self._encode(data), 8 + len(data) * _STACK_PER_BYTE // 2**20)
+
+    def _encode(self, data: bytes) -> list[int]:
+        tokens = (lib.llama_token * (len(data) + 8))()
+        count: int = lib.llama_tokenize(self.model.vocab, data, len(data), tokens, len(tokens), False, False)
+        if count < 0:
+            tokens = (lib.llama_token * -count)()
+            count = lib.llama_tokenize(self.model.vocab, data, len(data), tokens, len(tokens), False, False)
+        return list(tokens[:count])
+
+    def strips_after(self, token: int) -> bool:
+        """Whether the token swallows the white space that follows it."""
+        return bool(lib.llama_vocab_get_attr(self.model.vocab, token) & lib.LLAMA_TOKEN_ATTR_RSTRIP)
+
+    @property
+    def bos(self) -> int | None:
+        """The token that every prompt must start with, if the model wants one."""
+        return lib.llama_vocab_bos(self.model.vocab) if lib.llama_vocab_get_add_bos(self.model.vocab) else None
+
+    def metadata(self, key: str) -> str | None:
+        return self.model.metadata(key)
+
+    def template_variables(self) -> dict[str, str]:
+        vocab = self.model.vocab
+        named = {"bos_token": lib.llama_vocab_bos(vocab), "eos_token": lib.llama_vocab_eos(vocab)}
+        return {name: _spelling(self.model, token) if token >= 0 else "" for name, token in named.items()}
+
+
+def read_tokenizer(model: Llama) -> LlamaTokenizer:
+    pieces, ordinary, ends, controls, padding = [], [], set(), {}, []
+    buffer = ctypes.create_string_buffer(256)
+    for token in range(model.vocabulary_size):
+        while (size := lib.llama_token_to_piece(model.vocab, token, buffer, len(buffer), 0, False)) < 0:
+            buffer = ctypes.create_string_buffer(-size)
+        kind = lib.llama_vocab_get_attr(model.vocab, token)
+        pieces.append(buffer.raw[:size])
+        ordinary.append(pieces[-1] if kind & _ORDINARY else b"")
+        if kind & _CONTROL and (spelling := _spelling(model, token)):
+            controls[spelling] = token
+        if kind & lib.LLAMA_TOKEN_ATTR_UNUSED:
+            padding.append(token)
+        if lib.llama_vocab_is_eog(model.vocab, token):
+            ends.add(token)
+    return LlamaTokenizer(model, Vocabulary(pieces, ordinary, frozenset(ends)), controls, padding)
+
+
+def _spelling(model: Llama, token: int) -> str:
+    text: bytes = lib.llama_vocab_get_text(model.vocab, token)
+    return text.decode(errors="replace")

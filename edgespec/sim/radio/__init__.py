@@ -1,0 +1,1 @@
+"""The simulator's wireless links: channels, cells, Wi-Fi and recorded traces."""

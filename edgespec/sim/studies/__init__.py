@@ -1,0 +1,1 @@
+"""Sets of simulator runs: sweeps, the folders that store them, plots and reports."""

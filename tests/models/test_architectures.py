@@ -1,0 +1,134 @@
+"""Each kind of model, loaded as the daemon loads it, against one plain pass of stock llama.cpp over the same tokens."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+from scipy.special import log_softmax
+
+import edgespec
+from edgespec.core.errors import UsageError
+from edgespec.core.interfaces import Candidates
+from edgespec.draft_models.loading import load_backend
+from edgespec.models.llamacpp import kernel
+from edgespec.models.llamacpp.llama import Llama
+from edgespec.schedulers.baselines import Fixed
+from edgespec.server.startup import TargetSettings, load_target
+from edgespec.sim.phone import PhoneDrafter as PhoneModel
+from tests.conftest import listening
+from tests.fakes import DRAFTER_CURVE, FLAT_CURVE, World, plain, request
+from tests.tiny import WINDOW, tiny_model
+
+# Whether the kernel makes it exact, and how many rows it can undo.
+KINDS = {
+    "llama": (True, None),
+    "qwen3": (True, None),
+    "qwen3moe": (True, None),
+    "gemma3": (True, None),
+    "qwen35": (False, 4),
+    "mamba": (False, 0),
+}
+CELLS = 256
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    return {name: tiny_model(folder / f"{name}.gguf", name, template="google-gemma-2-2b-it") for name in KINDS}
+
+
+class Oracle:
+    """Offers each of `tokens` beside a wrong one, which at every fifth position it prefers."""
+
+    context = 2048
+
+    def __init__(self, tokens):
+        self.tokens = tokens
+
+    def run(self, batch):
+        positions = [len(batch.prefix) + len(path) for path in batch.paths]
+        right = [self.tokens[min(each, len(self.tokens) - 1)] for each in positions]
+        return [
+            Candidates(np.array([token, token + 1], np.uint32), np.array([0, -2 if position % 5 else 1.0]))
+            for token, position in zip(right, positions, strict=True)
+        ]
+
+
+def expected_logprobs(path, tokens, start):
+    with closing(Llama(path, cache_tokens=512, sequences=1, batch_rows=512, threads=1, kernel="stock")) as model:
+        logits = model.decode(tokens, range(len(tokens)), [[0]] * len(tokens), [True] * len(tokens))
+        return log_softmax(logits, axis=1)[np.arange(start - 1, len(tokens) - 1), tokens[start:]]
+
+
+@pytest.mark.parametrize("choice", ["auto", "stock"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_drafted_batched_and_later_replies_have_the_models_own_probabilities(models, kind, choice):
+    loaded = load_target(models[kind], kind, TargetSettings(threads=1, cache_tokens=CELLS, kernel=choice))
+    exact, max_rollback_tokens = KINDS[kind]
+    with closing(loaded.llama) as llama:
+        assert llama.max_rollback_tokens == max_rollback_tokens
+        assert loaded.model.exact == (exact and choice == "auto" and bool(kernel.runnable()))
+        assert ("decodes plainly" in " ".join(loaded.summary)) == (max_rollback_tokens == 0)
+        text = np.random.default_rng(1).integers(3, 30000, 4 * WINDOW).tolist()
+        # Two share a step. The third goes back to a prefix whose cells the window left long ago.
+        prompts = [text, text[::-1][:21], [*text[: 2 * WINDOW], 7, 8, 9]]
+        asked = [request(n, each, 36, 0.7, logprobs=0, credential=b"%d" % (n % 2)) for n, each in enumerate(prompts)]
+        alone = [plain(llama, each) for each in asked]
+        world = World(
+            llama,
+            loaded.template.vocabulary,
+            curve=FLAT_CURVE,
+            context=CELLS,
+            max_rollback_tokens=max_rollback_tokens,
+            policy=Fixed(),
+        )
+        records = []
+        for group in ([0, 1], [2]):
+            for n in group:
+                phone = world.phone(link="rtt=1ms")
+                phone._model = PhoneModel(Oracle(prompts[n] + alone[n]), DRAFTER_CURVE, None, None)
+                records.append(phone.ask(asked[n]))
+            world.clock.run()
+    for prompt, tokens, record in zip(prompts, alone, records, strict=True):
+        got = [each.chosen.logprob for _, commit in record.commits for each in commit.logprobs]
+        assert got == pytest.approx(expected_logprobs(models[kind], prompt + record.tokens, len(prompt)), abs=0.35)
+        assert not loaded.model.exact or record.tokens == tokens
+    assert (sum(record.accepted for record in records) > 5) == (max_rollback_tokens != 0)
+    assert any(tree.forks for batch in world.batches for tree in batch.trees) == (max_rollback_tokens is None)
+
+
+def test_a_hybrid_model_serves_a_chat_with_an_8_bit_cache(models, capfd):
+    flags = "--listen=127.0.0.1:0", "--threads=1", "--context=256", "--cache-type=q8_0"
+    with listening("serve", "--target", str(models["qwen35"]), *flags) as daemon, edgespec.connect(daemon.address) as c:
+        assert sum(len(chunk.tokens) for chunk in c.generate("Hello", max_tokens=9, temperature=0)) == 9
+    # Eight contexts, of one layer's keys and values: 2 heads of 64, at 34 bytes for 32.
+    assert f"cache 2048 tokens at q8_0 ({2048 * 2 * 128 * 34 / 32 / 1e6:.0f} MB)" in (printed := capfd.readouterr().err)
+    assert "verifies chains of up to 4 tokens" in printed
+    assert "exact: in distribution only" in printed
+
+
+def test_a_recurrent_drafter_is_refused_by_name(models):
+    with pytest.raises(UsageError, match="recurrent or hybrid"):
+        load_backend(str(models["mamba"]), 256, 1)
+
+
+@pytest.mark.parametrize("choice", ["auto", "stock"])
+def test_a_prefix_that_has_left_the_window_outlasts_other_replies(models, choice):
+    text = np.random.default_rng(2).integers(3, 30000, CELLS).tolist()
+    with closing(
+        Llama(models["gemma3"], cache_tokens=512, sequences=2, batch_rows=64, threads=1, kernel=choice)
+    ) as llama:
+
+        def read(sequence, start, end):
+            flags = [position == end - 1 for position in range(start, end)]
+            return llama.decode(text[start:end], range(start, end), [[sequence]] * len(flags), flags).copy()
+
+        read(1, 0, 4)
+        expected = read(0, 0, 2 * WINDOW + 1)
+        read(0, 2 * WINDOW + 1, 4 * WINDOW)
+        # llama.cpp's search for free cells starts at the hole that this leaves, and goes on through the other's cells.
+        llama.remove(1, 0)
+        for start in range(0, CELLS, 64):
+            read(1, start, start + 64)
+        llama.remove(0, 2 * WINDOW)
+        assert np.abs(read(0, 2 * WINDOW, 2 * WINDOW + 1) - expected).max() < 0.35
