@@ -2,20 +2,17 @@
 
 import argparse
 import hashlib
-import platform
-import re
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from importlib.metadata import version
-from pathlib import Path
 
 from tqdm import tqdm
 
 from edgespec.bench import peer
-from edgespec.bench.processes import daemon, pin
+from edgespec.bench.machine import cores, cpu_name, peak_memory_bytes, pin
+from edgespec.bench.processes import daemon
 from edgespec.bench.runs import ALONE, PEER, PEER_BEST, TUNING, BenchRun, Case, Results
-from edgespec.cli.options import cores
 from edgespec.core.errors import UsageError
 from edgespec.core.messages import Mode
 from edgespec.device.sync import Client, connect
@@ -56,7 +53,7 @@ def measure(arguments: argparse.Namespace) -> Results:
 
             def start(stack: ExitStack, on: Sequence[int], setting: str = "") -> Callable[[Case], BenchRun]:
                 url, pid = stack.enter_context(peer.started(arguments.peer, target, drafter, on, CONTEXT, setting))
-                return lambda case: peer.reply(url, case)._replace(memory_bytes=_peak_memory(pid))
+                return lambda case: peer.reply(url, case)._replace(memory_bytes=peak_memory_bytes(pid))
 
             settings = [each for each in peer.SETTINGS if drafter or "draft-simple" not in each]
             for setting in settings[:1] if arguments.quick else settings:
@@ -77,7 +74,7 @@ def measure(arguments: argparse.Namespace) -> Results:
         ) -> Callable[[Case], BenchRun]:
             pin(on)
             client = stack.enter_context(connect(address, drafter=drafter, link=link))
-            return lambda case: _reply(client, mode, lookup, case)._replace(memory_bytes=_peak_memory(pid))
+            return lambda case: _reply(client, mode, lookup, case)._replace(memory_bytes=peak_memory_bytes(pid))
 
         rows[ALONE] = device(device_core, "none", links[0], "stream", lookup=False)
         rows["edgespec, only the server's lookup"] = device(device_core, "none", links[0], "stream")
@@ -126,18 +123,3 @@ def _reply(client: Client, mode: Mode, lookup: bool, case: Case) -> BenchRun:
     tokens = sum(len(chunk.tokens) for chunk in reply)
     totals = reply.totals
     return BenchRun(tokens, totals.tokens_per_s, totals.accepted, totals.uplink_bytes, totals.drafter_busy_s)
-
-
-def cpu_name() -> str:
-    name, family = _field("/proc/cpuinfo", "model name"), _field("/proc/cpuinfo", "cpu family")
-    return f"{name or platform.processor() or platform.machine()}{f' (family {family})' if family else ''}"
-
-
-def _peak_memory(pid: int) -> int:
-    return 1024 * int(_field(f"/proc/{pid}/status", "VmHWM").removesuffix("kB") or 0)
-
-
-def _field(path: str, name: str) -> str:
-    """Empty on systems other than Linux."""
-    match = Path(path).exists() and re.search(rf"^{name}\s*:\s*(.*)$", Path(path).read_text(), re.MULTILINE)
-    return match[1] if match else ""

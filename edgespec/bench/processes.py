@@ -1,6 +1,5 @@
 """Starts servers as child processes, each on cores of its own."""
 
-import os
 import signal
 import subprocess
 import sys
@@ -8,15 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO
 
-from edgespec.cli import options
-from edgespec.cli.serve import READY
+from edgespec.bench import machine
+from edgespec.bench.machine import pin
 from edgespec.core.errors import EdgespecError, UsageError
 
-
-def pin(cores: Sequence[int]) -> None:
-    """Keeps this thread, and the threads and processes that it starts, on `cores`, where the system can."""
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, cores)
+READY = "listening on "
 
 
 @contextmanager
@@ -25,7 +20,7 @@ def child(
 ) -> Iterator["subprocess.Popen[str]"]:
     # Unwinding on SIGTERM stops the child too.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
-    own = options.cores()
+    own = machine.cores()
     pin(cores)
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, text=True) as process:
         pin(own)

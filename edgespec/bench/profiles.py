@@ -6,9 +6,8 @@ from statistics import fmean
 
 import tomli_w
 
-from edgespec.bench.measure import CONTEXT, cpu_name
-from edgespec.bench.processes import pin
-from edgespec.cli.options import cores
+from edgespec.bench.machine import cores, cpu_name, pin
+from edgespec.bench.measure import CONTEXT
 from edgespec.config import schema
 from edgespec.config.profile import Profile
 from edgespec.draft_models.loading import parse_drafter

@@ -2,7 +2,8 @@
 
 import argparse
 
-from edgespec.bench.processes import daemon, pin
+from edgespec.bench.machine import pin
+from edgespec.bench.processes import daemon
 from edgespec.cli.generate import coloured, show
 from edgespec.cli.options import DRAFTER_HELP, LINK_HELP, MODEL_HELP, PROMPT_HELP, cores, read_prompt, whole
 from edgespec.core.errors import needs_extra

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from edgespec.bench.machine import cores as cores
 from edgespec.config.units import SECONDS, WATTS, parse_quantity
 from edgespec.core.errors import UsageError
 from edgespec.wire.address import DEFAULT_ADDRESS
@@ -67,11 +68,6 @@ def client_options(arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.power_budget is not None:
         options["power_budget_w"] = parse_quantity("--power-budget", arguments.power_budget, WATTS, "1mW", "1000W")
     return options
-
-
-def cores() -> list[int]:
-    """The cores that this process may run on."""
-    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
 
 
 def read_prompt(argument: str) -> str:

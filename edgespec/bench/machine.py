@@ -1,0 +1,55 @@
+"""The machine that a benchmark runs on: its cores, its CPU's name, and the memory of its processes."""
+
+import os
+import platform
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def cores() -> list[int]:
+    """Returns the cores that this thread may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def pin(allowed: Sequence[int]) -> None:
+    """Keeps this thread on the `allowed` cores, along with the threads and processes that it starts afterwards.
+
+    It does nothing on systems that have no CPU affinity.
+    """
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, allowed)
+
+
+@contextmanager
+def pinned(allowed: Sequence[int]) -> Iterator[None]:
+    """Pins this thread for the length of the block. Threads and processes that start inside it stay pinned."""
+    previous = cores()
+    pin(allowed)
+    try:
+        yield
+    finally:
+        pin(previous)
+
+
+def cpu_name() -> str:
+    name = _proc_field("/proc/cpuinfo", "model name") or platform.processor() or platform.machine()
+    family = _proc_field("/proc/cpuinfo", "cpu family")
+    return f"{name} (family {family})" if family else name
+
+
+def peak_memory_bytes(pid: int) -> int:
+    """Returns the largest resident size that the process has had, or 0 on systems other than Linux."""
+    kilobytes = _proc_field(f"/proc/{pid}/status", "VmHWM").removesuffix("kB")
+    return 1024 * int(kilobytes) if kilobytes else 0
+
+
+def _proc_field(path: str, name: str) -> str:
+    """Returns the value on a `name: value` line of a file in /proc, or "" if there is no such file or line."""
+    if not Path(path).exists():
+        return ""
+    match = re.search(rf"^{name}\s*:\s*(.*)$", Path(path).read_text(), re.MULTILINE)
+    return match[1] if match else ""
