@@ -1,4 +1,4 @@
-"""The cost curve: seconds per step, by rows and context length."""
+"""The cost curve, which predicts how long a forward pass takes from its rows and their context."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,25 +8,30 @@ from numpy.typing import NDArray
 
 
 class CostCurve:
-    """seconds = base(rows) + per_reply_s * (each reply's context, summed) + per_row_s * (each row's context, summed).
+    """seconds = base(rows) + per_reply_s * reply_context + per_row_s * row_context
 
-    A reply's cache is read once for all its rows, and each row then does its own arithmetic on it.
-    `base` joins the measured points with straight lines, and need not rise steadily.
-    Its last point is the largest step.
+    `base` joins the measured `seconds_by_rows` with straight lines, and need not rise steadily. Its last point is the
+    largest step. The other two terms are attention. A reply's KV cache is read from memory once for all its rows, so
+    `reply_context` sums the context length over replies. Each row then does its own arithmetic on that cache, so
+    `row_context` sums it over rows.
     """
 
     def __init__(self, seconds_by_rows: Mapping[int, float], per_reply_s: float = 0.0, per_row_s: float = 0.0) -> None:
         self.seconds_by_rows = dict(sorted(seconds_by_rows.items()))
-        rows, seconds = self._points = list(self.seconds_by_rows), list(self.seconds_by_rows.values())
-        self.max_rows: int = rows[-1]
+        self.max_rows: int = max(self.seconds_by_rows)
         self.per_reply_s = per_reply_s
         self.per_row_s = per_row_s
-        self._base: list[float] = np.interp(np.arange(self.max_rows + 1), rows, seconds).tolist()
+        self._measured_rows = list(self.seconds_by_rows)
+        self._measured_s = list(self.seconds_by_rows.values())
+        self._base_s: list[float] = self._interpolate(np.arange(self.max_rows + 1)).tolist()
 
     def seconds(self, rows: int, reply_context: int = 0, row_context: int = 0) -> float:
-        return self._base[rows] + self.per_reply_s * reply_context + self.per_row_s * row_context
+        return self._base_s[rows] + self.per_reply_s * reply_context + self.per_row_s * row_context
 
     def many_seconds(self, rows: NDArray[Any], reply_context: NDArray[Any], row_context: NDArray[Any]) -> NDArray[Any]:
-        """For arrays. Rows beyond the largest step take as many of those as they fill."""
-        base = np.interp(rows, *self._points) * np.maximum(1, rows / self.max_rows)
-        return np.asarray(base + self.per_reply_s * reply_context + self.per_row_s * row_context)
+        """Like `seconds`, for arrays. More rows than `max_rows` cost as much as the full steps that they would fill."""
+        base_s = self._interpolate(rows) * np.maximum(1, rows / self.max_rows)
+        return np.asarray(base_s + self.per_reply_s * reply_context + self.per_row_s * row_context)
+
+    def _interpolate(self, rows: NDArray[Any]) -> NDArray[Any]:
+        return np.interp(rows, self._measured_rows, self._measured_s)

@@ -1,6 +1,10 @@
-"""What the state machines ask of a target and of a drafter. Logits and sequence ids stay behind these interfaces."""
+"""What the two state machines ask of a target model and of a drafter.
 
-from collections.abc import Sequence
+Whole rows of logits and llama.cpp's sequence ids stay behind these interfaces. That is why the same verifier and
+proposer can run on a real model, on a recording, or on a test's fake.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -8,13 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.core.cost import CostCurve
-from edgespec.core.messages import Draft, Rule
+from edgespec.core.messages import Draft, Open, Rule
 from edgespec.core.noise import Ids
 from edgespec.core.sampling import Floats, History
 
 
 class Branch(NamedTuple):
-    """A drafted row. Node 0 is the last row of the trunk, and node i + 1 is branch i. Parents come first."""
+    """One drafted token in a TokenTree, with the number of its parent node."""
 
     token: int
     parent: int
@@ -22,13 +26,18 @@ class Branch(NamedTuple):
 
 @dataclass(frozen=True)
 class TokenTree:
-    """One reply's rows in a step: committed tokens from position `start`, then drafted ones."""
+    """One reply's rows in a step.
+
+    The `trunk` holds final tokens that the KV cache lacks, from position `start`. That is a chunk of the prompt during
+    prefill, and one token during decode. The `branches` are drafted tokens. Node 0 is the last token of the trunk, and
+    node i + 1 is branch i. A parent always comes before its children.
+    """
 
     slot: int
     start: int
     trunk: tuple[int, ...]
     branches: tuple[Branch, ...] = ()
-    # False for a chunk of a prompt that has more to come.
+    # Whether the nodes need logits. A chunk of a prompt that has more to come does not.
     sampled: bool = True
 
     @property
@@ -37,100 +46,127 @@ class TokenTree:
 
     @property
     def forks(self) -> int:
-        """How many sequence ids the tree must borrow."""
+        """The number of leaves beyond the first. The tree borrows a sequence id for each."""
         return len(self.branches) - len({branch.parent for branch in self.branches})
 
     def depth(self, node: int) -> int:
-        return node and 1 + self.depth(self.branches[node - 1].parent)
+        """Returns the number of drafted tokens on the path to `node`."""
+        depth = 0
+        while node:
+            node = self.branches[node - 1].parent
+            depth += 1
+        return depth
 
 
 @dataclass(frozen=True)
 class Batch:
+    """One step of the target model, with the changes to make to the KV cache before it."""
+
     trees: tuple[TokenTree, ...]
-    # (slot, length): first cut these slots' caches to these lengths. At 0 the slot is gone.
+    # First, for each (slot, length), cut the slot's cache to that length. A length of 0 frees the slot.
     trims: tuple[tuple[int, int], ...] = ()
-    # (slot, new slot, length): then let each new slot share so much of the other's cache.
+    # Then, for each (source slot, new slot, length), let the new slot share that many of the source's first tokens.
     copies: tuple[tuple[int, int, int], ...] = ()
 
     def seconds(self, curve: CostCurve) -> float:
-        rows, row_context = sum(tree.rows for tree in self.trees), sum(tree.rows * tree.start for tree in self.trees)
-        return curve.seconds(rows, sum(tree.start for tree in self.trees), row_context)
+        """Returns how long the step should take."""
+        rows = sum(tree.rows for tree in self.trees)
+        reply_context = sum(tree.start for tree in self.trees)
+        row_context = sum(tree.rows * tree.start for tree in self.trees)
+        return curve.seconds(rows, reply_context, row_context)
 
 
 class TreeResult(Protocol):
-    """The target's view of one tree, valid until its next step."""
+    """The target's output for one tree. It is valid until the target's next step."""
 
     def pick(self, node: int, history: History) -> int:
-        """The token that follows `node`, where `history` ends."""
+        """Samples the token that follows `node`. `history` must end with that node's token."""
 
     def verify_draft(self, draft: Draft, rule: Rule, history: History, rng: np.random.Generator) -> list[int]:
-        """The part of a lockstep draft that stands, and one more token."""
+        """Applies a weighted lockstep rule. Returns the accepted start of the draft, and one more token."""
 
-    def logprobs(self, node: int, token: int, top: int) -> list[tuple[int, float]]: ...
+    def logprobs(self, node: int, token: int, top: int) -> list[tuple[int, float]]:
+        """Returns the id and log-probability of `token` after `node`, and then those of the `top` likeliest tokens."""
 
     def features(self, node: int, token: int, pick: int, history: History) -> Floats:
-        """For a chain whose `token` after `node` is not the `pick`: the gap between their logits, the entropy there,
-        and the hidden state after `token`, if the target keeps those."""
+        """Describes a mismatch for the lossy rules, where `token` was drafted after `node` and the target chose `pick`.
+
+        Returns the gap between their logits, the entropy there, and the hidden state after `token` if that is kept.
+        """
 
     def keep(self, node: int) -> None:
-        """Keeps the path to `node` in the slot's cache, and frees the other branches. Called once for every tree."""
+        """Keeps the path to `node` in the KV cache, and rolls back all other branches. Call it once for every tree."""
+
+
+class Target(Protocol):
+    """The large model, whose text the user gets."""
+
+    def run(self, batch: Batch) -> Sequence[TreeResult]: ...
 
 
 class Grammar(Protocol):
-    """What one reply may say. Both methods raise a Refusal if it cannot go on."""
+    """Constrains one reply, as to a JSON schema. Both methods raise a Refusal if the grammar cannot go on."""
 
-    def allowed(self) -> NDArray[np.bool_]: ...
+    def allowed(self) -> NDArray[np.bool_]:
+        """Returns a mask of the tokens that may come next."""
 
     def accept(self, token: int) -> None: ...
 
 
-class Target(Protocol):
-    def run(self, batch: Batch) -> Sequence[TreeResult]: ...
+GrammarFactory = Callable[[Open], Grammar]
 
 
 @dataclass(frozen=True)
 class DraftBatch:
-    """Asks a drafter for the `width` likeliest tokens below `vocabulary_size`, after `prefix` and each path."""
+    """One forward pass of a draft model. It asks for the `width` likeliest tokens after `prefix` and each of `paths`.
+
+    Only ids below `vocabulary_size`, which is the target's, may be offered.
+    """
 
     prefix: tuple[int, ...]
     paths: tuple[tuple[int, ...], ...]
     width: int
     vocabulary_size: int
-    # A drafter that lacks more of the prefix than this reads only so much of it, and gives no candidates.
+    # If the KV cache lacks more of the prefix than this, the pass only prefills this many, and gives no candidates.
     prefill_rows: int
-    # Whether to give hidden states too, if it can.
+    # Whether to return hidden states too, if the model can.
     states: bool = False
-    # Whether it may save time by scoring only a working vocabulary.
+    # Whether the model may save time by scoring only its pruned vocabulary.
     prune_vocabulary: bool = False
 
-    def prefilled_after(self, read: int) -> int:
-        """How much of the prefix a drafter holds after this pass, if it held `read` tokens before."""
-        return min(read + self.prefill_rows, len(self.prefix))
+    def prefilled_after(self, cached: int) -> int:
+        """Returns how much of the prefix is in the KV cache after this pass, if `cached` tokens were before it."""
+        return min(cached + self.prefill_rows, len(self.prefix))
 
 
 class Candidates(NamedTuple):
-    ids: Ids  # ascending
+    """A draft model's likeliest tokens after one path. `ids` are ascending, and `state` is as in a Draft."""
+
+    ids: Ids
     logits: Floats
-    # As in a Draft.
     state: bytes = b""
 
 
 class Drafter(Protocol):
-    # The longest prefix that it can hold.
+    """A draft model on a device."""
+
+    # The longest prefix that its KV cache can hold.
     context: int
 
     def run(self, batch: DraftBatch) -> Sequence[Candidates]:
-        """For each path, and equally many."""
+        """Returns equally many candidates for each path, or an empty sequence if the pass only prefilled."""
 
 
 class Match(NamedTuple):
+    """The token that prompt lookup predicts, and the length of the n-gram that it matched."""
+
     token: int
     length: int
-    # Whether it was found outside the reply and its prompt.
-    elsewhere: bool = False
+    # Whether the n-gram was found in the device's memory, and not in the prompt or the reply.
+    from_corpus: bool = False
 
 
 class Lookup(Protocol):
-    """A drafter so quick that the device calls it in line."""
+    """A drafter with no model. It is so quick that the state machines call it directly."""
 
     def __call__(self, prefix: Sequence[int], path: Sequence[int]) -> Match | None: ...

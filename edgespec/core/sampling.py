@@ -1,4 +1,4 @@
-"""From logits to a token: grammar, penalties, temperature, top-k, top-p, min-p, then shared noise."""
+"""The sampler. It applies a grammar, penalties, temperature, top-k, top-p and min-p, and then the shared noise."""
 
 import math
 from collections.abc import Sequence
@@ -13,13 +13,15 @@ from edgespec.core.noise import Ids, gumbel, hash32, high_hashes
 
 Floats = NDArray[np.floating]
 
-# One hash in 400 gives more noise than this.
-_LUCK = 6
-_LUCKY_HASH = int(math.exp(-math.exp(-_LUCK)) * 2**32)
+# One token in 400 gets more Gumbel noise than this, and those are the tokens whose hash is above _LARGE_NOISE_HASH.
+_LARGE_NOISE = 6
+_LARGE_NOISE_HASH = int(math.exp(-math.exp(-_LARGE_NOISE)) * 2**32)
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """A request's sampling parameters."""
+
     seed: int = 0
     temperature: float = 0.0
     top_k: int = 0
@@ -45,12 +47,13 @@ class Sampling:
 
     @property
     def filtered(self) -> bool:
+        """Whether top-k, top-p or min-p is on."""
         return self.top_k > 0 or self.top_p < 1 or self.min_p > 0
 
 
 @dataclass
 class History:
-    """All that a token depends on, besides its logits. `tokens` is the prompt and then the reply."""
+    """Everything that the next token depends on, besides its logits. `tokens` is the prompt and then the reply."""
 
     sampling: Sampling
     prompt_length: int
@@ -60,68 +63,81 @@ class History:
 
 
 def pick(logits: Floats, history: History, ids: Ids | None = None) -> int:
-    """The token that follows `history`: argmax(logit / T + noise) over those that survive the filters.
+    """Samples the token that follows `history`: the argmax of logit / T + noise, among those that pass the filters.
 
-    `ids` names the logits if they are only a few.
+    `logits` covers the whole vocabulary, unless `ids` says which tokens it is for.
     """
-    sampling, position, whole = history.sampling, len(history.tokens), ids is None and history.allowed is None
-    ids = _all_ids(len(logits)) if ids is None else ids
+    sampling = history.sampling
+    position = len(history.tokens)
+    whole_vocabulary = ids is None and history.allowed is None
+    token_ids = _all_ids(len(logits)) if ids is None else ids
     if history.allowed is not None:
-        kept = history.allowed[ids].nonzero()[0]
-        ids, logits = ids[kept], logits[kept]
-    logits = apply_penalties(ids, logits, history)
+        allowed = history.allowed[token_ids].nonzero()[0]
+        token_ids = token_ids[allowed]
+        logits = logits[allowed]
+    logits = apply_penalties(token_ids, logits, history)
     if sampling.greedy:
-        return int(ids[logits.argmax()])
+        return int(token_ids[logits.argmax()])
 
-    def noisy(places: NDArray[np.intp]) -> Floats:
-        return apply_temperature(logits[places], sampling) + gumbel(hash32(sampling.seed, position, ids[places]))
+    def noisy_scores(indices: NDArray[np.intp]) -> Floats:
+        noise = gumbel(hash32(sampling.seed, position, token_ids[indices]))
+        return apply_temperature(logits[indices], sampling) + noise
 
     if sampling.filtered:
-        kept = filtered_indices(logits, sampling)
-    elif whole:
-        # The leader and the lucky set a score to beat. Only a token that trails it by under _LUCK can do so.
-        contenders, leader = high_hashes(sampling.seed, position, len(logits), _LUCKY_HASH), logits.argmax()
-        contenders[leader] = True
-        gap = float(noisy(np.flatnonzero(contenders)).max()) - _LUCK
-        kept = np.flatnonzero(contenders | (logits >= float(logits[leader]) + gap * sampling.temperature))
+        contenders = filtered_indices(logits, sampling)
+    elif whole_vocabulary:
+        # Noise for every token would be slow. The top logit and the few tokens with large noise set a score to beat.
+        # Any other token has less noise than _LARGE_NOISE, so it can win only if it trails that score by less.
+        top = logits.argmax()
+        favourites = high_hashes(sampling.seed, position, len(logits), _LARGE_NOISE_HASH)
+        favourites[top] = True
+        min_score = float(noisy_scores(np.flatnonzero(favourites)).max()) - _LARGE_NOISE
+        min_logit = float(logits[top]) + min_score * sampling.temperature
+        contenders = np.flatnonzero(favourites | (logits >= min_logit))
     else:
-        kept = np.arange(len(logits))
-    return int(ids[kept[noisy(kept).argmax()]])
+        contenders = np.arange(len(logits))
+    return int(token_ids[contenders[noisy_scores(contenders).argmax()]])
 
 
 def distribution(logits: Floats, history: History, path: Sequence[int] = (), ids: Ids | None = None) -> Floats:
-    """The chance that `pick` gives each token after `history` and `path`."""
+    """Returns the probability with which `pick` gives each token, after `history` and then `path`."""
     sampling = history.sampling
-    logits = apply_penalties(_all_ids(len(logits)) if ids is None else ids, logits, history, path)
-    chances = np.zeros(len(logits))
+    token_ids = _all_ids(len(logits)) if ids is None else ids
+    logits = apply_penalties(token_ids, logits, history, path)
+    probabilities = np.zeros(len(logits))
     if sampling.greedy:
-        chances[logits.argmax()] = 1
-        return chances
+        probabilities[logits.argmax()] = 1
+        return probabilities
     kept = filtered_indices(logits, sampling) if sampling.filtered else slice(None)
-    chances[kept] = np.exp(apply_temperature(logits[kept], sampling))
-    chances /= chances.sum()
-    return chances
+    probabilities[kept] = np.exp(apply_temperature(logits[kept], sampling))
+    probabilities /= probabilities.sum()
+    return probabilities
 
 
 def apply_penalties(ids: Ids, logits: Floats, history: History, path: Sequence[int] = ()) -> Floats:
-    """The logits of the ascending `ids` after the penalties, at the end of `history` and `path`."""
+    """Returns the logits of the ascending `ids` with the penalties that hold after `history` and then `path`.
+
+    The repetition penalty counts the prompt too. The frequency and presence penalties count only the reply.
+    """
     sampling = history.sampling
     if sampling.repetition_penalty == 1 and not sampling.frequency_penalty and not sampling.presence_penalty:
         return logits
     logits = logits.astype(np.float64)
     tokens = np.array([*history.tokens, *path], np.uint32)
-    places = np.searchsorted(ids, tokens).clip(max=len(ids) - 1)
-    present = ids[places] == tokens
-    seen = np.unique(places[present])
-    logits[seen] *= np.where(logits[seen] > 0, 1 / sampling.repetition_penalty, sampling.repetition_penalty)
-    present[: history.prompt_length] = False
-    said, counts = np.unique(places[present], return_counts=True)
-    logits[said] -= counts * sampling.frequency_penalty + sampling.presence_penalty
+    indices = np.searchsorted(ids, tokens).clip(max=len(ids) - 1)
+    has_logit = ids[indices] == tokens
+
+    repeated = np.unique(indices[has_logit])
+    logits[repeated] *= np.where(logits[repeated] > 0, 1 / sampling.repetition_penalty, sampling.repetition_penalty)
+
+    has_logit[: history.prompt_length] = False
+    generated, counts = np.unique(indices[has_logit], return_counts=True)
+    logits[generated] -= counts * sampling.frequency_penalty + sampling.presence_penalty
     return logits
 
 
 def apply_temperature(logits: Floats, sampling: Sampling) -> Floats:
-    """(logit - the best logit) / T."""
+    """Returns (logit - the highest logit) / T, in float64."""
     scores = logits.astype(np.float64)
     scores -= logits.max()
     scores /= sampling.temperature
@@ -129,54 +145,62 @@ def apply_temperature(logits: Floats, sampling: Sampling) -> Floats:
 
 
 def filtered_indices(logits: Floats, sampling: Sampling) -> NDArray[np.intp]:
-    """The places that pass top-k, top-p and min-p, ascending. Each filter keeps so many of the highest logits."""
+    """Returns the indices that pass top-k, top-p and min-p, ascending.
+
+    Each filter keeps some number of the highest logits, so it is enough to find the smallest of those numbers.
+    """
     count = min(sampling.top_k or len(logits), len(logits))
     if sampling.top_p == 1 and not sampling.min_p:
         return top_indices(logits, count)
-    scores = apply_temperature(logits[top_indices(logits, count)] if count < len(logits) else logits, sampling)
+    top_k_logits = logits[top_indices(logits, count)] if count < len(logits) else logits
+    scores = apply_temperature(top_k_logits, sampling)
     if sampling.min_p:
         count = int(np.count_nonzero(scores >= math.log(sampling.min_p)))
     if sampling.top_p < 1:
         weights = np.exp(scores, out=scores)
         total = weights.sum()
-        # Tokens below this hold less than 1 - top_p together, so they are cut without being sorted.
-        likely = np.sort(weights[weights >= (1 - sampling.top_p) * total / len(weights) / 2])[::-1]
-        count = min(count, len(likely), int(np.searchsorted(likely.cumsum(), sampling.top_p * total)) + 1)
+        # The tokens below this weight hold less than 1 - top_p together, so they can be cut without being sorted.
+        negligible = (1 - sampling.top_p) * total / len(weights) / 2
+        descending = np.sort(weights[weights >= negligible])[::-1]
+        nucleus_size = int(np.searchsorted(descending.cumsum(), sampling.top_p * total)) + 1
+        count = min(count, len(descending), nucleus_size)
     return top_indices(logits, count)
 
 
 def top_indices(scores: Floats, count: int) -> NDArray[np.intp]:
-    """The places of the `count` highest scores, ascending. Ties go to the first."""
+    """Returns the indices of the `count` highest scores, ascending. A tie goes to the lowest index."""
     if count >= len(scores):
         return np.arange(len(scores))
-    # The count-th best of the maxima of a few groups is a cheap and close lower bound on that of the whole.
+    # Partitioning the whole vocabulary is slow. Among the maxima of a few groups, the count-th highest is a cheap and
+    # close lower bound on the count-th highest score, so only the scores above it need to be partitioned.
     groups = min(len(scores), max(512, 16 * count))
     maxima = scores[: len(scores) // groups * groups].reshape(-1, groups).max(0)
-    places = np.flatnonzero(scores >= np.partition(maxima, -count)[-count])
-    values = scores[places]
-    least = np.partition(values, -count)[-count]
-    kept = values > least
-    kept[np.flatnonzero(values == least)[: count - np.count_nonzero(kept)]] = True
-    return places.compress(kept)
+    indices = np.flatnonzero(scores >= np.partition(maxima, -count)[-count])
+    values = scores[indices]
+    threshold = np.partition(values, -count)[-count]
+    kept = values > threshold
+    ties = np.flatnonzero(values == threshold)
+    kept[ties[: count - np.count_nonzero(kept)]] = True
+    return indices.compress(kept)
 
 
 def softmax(logits: Floats) -> Floats:
-    chances: Floats = np.exp(logits - logits.max())
-    chances /= chances.sum()
-    return chances
+    probabilities: Floats = np.exp(logits - logits.max())
+    probabilities /= probabilities.sum()
+    return probabilities
 
 
-def entropy(chances: Floats) -> float:
-    """In nats."""
-    return max(0.0, -float(chances @ np.log(chances + 1e-30)))
+def entropy(probabilities: Floats) -> float:
+    """Returns the entropy in nats."""
+    return max(0.0, -float(probabilities @ np.log(probabilities + 1e-30)))
 
 
 def logprobs(logits: Floats, token: int, top: int) -> list[tuple[int, float]]:
-    """(id, log-probability) of `token`, and then of the `top` most likely tokens, best first."""
+    """Returns the id and log-probability of `token`, and then those of the `top` likeliest tokens, best first."""
     peak = float(logits.max())
-    total = peak + math.log(np.exp(logits - peak).sum(dtype=np.float64))
-    likeliest = sorted(top_indices(logits, top).tolist(), key=lambda each: -logits[each]) if top else []
-    return [(each, float(logits[each]) - total) for each in [token, *likeliest]]
+    log_total = peak + math.log(np.exp(logits - peak).sum(dtype=np.float64))
+    likeliest = sorted(top_indices(logits, top).tolist(), key=lambda token_id: -logits[token_id]) if top else []
+    return [(token_id, float(logits[token_id]) - log_total) for token_id in [token, *likeliest]]
 
 
 @cache

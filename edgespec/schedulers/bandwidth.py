@@ -1,7 +1,8 @@
-"""The bandwidth problem: for given draft lengths, the shares with which the slowest device is ready soonest.
+"""Multi-SPIN's bandwidth allocation: for given draft lengths, the shares that get the last draft uploaded soonest.
 
-Device k takes t_k to draft a token, and u_k to upload one with the whole channel. To be ready at T it needs the part
-c_k = L_k u_k / (T - L_k t_k) of that rate. The optimum is the least T at which the shares for those add up to 1.
+Device k drafts L_k tokens. It takes t_k to draft each, and u_k to upload each with the whole channel. To be ready at
+time T it needs the fraction c_k = L_k u_k / (T - L_k t_k) of its whole-channel rate. The optimum is the least T at
+which the shares of the band that give those rates add up to 1.
 """
 
 from importlib import import_module
@@ -14,8 +15,8 @@ from edgespec.schedulers.policy import Array, Observations
 _TOLERANCE = 1e-6
 
 
-class Band:
-    """Arrays have an entry for each device along their last axis, and any others are independent problems."""
+class BandwidthProblem:
+    """The last axis of each array has one entry for each device. Any other axes hold independent problems."""
 
     def __init__(self, observations: Observations) -> None:
         self.draft_s = observations.column("pass_s")
@@ -27,11 +28,15 @@ class Band:
         self._capacity = np.log1p(self._snr)
 
     def shares(self, lengths: Array, ready_s: Array) -> tuple[Array, Array]:
-        """The share that each device needs, and how fast that falls with `ready_s`. Over 1 if none is enough."""
+        """Returns the share that each device needs to be ready at `ready_s`, and how fast that falls as time is added.
+
+        The share is over 1 for a device that even the whole channel could not make ready.
+        """
         slack_s = np.maximum(ready_s - lengths * self.draft_s, 1e-12)
         need = lengths * self.upload_s / slack_s
-        # x log(1 + s/x) = c log(1 + s) is z = log(1 + z/w), with z = log(1 + s/x) and w = c log(1 + s) / s.
-        # That is Lambert's W on its lower branch. Newton's method falls to it from this upper bound.
+        # At snr s, the share x must solve x log(1 + s/x) = c log(1 + s), where c is `need`.
+        # With z = log(1 + s/x) and w = c log(1 + s) / s, that becomes z = log(1 + z/w).
+        # The solution is Lambert's W on its lower branch. Newton's method descends to it from this upper bound.
         w = np.minimum(need + 1e-30, 1) * (self._capacity / self._snr * (1 - 1e-12))
         z = -2 * np.log(w)
         for _ in range(3):
@@ -42,7 +47,10 @@ class Band:
         return np.where(late, 2.0, share), slope
 
     def solve(self, lengths: Array, guess_s: Array | float = 0.0) -> tuple[Array, Array]:
-        """The least ready time and its shares, by Newton's method on 1 / (the sum of shares), which is near linear."""
+        """Returns the earliest time at which all drafts can be ready, and the shares for it.
+
+        It uses Newton's method on 1 / (the sum of the shares), which is nearly linear in that time.
+        """
         least_s = (lengths * (self.draft_s + self.upload_s)).max(-1, keepdims=True)
         ready_s = np.maximum(least_s, guess_s)
         for _ in range(60):
@@ -55,15 +63,18 @@ class Band:
         return ready_s[..., 0], shares
 
     def solve_with_cvxpy(self, lengths: Array) -> tuple[float, Array]:
-        """The same as a convex program, in milliseconds, since solvers fail on raw SI units."""
+        """Solves the same problem as a convex program. It works in milliseconds, because solvers fail on SI units."""
         with needs_extra("cvxpy"):
             cp = import_module("cvxpy")
-        shares, ready_ms = cp.Variable(len(lengths), nonneg=True), cp.Variable()
+        shares = cp.Variable(len(lengths), nonneg=True)
+        ready_ms = cp.Variable()
         in_band = -cp.rel_entr(shares, shares + self._snr)
         rates = cp.multiply(self._fdma / self._capacity, in_band) + cp.multiply(self._shared & ~self._fdma, shares)
-        draft_ms, upload_ms = 1e3 * lengths * self.draft_s, 1e3 * lengths * self.upload_s
+        draft_ms = 1e3 * lengths * self.draft_s
+        upload_ms = 1e3 * lengths * self.upload_s
         constraints = [cp.sum(shares) <= 1, (draft_ms + upload_ms).max() <= ready_ms]
-        if len(sending := np.flatnonzero(self._shared & (upload_ms > 0))):
+        sending = np.flatnonzero(self._shared & (upload_ms > 0))
+        if len(sending):
             uploads_ms = cp.multiply(upload_ms[sending], cp.inv_pos(rates[sending]))
             constraints.append(draft_ms[sending] + uploads_ms <= ready_ms)
         cp.Problem(cp.Minimize(ready_ms), constraints).solve(solver=cp.CLARABEL)

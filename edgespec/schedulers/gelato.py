@@ -1,7 +1,7 @@
-"""GELATO: each device's draft budget by drift plus penalty, with an early exit on entropy.
+"""GELATO chooses each device's draft length by Lyapunov drift-plus-penalty, and ends a draft early on high entropy.
 
-The budget L maximises V * throughput(L) - Q * power(L), where Q is the device's energy backlog. Rounds differ in
-length, so a round's energy counts per second, as its tokens do.
+The length L maximises V * throughput(L) - Q * power(L). Q is the device's energy backlog, which is how far it has run
+over its power budget. Rounds differ in duration, so a round's energy counts per second, as its tokens do.
 """
 
 from dataclasses import dataclass
@@ -16,14 +16,16 @@ from edgespec.schedulers.policy import Observations, expected_tokens
 @dataclass(frozen=True)
 class Gelato:
     mode: ClassVar = "lockstep"
-    # In J^2 per token.
+    # The weight V of throughput against energy, in J^2 per token.
     v: Annotated[float, 1e-6, 1e6] = 1.0
     max_length: Annotated[int, 1, MAX_DRAFT_LENGTH] = 16
     entropy_threshold: Annotated[float, 0, 20] = 1.0
     entropy_limit: Annotated[float, 0, 100] = 0.6
 
     def plan(self, state: None, observations: Observations) -> tuple[None, dict[int, Plan]]:
-        column, lengths = observations.column, np.arange(self.max_length + 1)[:, None]
+        column = observations.column
+        # The arrays that follow from this one are indexed by [length, device].
+        lengths = np.arange(self.max_length + 1)[:, None]
         token_s = column("pass_s") + column("token_bits") / observations.rates_bps(observations.equal_shares())
         token_j = column("pass_s") * column("drafting_w") + column("token_bits") * column("bit_j")
         round_s = lengths * token_s + column("rtt_s") + observations.step_s(lengths + len(observations.devices))

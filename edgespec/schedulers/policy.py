@@ -1,4 +1,4 @@
-"""What a policy sees, and what it must be."""
+"""The interface of a scheduling policy, and the observations that it plans from."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,10 +15,13 @@ Array = NDArray[Any]
 
 @dataclass(frozen=True, kw_only=True)
 class Observation(Report):
-    """One reply: its device's last report, and what the server itself knows. An unknown `uplink_bps` is infinite."""
+    """What a policy knows of one reply: the device's last report, and the server's own counts.
+
+    An unknown `uplink_bps` is infinite here.
+    """
 
     mode: Mode = "stream"
-    # Whether its uplink is a part of the channel that plans share out.
+    # Whether the device sends over the shared channel, so that a plan's `uplink_share` applies to it.
     shared: bool = False
     context: int = 0
     tokens: int = 0
@@ -32,40 +35,51 @@ class Observation(Report):
 
 @dataclass(frozen=True)
 class Observations:
-    """Arrays have an entry for each of `devices`, in its order, along their last axis."""
+    """All replies that are not queued, by id. The last axis of every array here has one entry for each, in order."""
 
     now: float
     curve: CostCurve
     devices: Mapping[int, Observation]
 
     def column(self, name: str) -> Array:
+        """Returns one field of every device's Observation."""
         return np.array([getattr(device, name) for device in self.devices.values()])
 
     def equal_shares(self) -> Array:
+        """Divides the shared channel equally. A device with a link of its own gets 0."""
         shared = self.column("shared")
         return np.where(shared, 1 / max(1, shared.sum()), 0.0)
 
     def rates_bps(self, shares: Array) -> Array:
-        """A share x of a band gives R x log(1 + snr / x) / log(1 + snr). With no snr it is a share of time: R x."""
-        snr, shares = self.column("snr"), np.maximum(shares, 1e-9)
+        """Returns each device's uplink rate at the given shares.
+
+        Let R be the rate with the whole channel. A share x of the band gives R x log(1 + snr / x) / log(1 + snr),
+        because the same power then meets less noise. Where the snr is unknown, x is a share of time and gives R x.
+        """
+        snr = self.column("snr")
+        shares = np.maximum(shares, 1e-9)
         gain = np.where(snr > 0, np.log1p(snr / shares) / np.log1p(np.maximum(snr, 1e-300)), 1.0)
         return np.where(self.column("shared"), shares * gain, 1.0) * self.column("uplink_bps")
 
     def step_s(self, rows: ArrayLike, replies: ArrayLike | None = None) -> Array:
-        """The time to verify `rows` rows of `replies` replies, by default all. Too many rows take several steps."""
-        context = sum(device.context for device in self.devices.values()) / len(self.devices)
+        """Returns the time to verify `rows` rows for `replies` replies, by default all. That may be several steps."""
+        mean_context = sum(device.context for device in self.devices.values()) / len(self.devices)
         count = np.asarray(len(self.devices) if replies is None else replies)
-        return self.curve.many_seconds(np.asarray(rows), count * context, np.asarray(rows) * context)
+        return self.curve.many_seconds(np.asarray(rows), count * mean_context, np.asarray(rows) * mean_context)
 
 
 class Policy(Protocol):
-    """A dataclass's fields are its parameters. It may also have `mode` and `barrier_s`."""
+    """Decides how much each device drafts.
+
+    If the class is a dataclass, its fields are the parameters that users can set. It may have a `mode`, which is its
+    default in the simulator, and a `barrier_s`, which is how long a lockstep round waits for late devices.
+    """
 
     def plan(self, state: Any, observations: Observations) -> tuple[Any, Mapping[int, Plan]]:
-        """Maps the state that it last returned, at first None, to the next one and a plan for each device."""
+        """Returns the policy's next state, and a plan for each device. `state` is the last one, or None at first."""
 
 
 def expected_tokens(acceptance: ArrayLike, length: ArrayLike) -> Array:
-    """What a round commits: (1 - a^(L + 1)) / (1 - a)."""
+    """Returns the mean tokens that a draft of length L commits at acceptance rate a: (1 - a^(L + 1)) / (1 - a)."""
     a = np.minimum(acceptance, 1 - 1e-9)
     return np.asarray((1 - a ** (np.asarray(length) + 1)) / (1 - a))

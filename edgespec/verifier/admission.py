@@ -1,4 +1,4 @@
-"""Who may join the queue, when the others should come back, and how those who wait hear of their progress."""
+"""Admission control: who may join the queue, when the others should retry, and what those who wait are told."""
 
 import math
 from collections import deque
@@ -7,45 +7,58 @@ from collections.abc import Iterable, Sequence
 from edgespec.core.errors import Refusal
 from edgespec.core.messages import Open, Queued
 
-_NEWS_PERIOD_S = 1.0
+_UPDATE_PERIOD_S = 1.0
 _MAX_RETRY_S = 60
-# How often a reply is taken to end, until some have.
-_FIRST_GUESS_S = 2.0
+# The time between the ends of two replies, as assumed until some have ended.
+_DEFAULT_INTERVAL_S = 2.0
 
 
 class Admission:
     def __init__(self, max_queued: int = 1024, max_per_device: int = 1024) -> None:
         self._max_queued = max_queued
         self._max_per_device = max_per_device
-        self._ended_at: deque[float] = deque(maxlen=32)
-        self._told: dict[int, int] = {}
-        self._told_at = -math.inf
+        self._end_times: deque[float] = deque(maxlen=32)
+        # The place that each queued reply was last told, by reply id.
+        self._sent_places: dict[int, int] = {}
+        self._updated_at = -math.inf
 
-    def check(self, request: Open, others: Iterable[Open], waiting: int, now: float) -> None:
-        """A reply that has begun may queue past the limit, by as much again: its user is in the middle of it."""
-        if request.device and sum(each.device == request.device for each in others) >= self._max_per_device:
-            reason, places = f"this device has {self._max_per_device} replies open, which is its limit", 1.0
-        elif waiting >= self._max_queued * (2 if request.resume and request.resume.tokens else 1):
-            reason, places = f"the server is full, and {waiting} replies wait", waiting / 2
-        else:
-            return
-        retry_s = min(_MAX_RETRY_S, max(1, math.ceil(places * self._interval_s(now))))
-        raise Refusal(f"{reason}; try again in {retry_s} s", "RESOURCE_EXHAUSTED", retry_s)
+    def check(self, request: Open, open_requests: Iterable[Open], waiting: int, now: float) -> None:
+        """Raises a Refusal, with a time to retry, if the device or the queue is at its limit."""
+        if request.device and sum(other.device == request.device for other in open_requests) >= self._max_per_device:
+            raise self._busy(f"this device has {self._max_per_device} replies open, which is its limit", 1, now)
+        # A reply that resumes in mid-text may fill the queue to twice its limit, because its user is already reading.
+        has_begun = request.resume and request.resume.tokens
+        limit = 2 * self._max_queued if has_begun else self._max_queued
+        if waiting >= limit:
+            raise self._busy(f"the server is full, and {waiting} replies wait", waiting / 2, now)
 
-    def ended(self, now: float) -> None:
-        self._ended_at.append(now)
+    def reply_ended(self, now: float) -> None:
+        self._end_times.append(now)
 
-    def news(self, queue: Sequence[int], now: float) -> list[tuple[int, Queued]]:
-        """A reply hears of its place at once, and then of changes, at most once a second."""
-        due = now >= self._told_at + _NEWS_PERIOD_S
-        if not due and len(queue) == len(self._told):
+    def queue_updates(self, queue: Sequence[int], now: float) -> list[tuple[int, Queued]]:
+        """Tells a reply in `queue` its place at once. After that it hears of changes, at most once a second."""
+        due = now >= self._updated_at + _UPDATE_PERIOD_S
+        if not due and len(queue) == len(self._sent_places):
             return []
-        self._told_at, told = now if due else self._told_at, self._told
-        self._told = {id_: place if due else told.get(id_, place) for place, id_ in enumerate(queue, 1)}
-        changed = [(id_, place) for id_, place in self._told.items() if told.get(id_) != place]
-        return [(id_, Queued(place, place * self._interval_s(now))) for id_, place in changed]
+        if due:
+            self._updated_at = now
+        previous = self._sent_places
+        self._sent_places = {}
+        updates = []
+        for place, reply_id in enumerate(queue, 1):
+            if reply_id in previous and (not due or previous[reply_id] == place):
+                self._sent_places[reply_id] = previous[reply_id]
+            else:
+                self._sent_places[reply_id] = place
+                updates.append((reply_id, Queued(place, place * self._interval_s(now))))
+        return updates
+
+    def _busy(self, reason: str, replies_to_end: float, now: float) -> Refusal:
+        wait_s = replies_to_end * self._interval_s(now)
+        retry_s = min(_MAX_RETRY_S, max(1, math.ceil(wait_s)))
+        return Refusal(f"{reason}; try again in {retry_s} s", "RESOURCE_EXHAUSTED", retry_s)
 
     def _interval_s(self, now: float) -> float:
-        """Between the ends of replies. One from before a lull says nothing about the present."""
-        recent = [each for each in self._ended_at if each > now - _MAX_RETRY_S]
-        return (now - recent[0]) / len(recent) if recent else _FIRST_GUESS_S
+        """Estimates the time between the ends of replies. Ends from before a lull say nothing about the present."""
+        recent = [ended_at for ended_at in self._end_times if ended_at > now - _MAX_RETRY_S]
+        return (now - recent[0]) / len(recent) if recent else _DEFAULT_INTERVAL_S

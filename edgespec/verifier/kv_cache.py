@@ -1,127 +1,182 @@
-"""The one owner of cache cells and sequence ids. Running replies come first, then branches, then idle chats."""
+"""The bookkeeping of the KV cache, with prefix caching. It decides, and the next Batch carries its decisions out.
+
+All replies share one pool of tokens and of sequence ids. Running replies have the first claim on both. Drafted
+branches borrow what is left for one step. The slots of finished replies stay as the prefix cache, and are evicted
+oldest first. A cached prefix is reused only by requests with the credential that made it, so that timing cannot
+reveal one user's prompt to another.
+"""
 
 import hmac
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import count
 
 from edgespec.chat.vocabulary import common_length
 from edgespec.core.interfaces import Batch, TokenTree
 
-# A reply is admitted only if this many cells stay free for each one that runs, so that none is paused at once.
-_HEADROOM = 32
-# A shorter prefix is quicker to read again than to wait for.
-_WORTH_A_STEP = 8
+# A reply is admitted only if this many tokens stay free for each running one, so that none is preempted at once.
+_HEADROOM_TOKENS = 32
+# A shorter prefix is quicker to prefill again than to wait a step for.
+_MIN_PREFIX_TO_AWAIT = 8
 
 
 @dataclass(eq=False)
 class Slot:
-    """One sequence in the cache. It holds the first `cached` of `tokens`, and while it runs, has a claim to all."""
+    """One sequence in the KV cache, which holds the first `cached` of `tokens`.
+
+    `tokens` is the running reply's own list, so it grows with each commit.
+    """
 
     id: int
     credential: bytes
     tokens: list[int] = field(default_factory=list)
     cached: int = 0
-    # The length of `tokens` when it was last admitted.
-    admitted: int = 0
+    # The length of `tokens` when the slot was last given to a reply.
+    admitted_length: int = 0
 
     @property
-    def claim(self) -> int:
+    def uncached(self) -> int:
+        return len(self.tokens) - self.cached
+
+    @property
+    def reserved(self) -> int:
+        """The tokens of the pool that are set aside for this slot while it runs."""
         return max(len(self.tokens), self.cached)
 
 
 class KVCacheManager:
-    """Unless the cache `rewinds`, only the whole of a kept one can be reused. Shared cells count for each slot."""
+    """Hands out slots from a pool of `cache_tokens` tokens and `sequences` sequence ids.
 
-    def __init__(self, cache_tokens: int, sequences: int, max_running: int, *, rewinds: bool = True) -> None:
-        self._rewinds = rewinds
+    A recurrent model has no `can_roll_back`. Its slots can then be neither cut short nor shared, so only the whole of
+    a cached sequence is reused. Tokens that two slots share are counted once for each.
+    """
+
+    def __init__(self, cache_tokens: int, sequences: int, max_running: int, *, can_roll_back: bool = True) -> None:
         self._cache_tokens = cache_tokens
         self._sequences = sequences
         self._max_running = min(sequences, max_running)
+        self._can_roll_back = can_roll_back
         self._running: list[Slot] = []
-        self._idle: list[Slot] = []  # oldest first
-        self._lent: list[Slot] = []  # idle chats that count as running until the next batch has copied from them
+        # The prefix cache, oldest first.
+        self._idle: list[Slot] = []
+        # Idle slots that count as running until the next batch has copied from them, so that they are not evicted.
+        self._pinned: list[Slot] = []
+        # The changes that the next batch must make, in the form that Batch describes.
         self._trims: dict[int, int] = {}
         self._copies: list[tuple[int, int, int]] = []
-        self._ids = count()
+        self._slot_ids = count()
 
     @property
     def free_tokens(self) -> int:
-        """Cells that no running reply has a claim to. Below 0, a reply must pause."""
-        return self._cache_tokens - sum(slot.claim for slot in self._running)
+        """The tokens that no running reply has reserved. If this is negative, a reply must be preempted."""
+        return self._cache_tokens - sum(slot.reserved for slot in self._running)
 
     @property
-    def spare_sequences(self) -> int:
-        return self._sequences - len(self._running)
+    def free_forks(self) -> int:
+        """How often the draft trees of one step may fork. Each fork borrows a sequence id."""
+        return self._free_sequences if self._can_roll_back else 0
 
-    def follows_another(self, credential: bytes, tokens: list[int]) -> bool:
-        """Whether a running reply is still reading a prefix that `tokens` could share."""
-        shared = self._shared(self._running, credential, tokens) if self._rewinds else {}
-        return any(length >= slot.cached + _WORTH_A_STEP for slot, length in shared.items())
+    @property
+    def usage(self) -> float:
+        """The share of the pool that running replies have reserved."""
+        return 1 - self.free_tokens / self._cache_tokens
+
+    def prefix_is_coming(self, credential: bytes, tokens: list[int]) -> bool:
+        """Whether a running reply is still prefilling a prefix of `tokens` that is worth waiting for."""
+        if not self._can_roll_back:
+            return False
+        common = _common_lengths(self._running, credential, tokens)
+        return any(length >= slot.cached + _MIN_PREFIX_TO_AWAIT for slot, length in common.items())
 
     def admit(self, credential: bytes, tokens: list[int]) -> Slot | None:
-        """A slot that follows `tokens` as they grow, from the longest kept prefix, or None if they must wait."""
-        running = len(self._running)
-        room = self.free_tokens - len(tokens) - _HEADROOM * running
-        if running >= self._max_running or room < 0:
+        """Returns a slot for `tokens` that starts with their longest cached prefix, or None if there is no room."""
+        room = self.free_tokens - len(tokens) - _HEADROOM_TOKENS * len(self._running)
+        if len(self._running) >= self._max_running or room < 0:
             return None
-        slots = self._idle + self._running * self._rewinds
-        common = self._shared(slots, credential, tokens).items()
-        shared = {slot: min(length, slot.cached) for slot, length in common if self._rewinds or length >= slot.cached}
-        # Taking over an idle chat cuts it short. So a common opening, such as a system prompt, is copied, given room.
-        taken = [slot for slot in self._idle if 2 * shared.get(slot, -1) >= min(slot.admitted, slot.cached)]
-        lendable = [slot for slot in self._idle if running + 1 < self._max_running and slot.claim <= room]
-        sources = (slot for slot in taken + self._running + lendable if shared.get(slot))
-        source = max(sources, key=shared.__getitem__, default=None)
-        if source and source in taken:
-            self._idle.remove(slot := source)
-            self._trims[slot.id] = slot.cached = shared[slot]
+        hits = self._prefix_hits(credential, tokens)
+        # Taking an idle slot over cuts off the rest of its chat. That is right when the hit covers at least half of
+        # that chat's prompt, as its next turn does. A shorter hit, such as a system prompt, is copied if there is room.
+        takeable = [slot for slot in self._idle if 2 * hits.get(slot, -1) >= min(slot.admitted_length, slot.cached)]
+        can_pin = len(self._running) + 1 < self._max_running
+        copyable = [slot for slot in self._idle if can_pin and slot.reserved <= room]
+        candidates = [slot for slot in takeable + self._running + copyable if hits.get(slot)]
+        source = max(candidates, key=hits.__getitem__, default=None)
+
+        if source and source in takeable:
+            slot = source
+            self._idle.remove(slot)
+            self.roll_back(slot, hits[slot])
         else:
-            slot = Slot(next(self._ids), credential)
+            slot = Slot(next(self._slot_ids), credential)
             if source:
-                slot.cached = shared[source]
-                self._copies.append((source.id, slot.id, slot.cached))
-                if source in self._idle:
-                    self._idle.remove(source)
-                    self._running.append(source)
-                    self._lent.append(source)
-        slot.tokens, slot.admitted = tokens, len(tokens)
+                self._copy_prefix(source, slot, hits[source])
+        slot.tokens = tokens
+        slot.admitted_length = len(tokens)
         self._running.append(slot)
         return slot
 
-    def rewind(self, slot: Slot, length: int) -> None:
-        """For a slot that has held a whole draft while its verdict waited."""
-        self._trims[slot.id] = slot.cached = length
+    def roll_back(self, slot: Slot, length: int) -> None:
+        """Cuts a slot's cache to its first `length` tokens."""
+        slot.cached = length
+        self._trims[slot.id] = length
 
     def release(self, slot: Slot) -> None:
+        """Moves a running slot into the prefix cache. With no credential nobody could reuse it, so it is freed."""
         self._running.remove(slot)
-        # A paused reply's tokens may go on in another slot, and would then misname a draft that was held in this one.
+        # The slot may still hold a draft that awaited its verdict. If its reply was preempted, `tokens` goes on growing
+        # in another slot, and would then claim that the cache holds other tokens than it does.
         if slot.cached > len(slot.tokens):
-            self.rewind(slot, len(slot.tokens))
+            self.roll_back(slot, len(slot.tokens))
         if slot.credential and slot.cached:
             self._idle.append(slot)
         elif slot.cached:
             self._trims[slot.id] = 0
 
-    def batch(self, trees: tuple[TokenTree, ...]) -> Batch:
-        """Evicts idle chats until the trees fit. The batch has every change that the cache has yet to make."""
-        cache_tokens = (
-            self._cache_tokens
-            - sum(tree.rows for tree in trees)
-            - sum(slot.cached for slot in self._running + self._idle)
-        )
+    def make_batch(self, trees: tuple[TokenTree, ...]) -> Batch:
+        """Evicts from the prefix cache until `trees` fit. Returns them with every change that is still to be made."""
+        cached = sum(slot.cached for slot in self._running + self._idle)
+        spare_tokens = self._cache_tokens - cached - sum(tree.rows for tree in trees)
         forks = sum(tree.forks for tree in trees)
-        while self._idle and (cache_tokens < 0 or len(self._idle) + forks > self.spare_sequences):
-            slot = self._idle.pop(0)
-            cache_tokens += slot.cached
-            self._trims[slot.id] = 0
+        while self._idle and (spare_tokens < 0 or len(self._idle) + forks > self._free_sequences):
+            evicted = self._idle.pop(0)
+            spare_tokens += evicted.cached
+            self._trims[evicted.id] = 0
         batch = Batch(trees, tuple(self._trims.items()), tuple(self._copies))
-        self._trims, self._copies = {}, []
-        while self._lent:
-            self.release(self._lent.pop())
+        self._trims = {}
+        self._copies = []
+        while self._pinned:
+            self.release(self._pinned.pop())
         return batch
 
-    @staticmethod
-    def _shared(slots: list[Slot], credential: bytes, tokens: list[int]) -> dict[Slot, int]:
-        own = [slot for slot in slots if credential and hmac.compare_digest(slot.credential, credential)]
-        # The last token is always run, for its logits.
-        return {slot: min(common_length(slot.tokens, tokens), len(tokens) - 1) for slot in own}
+    @property
+    def _free_sequences(self) -> int:
+        return self._sequences - len(self._running)
+
+    def _prefix_hits(self, credential: bytes, tokens: list[int]) -> dict[Slot, int]:
+        """Returns how many of `tokens` each slot could supply from its cache."""
+        if self._can_roll_back:
+            common = _common_lengths(self._idle + self._running, credential, tokens)
+            return {slot: min(length, slot.cached) for slot, length in common.items()}
+        common = _common_lengths(self._idle, credential, tokens)
+        return {slot: slot.cached for slot, length in common.items() if length >= slot.cached}
+
+    def _copy_prefix(self, source: Slot, destination: Slot, length: int) -> None:
+        destination.cached = length
+        self._copies.append((source.id, destination.id, length))
+        if source in self._idle:
+            self._idle.remove(source)
+            self._running.append(source)
+            self._pinned.append(source)
+
+
+def _common_lengths(slots: Iterable[Slot], credential: bytes, tokens: list[int]) -> dict[Slot, int]:
+    """Returns the length of the prefix that `tokens` has in common with each slot that has the same credential."""
+    if not credential:
+        return {}
+    # The last token must always run, because its logits are needed.
+    longest = len(tokens) - 1
+    return {
+        slot: min(common_length(slot.tokens, tokens), longest)
+        for slot in slots
+        if hmac.compare_digest(slot.credential, credential)
+    }

@@ -1,4 +1,4 @@
-"""Asks the policy for plans, checks them, and finds those that are news to their devices."""
+"""Runs the scheduling policy: shows it the replies, checks its plans, and finds those that devices must be sent."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -11,16 +11,18 @@ from edgespec.core.cost import CostCurve
 from edgespec.core.errors import UsageError, check_range
 from edgespec.core.messages import MAX_DRAFT_LENGTH, Plan
 from edgespec.schedulers.joint import Joint
-from edgespec.schedulers.policy import Observation, Observations, Policy
-from edgespec.schedulers.registry import describe
+from edgespec.schedulers.policy import Array, Observation, Observations, Policy
+from edgespec.schedulers.registry import describe_error
 from edgespec.verifier.reply import ServerReply
 
 _PERIOD_S = 0.1
-_FEW = 16
-_SLIVER = 1e-4
-# A smaller change is not worth a message.
-_NOTABLE = 0.04
-_LIMITS = {
+# Up to this many replies, the policy also runs whenever one opens.
+_MAX_REPLIES_TO_REPLAN_ON_OPEN = 16
+# The share of the uplink that a queued reply keeps.
+_QUEUED_SHARE = 1e-4
+# A smaller relative change in a plan is not worth a message.
+_MIN_CHANGE = 0.04
+_PLAN_LIMITS = {
     "probability_floor": (0, 1),
     "uplink_share": (0, 1),
     "uplink_bps": (0, 1e15),
@@ -29,25 +31,33 @@ _LIMITS = {
     "priority": (1e-30, 1e30),
 }
 
+# Plans to send, each with the id of its reply.
+PlanUpdates = list[tuple[int, Plan]]
 
-def _raise(fault: str) -> None:
+
+def _raise_fault(fault: str) -> None:
     raise UsageError(f"{fault}; correct it")
 
 
 class Planner:
-    """`uplink_bps` is the rate that devices with no channel of their own to report must share.
+    """Keeps every reply's plan up to date.
 
-    If the policy raises or returns nonsense, `on_fault` is told, and the default takes its place for good.
+    `uplink_bps` is the rate of an uplink that is shared by all devices which report no radio channel of their own.
+    If the policy raises or returns an invalid plan, `on_fault` is told, and the default policy replaces it for good.
     """
 
     def __init__(
-        self, policy: Policy, name: str = "", uplink_bps: float = math.inf, on_fault: Callable[[str], None] = _raise
+        self,
+        policy: Policy,
+        name: str = "",
+        uplink_bps: float = math.inf,
+        on_fault: Callable[[str], None] = _raise_fault,
     ) -> None:
         self._policy = policy
         self._name = name
         self._uplink_bps = uplink_bps
         self._on_fault = on_fault
-        self._state: Any = None
+        self._policy_state: Any = None
         self._planned_at = -math.inf
 
     @property
@@ -58,72 +68,85 @@ class Planner:
     def due(self, now: float) -> bool:
         return now >= self._planned_at + _PERIOD_S
 
-    def open(
+    def plan_newcomer(
         self, reply: ServerReply, replies: Mapping[int, ServerReply], curve: CostCurve, now: float
-    ) -> list[tuple[int, Plan]]:
-        """Gives a new reply its first plan. Among many, it rests until plans are due, so that a rush costs little."""
-        if len(replies) <= _FEW or self.due(now):
+    ) -> PlanUpdates:
+        """Gives a new reply its first plan. Among many replies it does not draft until the policy is next due.
+
+        That way a rush of requests does not run the policy once for each.
+        """
+        if len(replies) <= _MAX_REPLIES_TO_REPLAN_ON_OPEN or self.due(now):
             return self.plan(replies, curve, now)
-        reply.plan = Plan(0, uplink_share=self._observe(reply, 1).shared / len(replies))
+        shares_uplink = self._observe(reply, reply_count=1).shared
+        reply.plan = Plan(0, uplink_share=1 / len(replies) if shares_uplink else 0.0)
         return []
 
-    def rest(self, queued: Mapping[int, ServerReply]) -> list[tuple[int, Plan]]:
-        """The policy does not see replies that wait for cache space. They keep a sliver of the band."""
-        news = []
-        for id_, reply in queued.items():
-            if reply.plan and (reply.plan.draft_length or reply.plan.uplink_share > _SLIVER):
-                reply.plan = Plan(0, uplink_share=min(reply.plan.uplink_share, _SLIVER))
-                news.append((id_, reply.plan))
-        return news
+    def stop_drafting(self, waiting: Mapping[int, ServerReply]) -> PlanUpdates:
+        """Tells the devices of replies that wait for KV cache not to draft. The policy does not see those replies."""
+        updates = []
+        for reply_id, reply in waiting.items():
+            if reply.plan and (reply.plan.draft_length or reply.plan.uplink_share > _QUEUED_SHARE):
+                reply.plan = Plan(0, uplink_share=min(reply.plan.uplink_share, _QUEUED_SHARE))
+                updates.append((reply_id, reply.plan))
+        return updates
 
-    def plan(self, replies: Mapping[int, ServerReply], curve: CostCurve, now: float) -> list[tuple[int, Plan]]:
-        """Gives each reply its plan, and returns those to send."""
+    def plan(self, replies: Mapping[int, ServerReply], curve: CostCurve, now: float) -> PlanUpdates:
+        """Runs the policy, and returns the plans that have changed enough to be sent."""
         if not replies:
             return []
         self._planned_at = now
-        observations = Observations(
-            now, curve, {id_: self._observe(reply, len(replies)) for id_, reply in replies.items()}
-        )
-        try:
-            self._state, plans = self._policy.plan(self._state, observations)
-            checked = [_checked(id_, plans) for id_ in replies]
-            shares = np.array([plan.uplink_share for plan in checked], float) * observations.column("shared")
-            check_range("the sum of the shares", float(shares.sum()), 0, 1.001)
-        except (Exception, SystemExit) as error:
-            reason = str(error).split(";")[0] if isinstance(error, UsageError) else describe(error, self._name)
-            if type(self._policy) is Joint:
-                raise
-            self._on_fault(f"the policy {self._name} failed: {reason}")
-            self._policy, self._state = Joint(), None
-            return self.plan(replies, curve, now)
-        # Those that were given no share divide the rest.
-        if (unnamed := observations.column("shared") & (shares == 0)).any():
-            shares[unnamed] = max(1 - shares.sum(), 0.01) / unnamed.sum()
-        news = []
-        rates_bps = observations.rates_bps(shares).tolist()
-        for (id_, reply), plan, share, rate_bps in zip(
-            replies.items(), checked, shares.tolist(), rates_bps, strict=True
-        ):
+        devices = {reply_id: self._observe(reply, len(replies)) for reply_id, reply in replies.items()}
+        observations = Observations(now, curve, devices)
+        plans, shares = self._run_policy(observations)
+
+        # Devices on the shared uplink that were given no share divide what is left.
+        unassigned = observations.column("shared") & (shares == 0)
+        if unassigned.any():
+            shares[unassigned] = max(1 - shares.sum(), 0.01) / unassigned.sum()
+        rates_bps = observations.rates_bps(shares)
+
+        updates = []
+        for reply_id, plan, share, rate_bps in zip(replies, plans, shares.tolist(), rates_bps.tolist(), strict=True):
+            reply = replies[reply_id]
             reply.priority = plan.priority
             pace_bps = min(plan.uplink_bps or math.inf, rate_bps) if share else plan.uplink_bps
-            if not (reply.plan and _alike(reply.plan, plan, share, pace_bps)):
-                alone = bool(plan.alone) and reply.may_go_alone
-                reply.plan = replace(plan, uplink_share=share, uplink_bps=pace_bps, alone=alone)
-                news.append((id_, reply.plan))
-        return news
+            if reply.plan and _is_close(reply.plan, plan, share, pace_bps):
+                continue
+            alone = bool(plan.alone) and reply.can_run_on_device
+            reply.plan = replace(plan, uplink_share=share, uplink_bps=pace_bps, alone=alone)
+            updates.append((reply_id, reply.plan))
+        return updates
 
-    def _observe(self, reply: ServerReply, count: int) -> Observation:
+    def _run_policy(self, observations: Observations) -> tuple[list[Plan], Array]:
+        """Returns a valid plan and its share of the uplink for each observed device, in order."""
+        try:
+            self._policy_state, plans_by_id = self._policy.plan(self._policy_state, observations)
+            plans = [_checked_plan(reply_id, plans_by_id) for reply_id in observations.devices]
+            shares = np.array([plan.uplink_share for plan in plans], float) * observations.column("shared")
+            check_range("the sum of the shares", float(shares.sum()), 0, 1.001)
+        except (Exception, SystemExit) as error:  # A user's policy can fail in any way.
+            if type(self._policy) is Joint:
+                raise
+            reason = str(error).split(";")[0] if isinstance(error, UsageError) else describe_error(error, self._name)
+            self._on_fault(f"the policy {self._name} failed: {reason}")
+            self._policy = Joint()
+            self._policy_state = None
+            return self._run_policy(observations)
+        return plans, shares
+
+    def _observe(self, reply: ServerReply, reply_count: int) -> Observation:
         report = reply.report
         uplink_bps = report.uplink_bps or math.inf
-        in_band = bool(report.snr and report.uplink_bps)
-        if not in_band and self._uplink_bps < math.inf:
-            # So that an equal share comes to no more than its own link carries.
-            uplink_bps = min(count * uplink_bps, self._uplink_bps)
+        in_radio_cell = bool(report.snr and report.uplink_bps)
+        server_limits_uplink = self._uplink_bps < math.inf
+        if server_limits_uplink and not in_radio_cell:
+            # The cap makes sure that an equal share is no more than the device's own link can carry.
+            uplink_bps = min(reply_count * uplink_bps, self._uplink_bps)
         reported: dict[str, Any] = vars(report) | {"uplink_bps": uplink_bps}
         return Observation(
             **reported,
             mode=reply.request.mode,
-            shared=in_band or self._uplink_bps < math.inf,
+            shared=in_radio_cell or server_limits_uplink,
             context=reply.position,
             tokens=reply.position - reply.history.prompt_length,
             drafted=reply.drafted,
@@ -132,20 +155,23 @@ class Planner:
         )
 
 
-def _checked(id_: int, plans: Mapping[int, Plan]) -> Plan:
-    if not (isinstance(plans, Mapping) and isinstance(plan := plans.get(id_), Plan)):
-        raise UsageError(f"it gave no Plan for device {id_}")
+def _checked_plan(reply_id: int, plans: Mapping[int, Plan]) -> Plan:
+    plan = plans.get(reply_id) if isinstance(plans, Mapping) else None
+    if not isinstance(plan, Plan):
+        raise UsageError(f"it gave no Plan for device {reply_id}")
     check_range("a plan's draft_length", plan.draft_length, 0, MAX_DRAFT_LENGTH, whole=True)
-    for name, (lowest, highest) in _LIMITS.items():
+    for name, (lowest, highest) in _PLAN_LIMITS.items():
         check_range(name, getattr(plan, name), lowest, highest)
     return plan
 
 
-def _alike(sent: Plan, plan: Plan, share: float, pace_bps: float) -> bool:
+def _is_close(sent: Plan, plan: Plan, share: float, pace_bps: float) -> bool:
+    """Whether `plan`, with that share and pace, is too close to the one that was `sent` to be worth a message."""
     return (
         sent.draft_length == plan.draft_length
-        and (sent.entropy_threshold, sent.entropy_limit) == (plan.entropy_threshold, plan.entropy_limit)
-        and math.isclose(sent.probability_floor, plan.probability_floor, rel_tol=_NOTABLE)
-        and math.isclose(sent.uplink_share, share, rel_tol=_NOTABLE)
-        and math.isclose(sent.uplink_bps, pace_bps, rel_tol=4 * _NOTABLE)
+        and sent.entropy_threshold == plan.entropy_threshold
+        and sent.entropy_limit == plan.entropy_limit
+        and math.isclose(sent.probability_floor, plan.probability_floor, rel_tol=_MIN_CHANGE)
+        and math.isclose(sent.uplink_share, share, rel_tol=_MIN_CHANGE)
+        and math.isclose(sent.uplink_bps, pace_bps, rel_tol=4 * _MIN_CHANGE)
     )

@@ -1,18 +1,15 @@
-"""One reply on the server: what it accepts from its device, and what a step commits to it."""
+"""One stream-mode reply on the server: its tokens, its hints, and the walk that turns accepted hints into a commit."""
 
 from collections.abc import Callable, Sequence
-
-import numpy as np
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from edgespec.chat.detokenizer import Detokenizer, TextDelta
 from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.errors import CONTEXT_LENGTH_EXCEEDED, Refusal
-from edgespec.core.hints import HintTable
-from edgespec.core.interfaces import Branch, Grammar, TokenTree, TreeResult
+from edgespec.core.hints import HintSource, HintTable
+from edgespec.core.interfaces import Branch, GrammarFactory, TokenTree, TreeResult
 from edgespec.core.messages import (
-    HEAD_RULES,
-    LOSSY_RULES,
-    WEIGHTED_RULES,
     Commit,
     Draft,
     FinishReason,
@@ -24,92 +21,128 @@ from edgespec.core.messages import (
     Open,
     Plan,
     Report,
+    Resume,
     States,
 )
 from edgespec.core.noise import PROMPT_KEY, child_key
 from edgespec.core.prompt import ToolCall
 from edgespec.core.sampling import History
-from edgespec.verifier.lookup import OwnHints
-from edgespec.verifier.lossy import Head, Review, check_state, hardship
+from edgespec.verifier.device_hints import DeviceHints
+from edgespec.verifier.kv_cache import Slot
+from edgespec.verifier.lookup_hints import LookupHints
+from edgespec.verifier.status import TRANSITIONS, ReplyStatus
 
 MAX_HINTS_BETWEEN_COMMITS = 4096
+# Against that limit, any message counts as at least this many hints.
 _MIN_MESSAGE_COST = 8
+
+# Gives the token that follows a node of the tree, where the history ends.
+Picker = Callable[[int, History], int]
+
+
+@dataclass(frozen=True)
+class TargetInfo:
+    """What every reply needs to know about the target model."""
+
+    model: ModelInfo
+    vocabulary: Vocabulary
+    make_grammar: GrammarFactory
+    max_rollback_tokens: int | None
+
+
+class Verdict(NamedTuple):
+    """The outcome of verifying a tree of `drafted` tokens. The KV cache keeps the path to `last_kept_node`."""
+
+    message: Commit | Mismatches
+    last_kept_node: int
+    drafted: int
 
 
 class ServerReply:
-    def __init__(
-        self,
-        request: Open,
-        model: ModelInfo,
-        vocabulary: Vocabulary,
-        grammars: Callable[[Open], Grammar],
-        head: Head | None,
-        now: float,
-    ) -> None:
+    """The server's state for one reply. The constructor raises a Refusal if the request cannot be served."""
+
+    # The reply's place in the KV cache. `start` sets it.
+    slot: Slot
+
+    def __init__(self, request: Open, target: TargetInfo, now: float) -> None:
         self.request = request
-        # Set if the grammar gave out, after which the reply must end.
-        self.failure: Refusal | None = None
-        self._vocabulary = vocabulary
-        prompt, resume = request.prompt_token_ids, request.resume
-        if not prompt:
-            raise Refusal("the prompt has no tokens; give some text")
-        if len(prompt) >= model.context:
-            raise Refusal(
-                f"the prompt has {len(prompt)} tokens, but the server's context holds {model.context} with the reply; "
-                "shorten the prompt, or serve with a larger --context",
-                code=CONTEXT_LENGTH_EXCEEDED,
-            )
-        self._check_ids(prompt)
-        self._grammar = grammar = grammars(request) if request.constrained else None
+        self.status = ReplyStatus.NEW
+        self._target = target
+        prompt = request.prompt_token_ids
+        self._check_prompt(prompt)
+
+        # The text so far. `key` is the hash of its tokens, by which hints name their parent.
         self.history = History(request.sampling, len(prompt), list(prompt))
-        self.end_position = min(model.context, len(prompt) + (request.max_tokens or model.context))
         self.key = PROMPT_KEY
-        self.hints = HintTable(len(prompt))
+        context = target.model.context
+        self.end_position = min(context, len(prompt) + (request.max_tokens or context))
         self.finish_reason: FinishReason | None = None
+        # This is set if the grammar cannot go on, and the reply must then end with it.
+        self.failure: Refusal | None = None
+        self._grammar = target.make_grammar(request) if request.constrained else None
+        self._detokenizer = Detokenizer(request, target.vocabulary)
+        self._tool_calls: tuple[ToolCall, ...] = ()
+        # After a resume, this is the text of committed tokens that never reached the device.
+        self._undelivered_text = ""
+
+        self._device_hints = DeviceHints(len(prompt))
+        self.hints = HintTable(self._hint_sources())
+
+        # What the policy observes, and what it last decided.
         self.report = request.report or Report()
+        self.drafted = 0
+        self.accepted = 0
+        self.tokens_per_s = 0.0
         self.plan: Plan | None = None
         self.priority = 1.0
-        self.drafted = self.accepted = 0
-        self.tokens_per_s = 0.0
+        # The time of the first commit, and the position after it.
         self._first_commit: tuple[float, int] | None = None
-        # Lockstep: the round's draft, and since when the reply has waited for it or with it.
-        self.draft: Draft | None = None
-        self.waiting_since: float | None = None
-        # The verdict on a draft, while it waits for the drafter's states, and how long its step took.
-        self.held: tuple[Review, float] | None = None
-        self._head = head if request.rule in HEAD_RULES else None
-        self._own = OwnHints() if request.mode == "stream" and not request.no_lookup else None
-        self._text = Detokenizer(request, vocabulary)
-        self._calls: tuple[ToolCall, ...] = ()
-        self._received = 0
-        self._received_at = now
-        self._allowance = MAX_HINTS_BETWEEN_COMMITS
-        self._unsent = ""
-        if resume:
-            if resume.fingerprint != model.fingerprint:
-                raise Refusal(
-                    f"the reply began on another target than {model.name}; resume it on a server with the same file",
-                    "FAILED_PRECONDITION",
-                )
-            self._replay(resume.tokens, resume.text_bytes)
-        if grammar and not self.finish_reason:
-            self.history.allowed = grammar.allowed()
-        # One generator for the whole reply, so that every round has fresh draws.
-        self._rng = np.random.default_rng([request.sampling.seed, self.position, 1])
+
+        # Flow control. Each commit acknowledges the messages so far, and renews the allowance.
+        self._messages_received = 0
+        self._last_message_at = now
+        self._hint_allowance = MAX_HINTS_BETWEEN_COMMITS
+
+        if request.resume:
+            self._resume(request.resume)
+        if self._grammar and not self.finish_reason:
+            self.history.allowed = self._grammar.allowed()
 
     @property
     def position(self) -> int:
+        """The position of the next token, counting from the start of the prompt."""
         return len(self.history.tokens)
 
     @property
-    def may_go_alone(self) -> bool:
-        """Whether the device's own model could write all of the reply."""
+    def step_end_position(self) -> int:
+        """One past the last position that the next step may commit. Rejected tokens must be able to roll back."""
+        if self._target.max_rollback_tokens is None:
+            return self.end_position
+        return min(self.end_position, self.position + self._target.max_rollback_tokens + 1)
+
+    @property
+    def can_run_on_device(self) -> bool:
+        """Whether a first plan may leave the whole reply to the device's draft model."""
         return self.report.has_model and not (self.plan or self.request.resume or self.request.needs_target)
 
-    def receive(self, message: Hints | Draft | Report | States, now: float) -> None:
-        self._received, self._received_at = self._received + 1, now
-        self._allowance -= max(_MIN_MESSAGE_COST, len(message.hints) if isinstance(message, Hints) else 0)
-        if self._allowance < 0:
+    def set_status(self, status: ReplyStatus) -> None:
+        """Every change of status goes through here."""
+        if status is not self.status:
+            assert status is ReplyStatus.FINISHED or status in TRANSITIONS[self.status], (self.status, status)
+            self.status = status
+
+    def start(self, slot: Slot) -> None:
+        """Starts running in `slot`, which may hold a prefix of the tokens already."""
+        self.slot = slot
+        self.set_status(ReplyStatus.PREFILLING if slot.uncached > 1 else ReplyStatus.DECODING)
+
+    def receive(self, message: Hints | Draft | Report | States, now: float) -> Verdict | None:
+        """Takes a message from the device. Only lossy.py's replies can return a verdict."""
+        self._messages_received += 1
+        self._last_message_at = now
+        hint_count = len(message.hints) if isinstance(message, Hints) else 0
+        self._hint_allowance -= max(_MIN_MESSAGE_COST, hint_count)
+        if self._hint_allowance < 0:
             raise Refusal(
                 f"over {MAX_HINTS_BETWEEN_COMMITS} hints or their worth in messages came between two commits; "
                 "wait for commits to acknowledge what was sent",
@@ -117,157 +150,176 @@ class ServerReply:
             )
         if isinstance(message, Report):
             self.report = message
-        elif isinstance(message, Hints) != (self.request.mode == "stream"):
-            raise Refusal("stream mode takes hints and lockstep mode takes drafts; send those of the reply's mode")
-        elif isinstance(message, Hints):
-            self._check_ids([hint.token for hint in message.hints])
-            self.hints.add(*message.hints)
-        elif isinstance(message, States):
-            self._take_states(message)
-        elif message.position >= self.position:
-            self._take_draft(message, now)
-
-    def look_up(self) -> None:
-        """A plan to rest holds for the server's own hints too."""
-        if self._own and self.plan:
-            self.hints.own = self._own.guess(self.history.tokens, self.key) if self.plan.draft_length else {}
-
-    def pause(self) -> None:
-        self.draft = self.waiting_since = self.held = None
-
-    def review(self, tree: TokenTree, result: TreeResult, step_s: float, now: float) -> Review | Mismatches | None:
-        """Under a lossy rule: the verdict, or what to ask the device for while that is held."""
-        if not (self.request.rule in LOSSY_RULES and self.draft):
             return None
-        link = hardship(self.report.rtt_s, (self.plan and self.plan.uplink_bps) or self.report.uplink_bps)
-        states = None if self.request.rule == "wisv" else dict(enumerate(self.draft.states))
-        review = Review(tree, result, self.history, self._vocabulary, self._head, link, states)
-        if states is None and review.mismatches:
-            self.draft, self.waiting_since, self.held = None, now, (review, step_s)
-            return Mismatches(self.position, tuple(review.mismatches))
-        return review
+        return self._receive_drafted(message, now)
 
-    def commit(self, tree: TokenTree, result: TreeResult | Review, step_s: float, now: float) -> tuple[Commit, int]:
-        """Walks down the tree for as long as the target agrees. Returns the commit, and the last node that stands."""
-        position, node = self.position, 0
-        nodes = {branch: index for index, branch in enumerate(tree.branches, 1)}
-        judged = [] if isinstance(result, Review) else self._judge(tree, result)
-        text, reasoning, accepted, accepted_text, logprobs = self._unsent, "", 0, "", []
+    def propose_hints(self) -> None:
+        """Lets the server's own hint sources draft from the reply's current end."""
+        assert self.plan
+        self.hints.propose(self.history.tokens, self.key, self.plan)
+
+    def verify(self, tree: TokenTree, result: TreeResult, step_s: float, now: float) -> Verdict:
+        """Commits the target's next token, and one more for each hint in `tree` that is accepted."""
+        return self._commit_path(tree, result.pick, result, step_s, now)
+
+    def final_commit_after_resume(self) -> Commit:
+        """Returns the last message of a resumed reply whose tokens had all been committed before the break."""
+        return Commit(
+            self.position, (), self._undelivered_text, finish_reason=self.finish_reason, tool_calls=self._tool_calls
+        )
+
+    def _hint_sources(self) -> list[HintSource]:
+        """Returns the reply's hint sources, in order of precedence. A new source on the server is added here."""
+        if self.request.no_lookup:
+            return [self._device_hints]
+        return [self._device_hints, LookupHints()]
+
+    def _receive_drafted(self, message: Hints | Draft | States, now: float) -> Verdict | None:
+        if not isinstance(message, Hints):
+            raise wrong_mode_refusal()
+        self._check_token_ids([hint.token for hint in message.hints])
+        self._device_hints.add(message.hints)
+        return None
+
+    def _commit_path(
+        self,
+        tree: TokenTree,
+        pick: Picker,
+        result: TreeResult | None,
+        step_s: float,
+        now: float,
+        max_accepted: int | None = None,
+    ) -> Verdict:
+        """Walks down `tree` for as long as `pick` agrees with a drafted token, and commits every token picked.
+
+        A token is picked only when the walk reaches it, so penalties, stop strings and grammars see exactly what they
+        would in plain decoding. `result` gives log-probabilities, if the request wants them.
+        """
+        start = self.position
+        nodes_by_branch = {branch: node for node, branch in enumerate(tree.branches, 1)}
+        node = 0
+        accepted = 0
+        text = self._undelivered_text
+        accepted_text = ""
+        reasoning = ""
+        logprobs = []
         while True:
-            token = judged[node] if judged else result.pick(node, self.history)
-            if self.request.logprobs is not None and not isinstance(result, Review):
+            token = pick(node, self.history)
+            if result and self.request.logprobs is not None:
                 logprobs.append(self._logprobs(result, node, token))
-            said = self._append(token)
-            text, reasoning = text + said.text, reasoning + said.reasoning
-            child = nodes.get(Branch(token, node))
-            if child is None or len(judged) == node + 1:
+            delta = self._append(token)
+            text += delta.text
+            reasoning += delta.reasoning
+            child = nodes_by_branch.get(Branch(token, node))
+            if child is None or accepted == max_accepted:
                 break
-            node, accepted, accepted_text = child, accepted + 1, text
+            node = child
+            accepted += 1
+            accepted_text = text
             if self.finish_reason or self.failure:
                 break
-        self._unsent, self._allowance, self.draft, self.held = "", MAX_HINTS_BETWEEN_COMMITS, None, None
-        self.waiting_since = now if self.request.mode == "lockstep" else None
-        self.drafted, self.accepted = self.drafted + len(tree.branches), self.accepted + accepted
-        began_at, began_position = self._first_commit = self._first_commit or (now, self.position)
-        self.tokens_per_s = (self.position - began_position) / max(now - began_at, 1e-9)
+
+        self._undelivered_text = ""
+        self._hint_allowance = MAX_HINTS_BETWEEN_COMMITS
+        self._update_speed(len(tree.branches), accepted, now)
+        self._after_commit(now)
         commit = Commit(
-            position=position,
-            tokens=tuple(self.history.tokens[position:]),
+            position=start,
+            tokens=tuple(self.history.tokens[start:]),
             text=text,
             accepted=accepted,
             accepted_bytes=len(accepted_text.encode()),
             finish_reason=self.finish_reason,
             logprobs=tuple(logprobs),
-            received=self._received,
-            received_ago_s=now - self._received_at,
+            received=self._messages_received,
+            received_ago_s=now - self._last_message_at,
             step_s=step_s,
             reasoning=reasoning,
-            tool_calls=self._calls,
-            relaxed=result.relaxed if isinstance(result, Review) else 0,
+            tool_calls=self._tool_calls,
         )
-        return commit, node
+        return Verdict(commit, node, len(tree.branches))
 
-    def last_words(self) -> Commit:
-        """The end of a resumed reply whose tokens were all committed already."""
-        return Commit(self.position, (), self._unsent, finish_reason=self.finish_reason, tool_calls=self._calls)
-
-    def _judge(self, tree: TokenTree, result: TreeResult) -> list[int]:
-        """The verdict on a weighted draft, as far as it got rows. Empty where the target picks by shared noise."""
-        if not (tree.branches and self.draft and self.draft.weights):
-            return []
-        length = len(tree.branches)
-        draft = Draft(self.position, self.draft.tokens[:length], self.draft.weights[:length])
-        return result.verify_draft(draft, self.request.rule, self.history, self._rng)
+    def _after_commit(self, now: float) -> None:
+        self.set_status(ReplyStatus.DECODING)
 
     def _append(self, token: int, *, replayed: bool = False) -> TextDelta:
+        """Makes one token final, and returns the text that it releases. A replayed token needs no grammar mask."""
         self.hints.commit(self.key, token)
-        if self._own:
-            self._own.commit(self.key, token)
         self.key = child_key(self.key, token)
         self.history.tokens.append(token)
-        said = self._text.follow(token, last=self.position >= self.end_position)
-        self.finish_reason, self._calls = said.finish_reason, said.tool_calls
+        delta = self._detokenizer.follow(token, last=self.position >= self.end_position)
+        self.finish_reason = delta.finish_reason
+        self._tool_calls = delta.tool_calls
         if self._grammar and not self.finish_reason:
             try:
                 self._grammar.accept(token)
                 self.history.allowed = None if replayed else self._grammar.allowed()
             except Refusal as refusal:
                 self.failure = refusal
-        return said
+        return delta
+
+    def _update_speed(self, drafted: int, accepted: int, now: float) -> None:
+        self.drafted += drafted
+        self.accepted += accepted
+        if self._first_commit is None:
+            self._first_commit = (now, self.position)
+        first_at, first_position = self._first_commit
+        self.tokens_per_s = (self.position - first_position) / max(now - first_at, 1e-9)
+
+    def _logprobs(self, result: TreeResult, node: int, token: int) -> Logprobs:
+        pieces = self._target.vocabulary.pieces
+        pairs = result.logprobs(node, token, self.request.logprobs or 0)
+        chosen, *top = (Logprob(token_id, pieces[token_id], logprob) for token_id, logprob in pairs)
+        return Logprobs(chosen, tuple(top))
+
+    def _resume(self, resume: Resume) -> None:
+        model = self._target.model
+        if resume.fingerprint != model.fingerprint:
+            raise Refusal(
+                f"the reply began on another target than {model.name}; resume it on a server with the same file",
+                "FAILED_PRECONDITION",
+            )
+        self._replay(resume.tokens, resume.text_bytes)
 
     def _replay(self, tokens: tuple[int, ...], text_bytes: int) -> None:
+        """Appends the tokens that were committed before a break. The device has `text_bytes` of their text."""
         texts = []
         for token in tokens:
             if self.finish_reason:
                 raise Refusal("the resumed tokens go past the reply's end; send the first request's settings again")
-            self._check_ids([token])
+            self._check_token_ids([token])
             texts.append(self._append(token, replayed=True).text)
             if self.failure:
                 raise self.failure
         text = "".join(texts).encode()
-        if text_bytes > len(text) or (text_bytes < len(text) and text[text_bytes] & 0xC0 == 0x80):
+        # In UTF-8, a byte of the form 10xxxxxx continues a character.
+        splits_a_character = text_bytes < len(text) and text[text_bytes] & 0xC0 == 0x80
+        if text_bytes > len(text) or splits_a_character:
             raise Refusal(
                 f"the resumed tokens give {len(text)} bytes of text, which cannot be split at {text_bytes}; "
                 "count the UTF-8 bytes of the commits' text"
             )
-        self._unsent = text[text_bytes:].decode()
+        self._undelivered_text = text[text_bytes:].decode()
 
-    def _take_draft(self, draft: Draft, now: float) -> None:
-        if draft.position > self.position or self.draft or self.held:
-            raise Refusal(f"a draft came out of turn; send one after each commit, now for position {self.position}")
-        rule, carried = self.request.rule, (bool(draft.weights), bool(draft.states))
-        if draft.tokens and carried != (rule in WEIGHTED_RULES, rule == "wisv-full"):
+    def _check_prompt(self, prompt: Sequence[int]) -> None:
+        context = self._target.model.context
+        if not prompt:
+            raise Refusal("the prompt has no tokens; give some text")
+        if len(prompt) >= context:
             raise Refusal(
-                "only the rejection and block rules take weights, and wisv-full hidden states, and they need them; "
-                "follow the request's rule"
+                f"the prompt has {len(prompt)} tokens, but the server's context holds {context} with the reply; "
+                "shorten the prompt, or serve with a larger --context",
+                code=CONTEXT_LENGTH_EXCEEDED,
             )
-        self._check_states(draft.states)
-        self._check_ids(draft.tokens)
-        for weights in draft.weights:
-            self._check_ids(weights.tokens)
-        if self.waiting_since is not None:
-            self.draft, self.waiting_since = draft, now
+        self._check_token_ids(prompt)
 
-    def _take_states(self, message: States) -> None:
-        """A reply that has been paused since it asked no longer needs them."""
-        if self.held and message.position == self.position:
-            review, _ = self.held
-            if len(message.states) != len(review.mismatches):
-                raise Refusal(f"{len(review.mismatches)} hidden states were asked for; send one for each offset")
-            self._check_states(message.states)
-            review.states = dict(zip(review.mismatches, message.states, strict=True))
+    def _check_token_ids(self, tokens: Sequence[int]) -> None:
+        """One id outside the vocabulary would fail the whole batch, so ids are checked as they arrive."""
+        size = len(self._target.vocabulary.pieces)
+        highest = max(tokens, default=0)
+        if highest >= size:
+            raise Refusal(f"token id {highest} is outside the target's vocabulary; send ids below {size}")
 
-    def _check_states(self, states: Sequence[bytes]) -> None:
-        if self._head:
-            for state in states:
-                check_state(state, self._head)
 
-    def _logprobs(self, result: TreeResult, node: int, token: int) -> Logprobs:
-        pairs = result.logprobs(node, token, self.request.logprobs or 0)
-        chosen, *top = (Logprob(each, self._vocabulary.pieces[each], logprob) for each, logprob in pairs)
-        return Logprobs(chosen, tuple(top))
-
-    def _check_ids(self, tokens: Sequence[int]) -> None:
-        size = len(self._vocabulary.pieces)
-        if (token := max(tokens, default=0)) >= size:
-            raise Refusal(f"token id {token} is outside the target's vocabulary; send ids below {size}")
+def wrong_mode_refusal() -> Refusal:
+    return Refusal("stream mode takes hints and lockstep mode takes drafts; send those of the reply's mode")

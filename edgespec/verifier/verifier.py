@@ -1,33 +1,62 @@
-"""The verifier: a state machine with no I/O, clock or model. Call `begin`, run the batch, then call `finish`.
+"""The verifier: the server's half of speculative decoding, as a state machine with no I/O, clock or model.
 
-Messages may arrive at any time, also between the two.
+Theory of operation
+-------------------
+
+The verifier serves many replies from one target model by continuous batching. Its shell (the daemon, or the simulator)
+runs this loop, and calls `receive` whenever a message arrives, even between `begin` and `finish`:
+
+    batch = verifier.begin(now)                 # schedule
+    results = target.run(batch)                 # one forward pass of the target model, called a step
+    outgoing = verifier.finish(results, now)    # accept or reject drafted tokens, and commit
+
+`begin` first manages the KV cache. It frees the slots of finished replies, preempts the most recently admitted while
+the cache is overfull, and admits waiting replies in order of arrival. Then it fills the batch (step.py). A *row* is one
+token in the batch. Each decoding reply gets a row for its last token. More rows go to *hints*, which are drafted tokens
+that came from the device or from the server's own prompt lookup. Chunks of prompts take the rest.
+
+The hints that got rows form a tree under the reply's last token. `finish` walks down that tree (reply.py). At each
+node it samples the target's next token. If a child holds that token, the hint is accepted and the walk goes on, since
+the child's logits have been computed already. Otherwise the walk ends. All tokens sampled on the way are the *commit*.
+
+Two properties follow, and every change must keep them:
+
+- The verifier never waits. A reply whose hints are late, wrong or absent still gets one token from every step.
+- Hints never change the text. Every committed token was sampled from the target, with noise that depends only on the
+  seed and the position. A hint only decides whether the next logits are ready in this step or in the next.
+
+All of this is stream mode, the default. Lockstep mode, in which a reply waits for one draft each round, is in
+lockstep.py, and its lossy rules are in lossy.py.
 """
 
 import hmac
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.cost import CostCurve
 from edgespec.core.errors import Refusal
-from edgespec.core.interfaces import Batch, Branch, Grammar, TokenTree, TreeResult
-from edgespec.core.messages import HEAD_RULES, LOSSY_RULES, Cancel, Down, Mismatches, ModelInfo, Open, Opened, Plan, Up
-from edgespec.schedulers.rows import Root, StepLoad, choose_branches, choose_prefill_rows
+from edgespec.core.interfaces import Batch, Grammar, GrammarFactory, TokenTree, TreeResult
+from edgespec.core.messages import LOSSY_RULES, Cancel, Commit, Down, ModelInfo, Open, Opened, Plan, Up
 from edgespec.verifier.admission import Admission
-from edgespec.verifier.kv_cache import KVCacheManager, Slot
-from edgespec.verifier.lossy import Head, Review
+from edgespec.verifier.kv_cache import KVCacheManager
+from edgespec.verifier.lockstep import LockstepReply, LockstepRounds
+from edgespec.verifier.lossy import Head, LossyRules
 from edgespec.verifier.planner import Planner
-from edgespec.verifier.reply import ServerReply
+from edgespec.verifier.reply import ServerReply, TargetInfo, Verdict
+from edgespec.verifier.status import WAITING, ReplyStatus
+from edgespec.verifier.step import StepBuilder
 
+# A message for the shell to send, with the id of its reply. A Refusal also ends the call.
 Outgoing = tuple[int, Down | Refusal]
 
-DRAFT_TIMEOUT_S = 60.0
+# The weight of the latest step in the running mean of how far steps overrun the cost curve.
+_OVERRUN_SMOOTHING = 0.1
 
 
 @dataclass
 class Counts:
-    """For metrics. The first three are as of the last step's start, and the others are totals."""
+    """The verifier's figures for metrics. The first three are as of the last step's start, and the rest are totals."""
 
     running: int = 0
     waiting: int = 0
@@ -37,21 +66,21 @@ class Counts:
     drafted: int = 0
     accepted: int = 0
     relaxed: int = 0
+    # The tokens that were looked for in the prefix cache, and those that were found.
     looked_up: int = 0
     reused: int = 0
     preempted: int = 0
 
 
-def _no_grammar(_: Open) -> Grammar:
+def _refuse_grammar(_: Open) -> Grammar:
     raise Refusal("this server has no feature 'json' or 'tools'; do without", "UNIMPLEMENTED")
 
 
 class Verifier:
-    """Serves replies, each under an id of the caller's choice, from a cache of `cache_tokens` cells and `sequences` ids.
+    """Serves replies, each under an id that the shell chooses.
 
-    A lockstep round starts when every lockstep reply has a draft, or the planner's barrier after the first one came.
-    `max_rollback_tokens` is for a recurrent target, which can take back only so many rows of one chain.
-    Requests may ask for `lossy` rules only if that is set, and some of those need a `head`.
+    The KV cache holds `cache_tokens` tokens in up to `sequences` sequences. `max_rollback_tokens` is None for a
+    transformer, which can roll back any number. `lossy` allows the lossy lockstep rules, and two of them need a `head`.
     """
 
     def __init__(
@@ -63,7 +92,7 @@ class Verifier:
         *,
         cache_tokens: int,
         sequences: int,
-        grammars: Callable[[Open], Grammar] = _no_grammar,
+        grammars: GrammarFactory = _refuse_grammar,
         max_rollback_tokens: int | None = None,
         admission: Admission | None = None,
         lossy: bool = False,
@@ -72,265 +101,250 @@ class Verifier:
         self.model = model
         self.vocabulary = vocabulary
         self.counts = Counts()
-        self._admission = admission or Admission()
-        self._cache_tokens = cache_tokens
+        self._target = TargetInfo(model, vocabulary, grammars, max_rollback_tokens)
         self._curve = curve
         self._planner = planner
-        self._grammars = grammars
+        self._admission = admission or Admission()
         self._allocator = KVCacheManager(
-            cache_tokens, sequences, max_running=curve.max_rows // 2, rewinds=max_rollback_tokens is None
+            cache_tokens, sequences, max_running=curve.max_rows // 2, can_roll_back=max_rollback_tokens is None
         )
-        self._max_rollback_tokens = max_rollback_tokens
-        self._lossy, self._head = lossy, head
-        self._replies: dict[int, ServerReply] = {}  # oldest first
-        self._slots: dict[int, Slot] = {}  # of the running replies, and of ended ones until the next step
+        self._rounds = LockstepRounds()
+        self._lossy_rules = LossyRules(lossy, head)
+        # All unfinished replies, in order of arrival.
+        self._replies: dict[int, ServerReply] = {}
+        # The replies that hold a slot, in order of admission. A finished one stays until the next step begins.
+        self._running: dict[int, ServerReply] = {}
+        # The step in flight, between `begin` and `finish`.
         self._step: dict[int, TokenTree] = {}
-        self._began_at = 0.0
-        # By how much steps have lately overrun the curve. While memory is busy, rows cost relatively less.
-        self._extra_s = 0.0
-        self._queued: set[int] = set()
-        # In order, those of them that wait for room, and not for another's reading of their prompt.
-        self._line: list[int] = []
-        # Whether drafts that passed the barrier are left over for want of rows.
-        self._overflowed = False
+        self._step_began_at = 0.0
+        self._overrun_s = 0.0
 
     def prepare(self, request: Open, now: float) -> ServerReply:
-        """The slow part of receiving an Open. It changes nothing, so it may run on another thread."""
-        if (request.rule in LOSSY_RULES and not self._lossy) or (request.rule in HEAD_RULES and not self._head):
-            flags = "--lossy --wisv-head FILE" if request.rule in HEAD_RULES else "--lossy"
-            reason = f"this server does not allow the {request.rule} rule; use an exact one, or serve with {flags}"
-            raise Refusal(reason, "UNIMPLEMENTED")
-        if request.rule == "wisv" and self._max_rollback_tokens is not None:
-            raise Refusal("a recurrent target cannot hold a draft while it asks; use wisv-full", "UNIMPLEMENTED")
-        return ServerReply(request, self.model, self.vocabulary, self._grammars, self._head, now)
+        """Does the slow part of opening a reply, such as compiling its grammar. Pass the result to `receive`.
+
+        It changes nothing in the verifier, so a shell may call it on another thread.
+        """
+        if request.mode == "stream":
+            return ServerReply(request, self._target, now)
+        if request.rule in LOSSY_RULES:
+            return self._lossy_rules.make_reply(request, self._target, now)
+        return LockstepReply(request, self._target, now)
 
     def receive(self, reply_id: int, message: Up | ServerReply | Cancel, now: float) -> list[Outgoing]:
+        """Handles one message from a device. A message that breaks the protocol ends its reply, and no other."""
         try:
-            if isinstance(message, Open | ServerReply):
-                return self._open(
-                    reply_id, message if isinstance(message, ServerReply) else self.prepare(message, now), now
-                )
+            if isinstance(message, Open):
+                message = self.prepare(message, now)
+            if isinstance(message, ServerReply):
+                return self._open(reply_id, message, now)
             if isinstance(message, Cancel):
-                self._replies.pop(reply_id, None)
-            elif reply := self._replies.get(reply_id):
-                reply.receive(message, now)
-                if reply.held and reply.held[0].states:
-                    review, step_s = reply.held
-                    outgoing, node = self._commit(reply_id, review.tree, review, step_s, now)
-                    self._allocator.rewind(self._slots[reply_id], review.tree.start + 1 + node)
-                    return outgoing
+                self._end(reply_id)
+                return []
+            reply = self._replies.get(reply_id)
+            verdict = reply.receive(message, now) if reply else None
+            return self._settle_between_steps(reply_id, verdict, now) if verdict else []
         except Refusal as refusal:
-            self._replies.pop(reply_id, None)
+            self._end(reply_id)
             return [(reply_id, refusal)]
-        return []
 
     def begin(self, now: float) -> Batch | None:
-        """The next step, or None if there is nothing to do until a message comes or `wake_at`."""
+        """Schedules the next step. Returns None if there is nothing to run until a message comes, or `wake_at`."""
+        self._free_finished()
+        self._preempt()
         self._admit()
-        unread = {id_: len(slot.tokens) - slot.cached for id_, slot in self._slots.items()}
-        reading = sorted((id_ for id_, count in unread.items() if count > 1), key=unread.__getitem__)
-        ready = [id_ for id_, count in unread.items() if count == 1 and self._replies[id_].waiting_since is None]
-        max_rows = self._curve.max_rows - bool(reading)
-        branches = self._round(max_rows - len(ready), now)
-        if ready:
-            branches |= {id_: [] for id_ in ready}
-            branches |= self._hinted(ready, branches, max_rows)
-        self._step = {id_: self._tree(id_, 1, each) for id_, each in branches.items()}
-        if reading:
-            load = self._load(branches)
-            context = max(self._slots[id_].cached for id_ in reading)
-            # Lockstep replies that are away drafting will have to wait for this step too.
-            waiting = not load.rows and any(reply.waiting_since is not None for reply in self._replies.values())
-            held_up = StepLoad(1) if waiting else load
-            rows = choose_prefill_rows(self._curve, held_up, context, self._curve.max_rows - held_up.rows)
-            # Equal shares, shortest prompt first, so that what one does not need goes to the longer ones.
-            for index, id_ in enumerate(reading):
-                if share := min(unread[id_], math.ceil(rows / (len(reading) - index))):
-                    self._step[id_] = self._tree(id_, share, [])
-                    rows -= share
+
+        step = StepBuilder(self._running, self._curve, self._allocator)
+        self._rounds.add_drafts(step, self._replies, self._planner.barrier_s, now)
+        step.add_decodes(max(0.0, self._overrun_s))
+        step.add_prefills()
+        self._step = step.trees
         if not self._step:
             return None
-        self._began_at = now
-        return self._allocator.batch(tuple(self._step.values()))
+        self._step_began_at = now
+        return self._allocator.make_batch(tuple(self._step.values()))
 
     def finish(self, results: Sequence[TreeResult], now: float) -> list[Outgoing]:
-        outgoing: list[Outgoing] = []
-        judged, step_s = False, now - self._began_at
-        for (id_, tree), result in zip(self._step.items(), results, strict=True):
-            node = 0
-            if tree.sampled and (reply := self._replies.get(id_)):
-                judged |= bool(reply.draft)
-                if isinstance(review := reply.review(tree, result, step_s, now), Mismatches):
-                    outgoing.append((id_, review))
-                    node = len(tree.branches)
-                else:
-                    commits, node = self._commit(id_, tree, review or result, step_s, now)
-                    outgoing += commits
-            result.keep(node)
-            self._slots[id_].cached += len(tree.trunk) + tree.depth(node)
-        if all(len(tree.trunk) == 1 for tree in self._step.values()):
-            expected_s = Batch(tuple(self._step.values())).seconds(self._curve)
-            self._extra_s += 0.1 * (min(now - self._began_at - expected_s, expected_s) - self._extra_s)
+        """Takes the target's results for the batch from `begin`. Returns the commits, and any new plans."""
+        step_s = now - self._step_began_at
+        replan = self._planner.due(now) or self._rounds.passed_barrier(self._replies)
+        commits: list[Outgoing] = []
+        for (reply_id, tree), result in zip(self._step.items(), results, strict=True):
+            commits += self._finish_tree(reply_id, tree, result, step_s, now)
+        self._measure_overrun(step_s)
         self._step = {}
-        # Plans go first, so that a lockstep device drafts its next round by them.
-        due = self._planner.due(now) or (judged and self._planner.barrier_s)
-        if not due:
-            return outgoing
-        queued = {id_: self._replies[id_] for id_ in self._queued if id_ in self._replies}
-        return [*self._planner.plan(self._running(), self._curve, now), *self._planner.rest(queued), *outgoing]
+        # Plans go first, so that a device drafts by the new plan as soon as it has the commit.
+        return self._replan(now) + commits if replan else commits
 
     def news(self, now: float) -> list[Outgoing]:
-        """For the replies that `begin` has left waiting."""
-        return [*self._admission.news(self._line, now)]
+        """Returns the messages that tell queued replies their places. Call it after `begin`."""
+        queue = [reply_id for reply_id, reply in self._replies.items() if reply.status is ReplyStatus.QUEUED]
+        return [*self._admission.queue_updates(queue, now)]
 
     def plans(self) -> dict[int, Plan]:
-        return {id_: reply.plan for id_, reply in self._running().items() if reply.plan}
+        """Returns the current plan of each reply that the policy sees."""
+        return {reply_id: reply.plan for reply_id, reply in self._active().items() if reply.plan}
 
     def expire(self, now: float) -> list[Outgoing]:
-        """Ends the lockstep replies whose devices have fallen silent, since they hold cache cells."""
-        silent = [id_ for id_, since in self._waiting(drafted=False).items() if now >= since + DRAFT_TIMEOUT_S]
-        for id_ in silent:
-            del self._replies[id_]
-        reason = f"no draft came for {DRAFT_TIMEOUT_S:.0f} s; send one after each commit, or use stream mode"
-        return [(id_, Refusal(reason, "DEADLINE_EXCEEDED")) for id_ in silent]
+        """Ends the lockstep replies whose devices have fallen silent, because they hold KV cache."""
+        timeouts = self._rounds.timeouts(self._replies, now)
+        for reply_id, _ in timeouts:
+            self._end(reply_id)
+        return [*timeouts]
 
     def wake_at(self) -> float | None:
-        """When to call `expire` and `begin` again, if no message comes first."""
-        times = [since + self._planner.barrier_s for since in self._waiting(drafted=True).values()]
-        times += [since + DRAFT_TIMEOUT_S for since in self._waiting(drafted=False).values()]
-        return min(times, default=None)
+        """Returns when to call `expire` and `begin` again, if no message comes first."""
+        return self._rounds.next_deadline(self._replies, self._planner.barrier_s)
 
-    def _commit(
-        self, reply_id: int, tree: TokenTree, result: TreeResult | Review, step_s: float, now: float
-    ) -> tuple[list[Outgoing], int]:
-        """Also returns the last node that stands."""
-        reply, counts = self._replies[reply_id], self.counts
-        commit, node = reply.commit(tree, result, step_s, now)
-        counts.tokens, counts.drafted = counts.tokens + len(commit.tokens), counts.drafted + len(tree.branches)
-        counts.accepted, counts.relaxed = counts.accepted + commit.accepted, counts.relaxed + commit.relaxed
-        if commit.finish_reason or reply.failure:
-            del self._replies[reply_id]
-            self._admission.ended(now)
-        return [(reply_id, each) for each in (commit, reply.failure) if each], node
+    # Opening and ending replies
 
     def _open(self, reply_id: int, reply: ServerReply, now: float) -> list[Outgoing]:
-        if reply_id in self._replies or reply_id in self._slots:
+        if reply_id in self._replies or reply_id in self._running:
             raise Refusal("the reply is open already; start a new call for each reply")
-        request, outgoing = reply.request, self._replace(reply_id, reply)
-        if not outgoing:
-            others = (each.request for each in self._replies.values())
-            self._admission.check(request, others, len(self._replies.keys() - self._slots.keys()), now)
-            self._replies[reply_id] = reply
-            self.counts.prompt_tokens += len(request.prompt_token_ids)
-        outgoing += [
-            each for each in self._planner.open(reply, self._running(), self._curve, now) if each[0] != reply_id
-        ]
+        outgoing: list[Outgoing] = []
+        earlier_id = self._find_earlier_call(reply.request)
+        if earlier_id is None:
+            self._enqueue(reply_id, reply, now)
+        else:
+            self._take_over(earlier_id, reply_id, reply)
+            outgoing.append((earlier_id, Refusal("a later call has taken this reply over; read that one", "ABORTED")))
+
+        # A newcomer may change the others' plans. Its own plan travels inside Opened.
+        new_plans = self._planner.plan_newcomer(reply, self._active(), self._curve, now)
+        outgoing += [(other_id, plan) for other_id, plan in new_plans if other_id != reply_id]
         assert reply.plan
         step_s = self._curve.seconds(1, reply.position, reply.position)
-        outgoing.append(
-            (reply_id, Opened(self.model, request.prompt_token_ids, reply.end_position, step_s, reply.plan))
-        )
+        opened = Opened(self.model, reply.request.prompt_token_ids, reply.end_position, step_s, reply.plan)
+        outgoing.append((reply_id, opened))
+
         if reply.finish_reason:
-            outgoing.append((reply_id, self._replies.pop(reply_id).last_words()))
-        elif reply.plan.alone:
-            del self._replies[reply_id]
+            outgoing.append((reply_id, reply.final_commit_after_resume()))
+        if reply.finish_reason or reply.plan.alone:
+            self._end(reply_id)
         return outgoing
 
-    def _replace(self, reply_id: int, reply: ServerReply) -> list[Outgoing]:
-        """Puts a reply in the place of its earlier call, if that is still open. Admission then finds its cache."""
-        identity = reply.request.credential, reply.request.reply_id
-        for old, each in self._replies.items() if all(identity) else ():
-            if hmac.compare_digest(each.request.credential, identity[0]) and each.request.reply_id == identity[1]:
-                self._replies = dict((reply_id, reply) if pair[0] == old else pair for pair in self._replies.items())
-                return [(old, Refusal("a later call has taken this reply over; read that one", "ABORTED"))]
-        return []
+    def _enqueue(self, reply_id: int, reply: ServerReply, now: float) -> None:
+        open_requests = (other.request for other in self._replies.values())
+        waiting = len(self._replies.keys() - self._running.keys())
+        self._admission.check(reply.request, open_requests, waiting, now)
+        self._replies[reply_id] = reply
+        self.counts.prompt_tokens += len(reply.request.prompt_token_ids)
 
-    def _running(self) -> dict[int, ServerReply]:
-        """With those that have opened since the last step, which may be about to run."""
-        return {id_: reply for id_, reply in self._replies.items() if id_ not in self._queued}
+    def _find_earlier_call(self, request: Open) -> int | None:
+        """Returns the id of a call that still carries this reply. A device may resume before we notice the break."""
+        if not (request.credential and request.reply_id):
+            return None
+        for reply_id, reply in self._replies.items():
+            same_client = hmac.compare_digest(reply.request.credential, request.credential)
+            if same_client and reply.request.reply_id == request.reply_id:
+                return reply_id
+        return None
+
+    def _take_over(self, earlier_id: int, reply_id: int, reply: ServerReply) -> None:
+        """Gives `reply` the earlier call's place in the order. It will find its tokens in the prefix cache."""
+        self._replies[earlier_id].set_status(ReplyStatus.FINISHED)
+        entries = list(self._replies.items())
+        entries[list(self._replies).index(earlier_id)] = (reply_id, reply)
+        self._replies = dict(entries)
+
+    def _end(self, reply_id: int) -> None:
+        if reply := self._replies.pop(reply_id, None):
+            reply.set_status(ReplyStatus.FINISHED)
+
+    # Sharing out the KV cache
+
+    def _free_finished(self) -> None:
+        finished = [reply_id for reply_id, reply in self._running.items() if reply.status is ReplyStatus.FINISHED]
+        for reply_id in finished:
+            self._allocator.release(self._running.pop(reply_id).slot)
+
+    def _preempt(self) -> None:
+        """Returns the most recently admitted replies to the queue, until the others fit in the KV cache."""
+        while self._allocator.free_tokens < 0:
+            _, reply = self._running.popitem()
+            self._allocator.release(reply.slot)
+            reply.set_status(ReplyStatus.QUEUED)
+            self.counts.preempted += 1
 
     def _admit(self) -> None:
-        """Frees the slots of ended replies, pauses the youngest while the cache is overfull, and admits in order."""
-        counts = self.counts
-        for id_ in self._slots.keys() - self._replies.keys():
-            self._allocator.release(self._slots.pop(id_))
-        while self._allocator.free_tokens < 0:
-            id_, slot = self._slots.popitem()
-            self._allocator.release(slot)
-            self._replies[id_].pause()
-            counts.preempted += 1
-        self._line = []
-        for id_, reply in self._replies.items():
-            claim = reply.request.credential, reply.history.tokens
-            if id_ in self._slots or (not self._line and self._allocator.follows_another(*claim)):
+        """Gives slots to waiting replies in order of arrival. None may overtake one that does not fit."""
+        cache_is_full = False
+        for reply_id, reply in self._replies.items():
+            if reply_id in self._running:
                 continue
-            if self._line or not (admitted := self._allocator.admit(*claim)):
-                self._line.append(id_)
+            if cache_is_full:
+                reply.set_status(ReplyStatus.QUEUED)
+            elif self._allocator.prefix_is_coming(reply.request.credential, reply.history.tokens):
+                reply.set_status(ReplyStatus.AWAITING_PREFIX)
+            elif slot := self._allocator.admit(reply.request.credential, reply.history.tokens):
+                reply.start(slot)
+                self._running[reply_id] = reply
+                self.counts.looked_up += len(slot.tokens)
+                self.counts.reused += slot.cached
             else:
-                self._slots[id_] = admitted
-                counts.looked_up, counts.reused = (
-                    counts.looked_up + len(admitted.tokens),
-                    counts.reused + admitted.cached,
-                )
-        self._queued = self._replies.keys() - self._slots.keys()
-        counts.running, counts.waiting = len(self._slots), len(self._queued)
-        counts.cache_usage = 1 - self._allocator.free_tokens / self._cache_tokens
+                reply.set_status(ReplyStatus.QUEUED)
+                cache_is_full = True
+        self.counts.running = len(self._running)
+        self.counts.waiting = len(self._replies) - len(self._running)
+        self.counts.cache_usage = self._allocator.usage
 
-    def _waiting(self, *, drafted: bool) -> dict[int, float]:
-        return {
-            id_: reply.waiting_since
-            for id_, reply in self._replies.items()
-            if reply.waiting_since is not None and bool(reply.draft) == drafted
-        }
+    # After a step
 
-    def _round(self, rows: int, now: float) -> dict[int, list[Branch]]:
-        """The lockstep drafts that run in this step, oldest first. Those that do not fit wait for the next."""
-        drafted = self._waiting(drafted=True)
-        barrier_s, self._overflowed = 0 if self._overflowed else self._planner.barrier_s, False
-        if not drafted or (now < min(drafted.values()) + barrier_s and self._waiting(drafted=False)):
-            return {}
-        chains: dict[int, list[Branch]] = {}
-        cache_tokens = self._allocator.free_tokens
-        for id_ in sorted(drafted, key=drafted.__getitem__):
-            reply = self._replies[id_]
-            assert reply.draft
-            if chains and len(reply.draft.tokens) >= rows:
-                self._overflowed = True
-                break
-            # Cutting a draft at a length that does not depend on its tokens keeps the rules exact.
-            tokens = reply.draft.tokens[: min(rows - 1, cache_tokens, self._reach(reply) - reply.position - 1)]
-            chains[id_] = [Branch(token, parent) for parent, token in enumerate(tokens)]
-            rows, cache_tokens = rows - 1 - len(tokens), cache_tokens - len(tokens)
-        return chains
+    def _finish_tree(
+        self, reply_id: int, tree: TokenTree, result: TreeResult, step_s: float, now: float
+    ) -> list[Outgoing]:
+        """Verifies one reply's tree, and keeps only the accepted path in the KV cache."""
+        reply = self._running[reply_id]
+        outgoing: list[Outgoing] = []
+        last_kept_node = 0
+        if tree.sampled and reply.status is not ReplyStatus.FINISHED:
+            verdict = reply.verify(tree, result, step_s, now)
+            outgoing = self._settle(reply_id, verdict, now)
+            last_kept_node = verdict.last_kept_node
+        result.keep(last_kept_node)
+        reply.slot.cached += len(tree.trunk) + tree.depth(last_kept_node)
+        if reply.status is ReplyStatus.PREFILLING and reply.slot.uncached == 1:
+            reply.set_status(ReplyStatus.DECODING)
+        return outgoing
 
-    def _hinted(self, ready: list[int], branches: dict[int, list[Branch]], max_rows: int) -> dict[int, list[Branch]]:
-        replies = [self._replies[id_] for id_ in ready]
-        for reply in replies:
-            reply.look_up()
-        roots = [Root(each.hints, each.position, each.key, self._reach(each), each.priority) for each in replies]
-        load = self._load(branches)
-        rows = min(max_rows - load.rows, self._allocator.free_tokens - (load.rows - len(branches)))
-        tokens = sum(self._replies[id_].priority for id_ in branches)
-        forks = self._allocator.spare_sequences if self._max_rollback_tokens is None else 0
-        chosen = choose_branches(roots, self._curve, load, tokens, rows, forks, max(0, self._extra_s))
-        return dict(zip(ready, chosen, strict=True))
+    def _settle(self, reply_id: int, verdict: Verdict, now: float) -> list[Outgoing]:
+        """Counts a verdict, ends its reply if that was the last commit, and returns the messages to send."""
+        reply = self._replies[reply_id]
+        message = verdict.message
+        outgoing: list[Outgoing] = [(reply_id, message)]
+        if isinstance(message, Commit):
+            self.counts.tokens += len(message.tokens)
+            self.counts.drafted += verdict.drafted
+            self.counts.accepted += message.accepted
+            self.counts.relaxed += message.relaxed
+        if reply.failure:
+            outgoing.append((reply_id, reply.failure))
+        if reply.finish_reason or reply.failure:
+            self._end(reply_id)
+            self._admission.reply_ended(now)
+        return outgoing
 
-    def _reach(self, reply: ServerReply) -> int:
-        """One past the last position that the next step may commit."""
-        return (
-            reply.end_position
-            if self._max_rollback_tokens is None
-            else min(reply.end_position, reply.position + self._max_rollback_tokens + 1)
-        )
+    def _settle_between_steps(self, reply_id: int, verdict: Verdict, now: float) -> list[Outgoing]:
+        """Settles a verdict that had to wait for the device. Its whole draft is in the KV cache, so that rolls back."""
+        assert isinstance(verdict.message, Commit)
+        self._allocator.roll_back(self._running[reply_id].slot, verdict.message.position + verdict.message.accepted)
+        return self._settle(reply_id, verdict, now)
 
-    def _load(self, branches: dict[int, list[Branch]]) -> StepLoad:
-        load = StepLoad()
-        for id_, each in branches.items():
-            load = load.plus(1 + len(each), self._slots[id_].cached, reply=True)
-        return load
+    def _measure_overrun(self, step_s: float) -> None:
+        """Tracks how much longer decode steps take than the cost curve says.
 
-    def _tree(self, reply_id: int, trunk_rows: int, branches: list[Branch]) -> TokenTree:
-        slot = self._slots[reply_id]
-        end = slot.cached + trunk_rows
-        trunk = tuple(slot.tokens[slot.cached : end])
-        return TokenTree(slot.id, slot.cached, trunk, tuple(branches), sampled=end == len(slot.tokens))
+        While something else loads the memory bus, every step is slower by about the same time. Extra rows are then
+        cheaper by comparison, and more hints deserve one.
+        """
+        trees = tuple(self._step.values())
+        if all(len(tree.trunk) == 1 for tree in trees):
+            expected_s = Batch(trees).seconds(self._curve)
+            overrun_s = min(step_s - expected_s, expected_s)
+            self._overrun_s += _OVERRUN_SMOOTHING * (overrun_s - self._overrun_s)
+
+    def _replan(self, now: float) -> list[Outgoing]:
+        waiting = {reply_id: reply for reply_id, reply in self._replies.items() if reply.status in WAITING}
+        return [*self._planner.plan(self._active(), self._curve, now), *self._planner.stop_drafting(waiting)]
+
+    def _active(self) -> dict[int, ServerReply]:
+        """Returns the replies that the policy plans for: those that are running, or new and not yet queued."""
+        return {reply_id: reply for reply_id, reply in self._replies.items() if reply.status not in WAITING}

@@ -35,13 +35,13 @@ def test_a_corpus_gives_the_commonest_token_after_its_longest_match():
         if longest < 2:
             assert match is None
         else:
-            assert (match.length, match.elsewhere) == (longest, True)
+            assert (match.length, match.from_corpus) == (longest, True)
             assert found.count((longest, match.token)) == max(found.count((longest, each)) for each in range(4))
 
 
 def test_the_reply_s_own_match_wins_a_tie_with_the_corpus():
     assert Ngram(Corpus([[1, 2, 7]]))([1, 2, 3, 1, 2], ()) == Match(3, 2)
-    assert Ngram(Corpus([[3, 1, 2, 7]]))([1, 2, 3, 1, 2], ()) == Match(7, 3, elsewhere=True)
+    assert Ngram(Corpus([[3, 1, 2, 7]]))([1, 2, 3, 1, 2], ()) == Match(7, 3, from_corpus=True)
     assert Ngram(Corpus([]))([1, 2, 3], ()) is None
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy.stats import spearmanr
 
-from edgespec.schedulers.bandwidth import Band
-from edgespec.schedulers.multi_spin import MultiSpin, Problem, UniformMultiSpin
+from edgespec.schedulers.bandwidth import BandwidthProblem
+from edgespec.schedulers.multi_spin import LengthProblem, MultiSpin, UniformMultiSpin
 from tests.schedulers.cells import CURVES, brute_force, goodput, random_cell
 
 
@@ -30,7 +30,7 @@ def test_small_cells_are_within_a_thousandth_of_brute_force(seed, count, max_len
 def test_large_cells_are_within_a_thousandth_of_cvxpy(kind, seed, count):
     cell = random_cell(seed, count)
     lengths, shares = planned(kind(), cell)
-    _, convex = Band(cell).solve_with_cvxpy(np.array(lengths))
+    _, convex = BandwidthProblem(cell).solve_with_cvxpy(np.array(lengths))
     assert any(lengths)
     assert goodput(cell, lengths, shares) == pytest.approx(goodput(cell, lengths, convex), rel=1e-3)
     selected = planned(kind(solver="cvxpy"), cell)
@@ -43,13 +43,15 @@ def test_band_time_and_private_links_in_one_cell_agree_with_cvxpy(seed):
     kinds = [{}, {"snr": 0.0}, {"shared": False}]
     cell = replace(cell, devices={id_: replace(each, **kinds[id_ % 3]) for id_, each in cell.devices.items()})
     lengths = np.random.default_rng(seed).integers(0, 6, 9)
-    assert Band(cell).solve(lengths)[0] == pytest.approx(Band(cell).solve_with_cvxpy(lengths)[0], rel=1e-4)
+    assert BandwidthProblem(cell).solve(lengths)[0] == pytest.approx(
+        BandwidthProblem(cell).solve_with_cvxpy(lengths)[0], rel=1e-4
+    )
 
 
 def test_a_length_each_is_never_worse_than_one_for_all():
     for seed in range(20):
         cell = random_cell(seed, 40)
-        assert goodput(cell, *planned(MultiSpin(), cell)) >= 0.999 * Problem(cell, 16).uniform()[1]
+        assert goodput(cell, *planned(MultiSpin(), cell)) >= 0.999 * LengthProblem(cell, 16).uniform()[1]
 
 
 def test_with_one_length_weaker_channels_and_slower_devices_get_more_bandwidth():

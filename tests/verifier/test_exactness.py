@@ -18,7 +18,7 @@ from edgespec.sim.prompts import load_prompts
 from tests.conftest import SMALL
 from tests.fakes import World, plain, request
 
-CELLS, SEQUENCES = 2048, 24
+CACHE_TOKENS, SEQUENCES = 2048, 24
 LICENCE = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())
 PROMPTS = [
     *(prompt.text[-220:] for prompt in load_prompts(None)),
@@ -31,10 +31,12 @@ class Pair:
     """The 135M model drafts for itself from coarser weights, so that it is often wrong."""
 
     def __init__(self, threads, target=SMALL):
-        self.target = Llama(pull(target, ""), cache_tokens=CELLS, sequences=SEQUENCES, batch_rows=64, threads=threads)
+        self.target = Llama(
+            pull(target, ""), cache_tokens=CACHE_TOKENS, sequences=SEQUENCES, batch_rows=64, threads=threads
+        )
         self.drafter = Llama(
             pull(SMALL.replace("Q8", "Q4"), ""),
-            cache_tokens=CELLS,
+            cache_tokens=CACHE_TOKENS,
             sequences=drafter.SEQUENCES,
             batch_rows=128,
             threads=threads,
@@ -57,7 +59,7 @@ class Pair:
 
     def world(self):
         self.clear()
-        return World(self.target, self.vocabulary, cache_tokens=CELLS, sequences=SEQUENCES)
+        return World(self.target, self.vocabulary, cache_tokens=CACHE_TOKENS, sequences=SEQUENCES)
 
     def plain(self, asked):
         self.clear()
@@ -93,17 +95,33 @@ def accepted_off_the_first_branch(world, record):
     return count
 
 
-def test_twenty_prompts_give_plain_decodings_tokens_with_every_drafter_alone_and_batched(one, two):
+@pytest.mark.parametrize(
+    ("prompts", "alone_on_two_threads", "batches_on_two_threads"),
+    [
+        # Two threads are many times slower while other tests hold a core, so few of these use them.
+        pytest.param(PROMPTS[4::2], (0, 1), (), id="8 prompts"),
+        pytest.param(
+            PROMPTS,
+            [seed for seed in range(20) if seed // 2 % 2],
+            range(5),
+            id="20 prompts",
+            marks=[pytest.mark.long, pytest.mark.timeout(1800)],
+        ),
+    ],
+)
+def test_every_drafter_gives_plain_decodings_tokens_alone_and_batched(
+    one, two, prompts, alone_on_two_threads, batches_on_two_threads
+):
     kinds = ["model", "model+ngram", "ngram", "model+ngram lockstep", "model"]
     requests = [
         one.request(text, seed, temperature=0.8 * (seed % 2), **LOCKSTEP if "lockstep" in kinds[seed % 5] else {})
-        for seed, text in enumerate(PROMPTS)
+        for seed, text in enumerate(prompts)
     ]
     expected = [one.plain(each) for each in requests]
     accepted, off_first = dict.fromkeys(kinds, 0), 0
     for seed, asked in enumerate(requests):
-        # Only a few run on two threads, which are many times slower while other tests hold a core.
-        pair, kind = two if seed < 2 else one, kinds[seed % 5]
+        pair = two if seed in alone_on_two_threads else one
+        kind = kinds[seed % 5]
         world = pair.world()
         record = world.reply(asked, pair.drafter if "model" in kind else None, "rtt=4ms", lookup="ngram" in kind)
         assert record.tokens == expected[seed]
@@ -112,8 +130,9 @@ def test_twenty_prompts_give_plain_decodings_tokens_with_every_drafter_alone_and
     assert min(accepted.values()) > 0
     assert off_first > 0
 
-    for first in range(0, 20, 4):
-        world = (pair := one if first else two).world()
+    for first in range(0, len(prompts), 4):
+        pair = two if first // 4 in batches_on_two_threads else one
+        world = pair.world()
         phones = [world.phone(None if index else pair.drafter, lookup=True) for index in range(4)]
         records = [phone.ask(asked) for phone, asked in zip(phones, requests[first:], strict=False)]
         world.clock.run()
@@ -168,6 +187,7 @@ def test_greedy_lockstep_gives_the_greedy_text(one, rule):
 
 
 @pytest.mark.long
+@pytest.mark.timeout(3600)
 @pytest.mark.parametrize("temperature", [0, 0.7])
 def test_the_360m_model_gives_its_own_long_replies(temperature):
     with closing(Pair(2, SMALL.replace("135", "360"))) as pair:

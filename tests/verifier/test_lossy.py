@@ -13,7 +13,7 @@ from edgespec.models.target import Logits
 from edgespec.schedulers.baselines import Fixed
 from edgespec.server.head_file import check_fit, read_head, save_head
 from edgespec.verifier.kv_cache import KVCacheManager
-from edgespec.verifier.lossy import Head, hardship
+from edgespec.verifier.lossy import Head, link_badness
 from edgespec.wire import codec
 from tests.fakes import LETTERS, Hashing, World, guesser, key_of, plain, request
 
@@ -88,7 +88,7 @@ def test_a_worse_link_relaxes_more(rule):
     links = "rtt=1ms", "rtt=40ms", "rtt=600ms"
     counts = [relaxed(world().reply(asking(rule, max_tokens=500, temperature=0), guesser(), each)) for each in links]
     assert 1.2 * counts[0] < counts[1] < counts[2]
-    assert hardship(0.05, 0) == hardship(0, 160_000) == 0.5
+    assert link_badness(0.05, 0) == link_badness(0, 160_000) == 0.5
 
 
 def test_asking_on_a_mismatch_uploads_less_and_waits_more():
@@ -105,7 +105,7 @@ def test_asking_on_a_mismatch_uploads_less_and_waits_more():
 
 
 @pytest.mark.parametrize("rule", ["margin", "wisv-full"])
-def test_nothing_is_picked_past_a_mismatch_that_falls(rule, monkeypatch):
+def test_nothing_is_picked_past_a_rejected_mismatch(rule, monkeypatch):
     picks, real = [], Logits.pick
     monkeypatch.setattr(Logits, "pick", lambda *arguments: picks.append(1) or real(*arguments))
     assert len(world().reply(asking(rule), guesser()).tokens) == len(picks) == 120
@@ -177,7 +177,7 @@ def test_bad_states_end_the_reply_with_the_reason(states, words):
     assert words in str(refusal)
 
 
-def test_a_mismatch_with_no_state_falls_and_silence_times_out():
+def test_a_mismatch_with_no_state_is_rejected_and_silence_times_out():
     verifier, position = held()
     ((_, commit),) = verifier.receive(0, States(position, (bytes(8), b"")), 0)
     assert (commit.accepted, commit.relaxed, len(commit.tokens)) == (1, 1, 2)
@@ -205,7 +205,7 @@ def test_a_head_s_file_opens_again_and_only_for_its_target(tmp_path):
             read_head(path)
 
 
-def test_a_paused_reply_leaves_none_of_its_held_draft_for_reuse():
+def test_a_preempted_reply_leaves_none_of_its_held_draft_for_reuse():
     allocator = KVCacheManager(cache_tokens=100, sequences=4, max_running=4)
     tokens = [1, 2, 3, 4]
     earlier, preempted = allocator.admit(b"a", list(tokens)), allocator.admit(b"a", tokens)

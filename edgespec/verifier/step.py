@@ -1,0 +1,99 @@
+"""Fills the batch for one step of the target model: decode rows, then hints, then chunks of prompts."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from edgespec.core.cost import CostCurve
+from edgespec.core.interfaces import Branch, TokenTree
+from edgespec.schedulers.rows import Root, StepLoad, choose_branches, choose_prefill_rows
+from edgespec.verifier.kv_cache import KVCacheManager
+from edgespec.verifier.reply import ServerReply
+from edgespec.verifier.status import ReplyStatus
+
+
+class StepBuilder:
+    """Builds `trees`, which has a tree of rows for each reply in the step. `running` is by reply id."""
+
+    def __init__(self, running: Mapping[int, ServerReply], curve: CostCurve, kv_cache: KVCacheManager) -> None:
+        self.trees: dict[int, TokenTree] = {}
+        self._running = running
+        self._curve = curve
+        self._kv_cache = kv_cache
+        self._decoding = self._with_status(ReplyStatus.DECODING)
+        self._prefilling = self._with_status(ReplyStatus.PREFILLING)
+        # Each decoding reply is sure of one row, so those rows count from the start.
+        self._load = StepLoad()
+        for reply in self._decoding.values():
+            self._load = self._load.plus_reply(1, reply.slot.cached)
+        self._drafted_rows = 0
+
+    @property
+    def free_rows(self) -> int:
+        """The rows that drafted tokens may still take. One is kept back for prefill, so that prompts always advance."""
+        reserved = 1 if self._prefilling else 0
+        return self._curve.max_rows - reserved - self._load.rows
+
+    @property
+    def free_cache_tokens(self) -> int:
+        """The drafted tokens that the KV cache can still hold during this step."""
+        return self._kv_cache.free_tokens - self._drafted_rows
+
+    def add_chain(self, reply_id: int, drafted: Sequence[int]) -> None:
+        """Adds a row for a reply's last token, and one for each token of a lockstep draft."""
+        branches = [Branch(token, parent) for parent, token in enumerate(drafted)]
+        self._add_tree(reply_id, 1, branches)
+        self._load = self._load.plus_reply(1 + len(branches), self._running[reply_id].slot.cached)
+        self._drafted_rows += len(branches)
+
+    def add_decodes(self, overrun_s: float) -> None:
+        """Adds each decoding reply's last token, with the hints that raise the step's expected tokens per second.
+
+        `overrun_s` is how much longer than the cost curve any step is expected to take.
+        """
+        if not self._decoding:
+            return
+        roots = []
+        for reply in self._decoding.values():
+            reply.propose_hints()
+            roots.append(Root(reply.hints, reply.position, reply.key, reply.step_end_position, reply.priority))
+        chosen = choose_branches(
+            roots,
+            self._curve,
+            self._load,
+            base_tokens=sum(self._running[reply_id].priority for reply_id in (*self.trees, *self._decoding)),
+            max_rows=min(self.free_rows, self.free_cache_tokens),
+            max_forks=self._kv_cache.free_forks,
+            overrun_s=overrun_s,
+        )
+        for (reply_id, reply), branches in zip(self._decoding.items(), chosen, strict=True):
+            self._add_tree(reply_id, 1, branches)
+            self._load = self._load.plus_rows(len(branches), reply.slot.cached)
+
+    def add_prefills(self) -> None:
+        """Adds chunks of prompts, as many rows as can join without slowing the other replies too much."""
+        if not self._prefilling:
+            return
+        load = self._load
+        if not load.rows and len(self._running) > len(self._prefilling):
+            # The others are lockstep replies between rounds. They will have to wait for this step too.
+            load = StepLoad(rows=1)
+        context = max(reply.slot.cached for reply in self._prefilling.values())
+        rows = choose_prefill_rows(self._curve, load, context, self._curve.max_rows - load.rows)
+
+        # Shares are equal. The shortest prompt goes first, so that what it does not need is left for the longer ones.
+        shortest_first = sorted(self._prefilling.items(), key=lambda item: item[1].slot.uncached)
+        for index, (reply_id, reply) in enumerate(shortest_first):
+            share = math.ceil(rows / (len(shortest_first) - index))
+            chunk_rows = min(reply.slot.uncached, share)
+            if chunk_rows:
+                self._add_tree(reply_id, chunk_rows, [])
+                rows -= chunk_rows
+
+    def _add_tree(self, reply_id: int, trunk_rows: int, branches: Sequence[Branch]) -> None:
+        slot = self._running[reply_id].slot
+        end = slot.cached + trunk_rows
+        trunk = tuple(slot.tokens[slot.cached : end])
+        self.trees[reply_id] = TokenTree(slot.id, slot.cached, trunk, tuple(branches), sampled=end == len(slot.tokens))
+
+    def _with_status(self, status: ReplyStatus) -> dict[int, ServerReply]:
+        return {reply_id: reply for reply_id, reply in self._running.items() if reply.status is status}
