@@ -1,7 +1,8 @@
-"""Model-labelled examples: would the target's answer change if a mismatched draft token stood?
+"""Makes the head's training examples. Each says whether accepting one mismatch would change the reply's answer.
 
-The target answers a question greedily. If it is right, then at places where the drafter would have said something else,
-that token is put in, and the target writes the rest again.
+The examples are model-labelled. The target model answers a question greedily. If its answer is right, we find the
+positions at which the draft model would have picked another token. At each one we substitute the draft token, let the
+target model write the rest of the reply again, and see whether the answer has changed.
 """
 
 import random
@@ -15,74 +16,102 @@ from edgespec.core.sampling import Floats, History, Sampling
 from edgespec.models import plain
 from edgespec.models.target import features
 from edgespec.sim.model_pair import ModelPair
-from edgespec.wisv.questions import MAX_TOKENS, Question, last_number
+from edgespec.wisv.questions import MAX_REPLY_TOKENS, Question, last_number
 
-# So many questions are answered together, and each gives up to so many examples.
-_GROUP = 16
-_MISMATCHES = 32
+# The questions of a batch take the target's first sequence ids. The rewritten replies take those that follow.
+_QUESTIONS_PER_BATCH = 16
+_MAX_EXAMPLES_PER_QUESTION = 32
 
 
 class Examples(NamedTuple):
-    """One question's, a row each."""
+    """The examples from one question. Each array has a row for each mismatch. They are saved in this order."""
 
-    target: Floats
-    drafter: Floats
+    # The logit gap, the entropy, and the target model's hidden state after the draft token.
+    target_features: Floats
+    # The draft model's hidden state before the draft token.
+    draft_states: Floats
+    # The label: 1 if accepting the draft token changed the answer, and otherwise 0.
     changed: Floats
 
 
 class _Mismatch(NamedTuple):
     position: int
-    token: int
-    state: Floats
+    draft_token: int
+    draft_state: Floats
 
 
 def collect(pair: ModelPair, questions: Sequence[Question]) -> Iterator[tuple[Question, Examples]]:
-    """`pair.prompts` are the questions'."""
-    context = max(map(len, pair.prompts)) + MAX_TOKENS
-    pair.target.resize(_GROUP * context + _MISMATCHES * MAX_TOKENS)
+    """Yields each question with its examples. `pair.prompts` must hold the prompts of `questions`, in the same order.
+
+    A question that the target model answers wrongly has no examples.
+    """
+    context = max(len(prompt) for prompt in pair.prompts) + MAX_REPLY_TOKENS
+    pair.target.resize(_QUESTIONS_PER_BATCH * context + _MAX_EXAMPLES_PER_QUESTION * MAX_REPLY_TOKENS)
     pair.drafter.resize(context)
     pair.target.keep_states()
     pair.drafter.keep_states()
-    for start in range(0, len(questions), _GROUP):
-        prompts = pair.prompts[start : start + _GROUP]
-        replies = dict(enumerate(History(Sampling(), len(prompt), list(prompt)) for prompt in prompts))
+
+    for start in range(0, len(questions), _QUESTIONS_PER_BATCH):
+        prompts = pair.prompts[start : start + _QUESTIONS_PER_BATCH]
+        replies = {sequence: History(Sampling(), len(prompt), list(prompt)) for sequence, prompt in enumerate(prompts)}
         plain.begin(pair.target, replies)
-        answers = _answers(pair, replies)
+        answers = _decode_answers(pair, replies)
         for sequence, reply in replies.items():
             question = questions[start + sequence]
-            found = _mismatches(pair, reply) if answers[sequence] == question.answer else []
-            chosen = random.Random(question.digest).sample(found, min(len(found), _MISMATCHES))
-            yield question, _label(pair, sequence, reply, chosen, question.answer)
+            mismatches = _find_mismatches(pair, reply) if answers[sequence] == question.answer else []
+            count = min(len(mismatches), _MAX_EXAMPLES_PER_QUESTION)
+            chosen = random.Random(question.digest).sample(mismatches, count)
+            yield question, _label_mismatches(pair, sequence, reply, chosen, question.answer)
             pair.target.remove(sequence, 0)
 
 
-def _answers(pair: ModelPair, replies: dict[int, History]) -> list[float | None]:
-    for _ in plain.write(pair.target, replies, MAX_TOKENS, pair.vocabulary.ends):
+def _decode_answers(pair: ModelPair, replies: dict[int, History]) -> dict[int, float | None]:
+    """Decodes the replies to their ends with the target model. Returns the answer of each, by sequence id."""
+    for _ in plain.write(pair.target, replies, MAX_REPLY_TOKENS, pair.vocabulary.ends):
         pass
-    pieces = pair.vocabulary.pieces
-    texts = (b"".join(pieces[token] for token in each.tokens[each.prompt_length :]) for each in replies.values())
-    return [last_number(text.decode(errors="replace")) for text in texts]
+    answers = {}
+    for sequence, reply in replies.items():
+        pieces = [pair.vocabulary.pieces[token] for token in reply.tokens[reply.prompt_length :]]
+        answers[sequence] = last_number(b"".join(pieces).decode(errors="replace"))
+    return answers
 
 
-def _mismatches(pair: ModelPair, reply: History) -> list[_Mismatch]:
-    found, ordinary = [], pair.vocabulary.ordinary
-    rows = plain.read(pair.drafter, 0, reply.tokens[:-1], reply.prompt_length - 1)
-    for position, (logits, state) in enumerate(rows, reply.prompt_length):
-        guess, token = int(logits[: len(ordinary)].argmax()), reply.tokens[position]
-        if guess != token and ordinary[guess] and ordinary[token]:
-            found.append(_Mismatch(position, guess, state))
+def _find_mismatches(pair: ModelPair, reply: History) -> list[_Mismatch]:
+    """Runs the draft model over a finished reply, and returns the positions at which it would pick another token."""
+    is_ordinary = pair.vocabulary.ordinary
+    mismatches = []
+    outputs = plain.read(pair.drafter, 0, reply.tokens[:-1], reply.prompt_length - 1)
+    for position, (logits, state) in enumerate(outputs, reply.prompt_length):
+        draft_token = int(logits[: len(is_ordinary)].argmax())
+        target_token = reply.tokens[position]
+        # The lossy rules never add or drop a control token, so the head need not learn about those.
+        if draft_token != target_token and is_ordinary[draft_token] and is_ordinary[target_token]:
+            mismatches.append(_Mismatch(position, draft_token, state))
     pair.drafter.remove(0, 0)
-    return found
+    return mismatches
 
 
-def _label(pair: ModelPair, source: int, reply: History, mismatches: list[_Mismatch], answer: float) -> Examples:
-    target, tokens, rows, others = pair.target, reply.tokens, [], {}
-    for sequence, (position, token, _) in enumerate(mismatches, _GROUP):
-        target.copy(source, sequence, position - 1)
-        logits = target.decode([tokens[position - 1], token], [position - 1, position], [[sequence]] * 2, [True] * 2)
-        rows.append(features(logits[0], token, tokens[position], target.state(1)))
-        others[sequence] = replace(reply, tokens=[*tokens[:position], token, int(logits[1].argmax())])
-    changed = [each != answer for each in _answers(pair, others)]
-    for sequence in others:
+def _label_mismatches(
+    pair: ModelPair, reply_sequence: int, reply: History, mismatches: list[_Mismatch], right_answer: float
+) -> Examples:
+    """Rewrites the reply from each mismatch on, in one batch. Each rewrite shares the reply's KV cache up to there."""
+    target = pair.target
+    target_features = []
+    rewrites = {}
+    for sequence, (position, draft_token, _) in enumerate(mismatches, _QUESTIONS_PER_BATCH):
+        target.copy(reply_sequence, sequence, position - 1)
+        # The token before the mismatch is run again, because the features need its logits.
+        tokens = [reply.tokens[position - 1], draft_token]
+        logits_before, logits_after = target.decode(tokens, [position - 1, position], [[sequence]] * 2, [True] * 2)
+        target_features.append(features(logits_before, draft_token, reply.tokens[position], target.state(1)))
+        next_token = int(logits_after.argmax())
+        rewrites[sequence] = replace(reply, tokens=[*reply.tokens[:position], draft_token, next_token])
+
+    answers = _decode_answers(pair, rewrites)
+    for sequence in rewrites:
         target.remove(sequence, 0)
-    return Examples(*(np.array(each, np.float32) for each in (rows, [each.state for each in mismatches], changed)))
+    return Examples(
+        target_features=np.array(target_features, np.float32),
+        draft_states=np.array([mismatch.draft_state for mismatch in mismatches], np.float32),
+        changed=np.array([answer != right_answer for answer in answers.values()], np.float32),
+    )

@@ -1,4 +1,4 @@
-"""Questions in GSM8K's form, and the number that a reply gives for one."""
+"""Reads questions in GSM8K's format, and extracts the numeric answer from a reply."""
 
 import hashlib
 import re
@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from edgespec.config.files import read_json_lines
 
 MAX_QUESTION_CHARACTERS = 4000
-# The longest reply.
-MAX_TOKENS = 320
+MAX_REPLY_TOKENS = 320
+# A number may have thousands separators and decimals. A "-" after a word or a ")" is a subtraction, and not a sign.
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3})*(?:\.\d+)?", re.ASCII)
 
 
@@ -23,23 +23,33 @@ class Question(NamedTuple):
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(" ".join(self.text.split()).encode()).hexdigest()[:12]
+        """Identifies the question in file names and in a head's file. Differences in white space do not change it."""
+        normalized = " ".join(self.text.split())
+        return hashlib.sha256(normalized.encode()).hexdigest()[:12]
 
 
 def last_number(text: str) -> float | None:
+    """Returns the last number in `text`, which counts as its answer, or None if it has no number."""
     numbers = _NUMBER.findall(text)
-    return float(numbers[-1].replace(",", "")) if numbers else None
+    if not numbers:
+        return None
+    return float(numbers[-1].replace(",", ""))
 
 
 def read_questions(path: Path) -> list[Question]:
-    """Each once, in the file's order."""
+    """Returns the questions in a file of JSON lines, in order and without duplicates."""
     what = f"question of up to {MAX_QUESTION_CHARACTERS} characters with a number for an answer"
-    questions = read_json_lines(path, _question, what, '{"question": "What is 2 + 3?", "answer": "5"}')
-    return list({each.digest: each for each in questions}.values())
+    questions = read_json_lines(path, _parse_question, what, '{"question": "What is 2 + 3?", "answer": "5"}')
+    by_digest = {question.digest: question for question in questions}
+    return list(by_digest.values())
 
 
-def _question(entry: Any) -> Question:
-    text, answer = entry["question"].strip(), last_number(str(entry["answer"]))
-    if answer is None or not (0 < len(text) <= MAX_QUESTION_CHARACTERS and text.encode()):
+def _parse_question(entry: Any) -> Question:
+    """Raises a ValueError for a bad entry, which `read_json_lines` reports with its line number."""
+    text = entry["question"].strip()
+    answer = last_number(str(entry["answer"]))
+    if answer is None or not 0 < len(text) <= MAX_QUESTION_CHARACTERS:
         raise ValueError
+    # JSON can hold a lone surrogate, which cannot be tokenized. Encoding one raises a ValueError.
+    text.encode()
     return Question(text, answer)
