@@ -26,7 +26,7 @@ from edgespec import sim
 from edgespec.bench.processes import daemon, pin
 from edgespec.cli.options import cores
 from edgespec.config import schema
-from edgespec.config.files import read_profile
+from edgespec.config.catalog import read_profile
 from edgespec.core.sampling import Sampling
 from edgespec.hub import DEFAULT_DRAFTER, DEFAULT_TARGET
 from edgespec.sim.prompts import load_prompts

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from edgespec.config.files import read_toml
 from edgespec.config.paths import user_path
+from edgespec.config.toml_file import read_toml
 from edgespec.core.errors import UsageError, suggest
 
 _PREFIX = "EDGESPEC_"

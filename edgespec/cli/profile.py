@@ -26,7 +26,8 @@ def run(arguments: argparse.Namespace) -> None:
     import tomli_w
 
     from edgespec.config import schema
-    from edgespec.config.files import read_profile, write_whole
+    from edgespec.config.catalog import read_profile
+    from edgespec.config.files import write_whole
 
     if not arguments.drafter.startswith("qnn:"):
         raise UsageError(f"only a QNN drafter can be profiled; write qnn:{arguments.drafter.removeprefix('onnx:')}")

@@ -68,7 +68,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _list(arguments: argparse.Namespace) -> None:
     """Name the built-in scenarios and profiles, with their files."""
-    from edgespec.config.files import built_in, read_toml
+    from edgespec.config.catalog import built_in
+    from edgespec.config.toml_file import read_toml
 
     for title, folder in {
         "scenarios": "sim",

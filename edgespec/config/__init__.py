@@ -1,1 +1,1 @@
-"""What edgespec reads from its user and keeps on disk: settings, units, paths, profiles and the model store."""
+"""What edgespec reads from its user and keeps on disk: settings, units, paths, profiles and the model cache."""

@@ -1,4 +1,4 @@
-"""What a machine costs in time and energy."""
+"""A machine's profile: how long its model takes for a forward pass, and how much power it draws."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple
@@ -11,6 +11,8 @@ RadioName = Literal["lte", "wifi"]
 
 
 class Radio(NamedTuple):
+    """A radio's energy model. After a transfer, the radio keeps drawing `tail_w` for `tail_s` before it sleeps."""
+
     up_j_per_bit: float
     down_j_per_bit: float
     active_w: float
@@ -19,29 +21,41 @@ class Radio(NamedTuple):
 
 
 # Quoted from Huang et al., MobiSys 2012. Wi-Fi's tail is left out.
-RADIOS = {"lte": Radio(438.39e-9, 51.97e-9, 1.28804, 1.06, 11.576), "wifi": Radio(283.17e-9, 137.01e-9, 0.13286, 0, 0)}
+RADIOS = {
+    "lte": Radio(up_j_per_bit=438.39e-9, down_j_per_bit=51.97e-9, active_w=1.28804, tail_w=1.06, tail_s=11.576),
+    "wifi": Radio(up_j_per_bit=283.17e-9, down_j_per_bit=137.01e-9, active_w=0.13286, tail_w=0, tail_s=0),
+}
 
 
 @dataclass(frozen=True)
 class Profile:
-    """A server uses only the cost curve."""
+    """The content of a profile's TOML file. A server's profile needs only the times, and not the power or the radio."""
 
-    # By rows.
+    # The time of one forward pass, by its number of rows. The keys are text because TOML's keys are.
     steps_s: Annotated[dict[str, float], "10us", "10min"]
     format: int = 1
+    # Where the figures come from.
     source: str = ""
     per_reply_s: Annotated[float, "0s", "1s"] = 0.0
     per_row_s: Annotated[float, "0s", "1s"] = 0.0
     idle_power_w: Annotated[float, "0W", "1000W"] = 0.0
-    # Beyond the idle power.
+    # What drafting adds to the idle power.
     drafting_power_w: Annotated[float, "0W", "1000W"] = 0.0
     radio: RadioName = "wifi"
 
     def __post_init__(self) -> None:
-        rows = [int(key) if key.isascii() and key.isdigit() and len(key) < 9 else 0 for key in self.steps_s]
-        if not (rows and min(rows) == 1 and 8 <= max(rows) <= MAX_ROWS):
+        if not _are_valid_row_counts(list(self.steps_s)):
             raise UsageError(f"steps has the keys {list(self.steps_s)}; give row counts, from 1 up to 8 to {MAX_ROWS}")
 
     def curve(self, slowdown: float = 1.0) -> CostCurve:
+        """Returns the cost curve of this machine, or of one that takes `slowdown` times as long."""
         steps_s = {int(rows): slowdown * seconds for rows, seconds in self.steps_s.items()}
         return CostCurve(steps_s, slowdown * self.per_reply_s, slowdown * self.per_row_s)
+
+
+def _are_valid_row_counts(keys: list[str]) -> bool:
+    """Whether the keys are all numbers, of which the least is 1 and the greatest is from 8 to MAX_ROWS."""
+    if not keys or not all(key.isascii() and key.isdigit() and len(key) < 9 for key in keys):
+        return False
+    row_counts = [int(key) for key in keys]
+    return min(row_counts) == 1 and 8 <= max(row_counts) <= MAX_ROWS

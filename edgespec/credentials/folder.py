@@ -11,8 +11,9 @@ from pathlib import Path
 import tomli_w
 from filelock import FileLock
 
-from edgespec.config.files import read_text, read_toml, stamp, write_whole
+from edgespec.config.files import read_text, stamp, write_whole
 from edgespec.config.paths import user_path
+from edgespec.config.toml_file import read_toml
 from edgespec.core.errors import UsageError, suggest
 from edgespec.wire.address import is_loopback
 

@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
-from edgespec.config.files import read_profile
+from edgespec.config.catalog import read_profile
 from edgespec.config.paths import user_path
 from edgespec.core.errors import EdgespecError, UsageError, check_range
 from edgespec.core.messages import HEAD_RULES, MAX_WEIGHTS, Commit, FinishReason, Logprobs, ModelInfo, Open, Queued

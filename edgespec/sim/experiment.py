@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgespec.config import files, schema
+from edgespec.config import catalog, files, schema
 from edgespec.config.profile import Profile
 from edgespec.core.errors import UsageError
 from edgespec.core.messages import HEAD_RULES
@@ -91,13 +91,13 @@ def prepare(scenario: Scenario) -> Experiment:
     recorded = models.kind == "recording"
     experiment = Experiment(
         scenario,
-        server=files.read_profile(scenario.server.profile, "server"),
-        profiles={name: files.read_profile(group.profile, "device") for name, group in scenario.devices.items()},
+        server=catalog.read_profile(scenario.server.profile, "server"),
+        profiles={name: catalog.read_profile(group.profile, "device") for name, group in scenario.devices.items()},
         links={name: trace for name, group in scenario.devices.items() if (trace := _read_link(name, group))},
         policy_source=files.read_text(Path(scenario.policy)) if scenario.policy.endswith(".py") else None,
         arrivals=traces.read_arrivals(Path(workload.trace)) if workload.trace else None,
         bler=traces.read_bler(Path(cell.bler_table)) if cell.bler_table else None,
-        recording=read_recording(files.find(models.recording, "recording", "sim", ".npz")) if recorded else None,
+        recording=read_recording(catalog.find(models.recording, "recording", "sim", ".npz")) if recorded else None,
         prompts=[each.text for each in load_prompts(Path(models.prompts) if models.prompts else None)],
         head=read_head(Path(models.wisv_head)) if models.wisv_head else None,
     )

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from edgespec.config import files, schema
+from edgespec.config import catalog, schema
 from edgespec.config.paths import user_path
 from edgespec.config.profile import RadioName
 from edgespec.config.schema import Span
+from edgespec.config.toml_file import read_toml
 from edgespec.core.errors import UsageError, suggest
 from edgespec.core.messages import MAX_WEIGHTS, Rule
 from edgespec.hub import DEFAULT_DRAFTER, DEFAULT_TARGET
@@ -162,8 +163,8 @@ def policy_key(policy: str) -> str:
 
 def load_scenario(name: str | Path, changes: Mapping[str, Any]) -> Scenario:
     """Paths in the file are relative to it, and those in `changes` to the current folder."""
-    path = name if isinstance(name, Path) else files.find(name, "scenario", "sim")
-    table = _anchored(files.read_toml(path), path.absolute().parent)
+    path = name if isinstance(name, Path) else catalog.find(name, "scenario", "sim")
+    table = _anchored(read_toml(path), path.absolute().parent)
     table.setdefault("devices", {"phones": {"count": 20}})
     # The policy's name first, since `policy.KEY` is short for `policies.NAME.KEY`.
     for key, value in sorted(changes.items(), key=lambda change: change[0] != "policy"):

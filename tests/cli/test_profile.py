@@ -11,7 +11,7 @@ import qai_hub
 from qai_hub import JobStatus
 
 from edgespec.cli import main
-from edgespec.config.files import read_profile
+from edgespec.config.catalog import read_profile
 from tests.conftest import EDGESPEC
 from tests.draft_models.onnx_models import exported
 from tests.hub.mock_hub import tiny_model

@@ -12,7 +12,8 @@ import pytest
 import tomli_w
 
 from edgespec.cli import config, serve
-from edgespec.config import files, schema
+from edgespec.config import catalog, schema
+from edgespec.config.toml_file import read_toml
 from edgespec.core.errors import UsageError
 from edgespec.core.interfaces import Candidates
 from edgespec.core.sampling import Sampling
@@ -76,7 +77,7 @@ def test_tokens(check_file, tmp_path):
         assert Credentials(tmp_path).identify("Bearer wrong") is None
         assert credentials.digests() or Credentials(tmp_path).identify(f"Bearer {token}") is None
 
-    check_file(read, toml(files.read_toml(tmp_path / "tokens.toml")), name="tokens.toml")
+    check_file(read, toml(read_toml(tmp_path / "tokens.toml")), name="tokens.toml")
 
 
 def test_a_certificate(check_file, tmp_path):
@@ -93,9 +94,9 @@ def test_a_certificate(check_file, tmp_path):
 
 def test_a_profile(check_file):
     def read(path):
-        assert 0 < files.read_profile(str(path), "device").curve().seconds(1) <= 600
+        assert 0 < catalog.read_profile(str(path), "device").curve().seconds(1) <= 600
 
-    check_file(read, toml(files.read_toml(ROOT / "device/profiles/zen5-135m.toml")))
+    check_file(read, toml(read_toml(ROOT / "device/profiles/zen5-135m.toml")))
 
 
 def test_a_scenario(check_file):

@@ -5,7 +5,7 @@ import pytest
 import tomli_w
 
 from edgespec.config import schema
-from edgespec.config.files import built_in
+from edgespec.config.catalog import built_in
 from edgespec.config.schema import Span
 from edgespec.core.errors import UsageError
 from edgespec.sim.experiment import prepare
