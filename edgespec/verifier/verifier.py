@@ -105,7 +105,7 @@ class Verifier:
         self._curve = curve
         self._planner = planner
         self._admission = admission or Admission()
-        self._allocator = KVCacheManager(
+        self._kv_cache = KVCacheManager(
             cache_tokens, sequences, max_running=curve.max_rows // 2, can_roll_back=max_rollback_tokens is None
         )
         self._rounds = LockstepRounds()
@@ -153,7 +153,7 @@ class Verifier:
         self._preempt()
         self._admit()
 
-        step = StepBuilder(self._running, self._curve, self._allocator)
+        step = StepBuilder(self._running, self._curve, self._kv_cache)
         self._rounds.add_drafts(step, self._replies, self._planner.barrier_s, now)
         step.add_decodes(max(0.0, self._overrun_s))
         step.add_prefills()
@@ -161,7 +161,7 @@ class Verifier:
         if not self._step:
             return None
         self._step_began_at = now
-        return self._allocator.make_batch(tuple(self._step.values()))
+        return self._kv_cache.make_batch(tuple(self._step.values()))
 
     def finish(self, results: Sequence[TreeResult], now: float) -> list[Outgoing]:
         """Takes the target's results for the batch from `begin`. Returns the commits, and any new plans."""
@@ -255,13 +255,13 @@ class Verifier:
     def _free_finished(self) -> None:
         finished = [reply_id for reply_id, reply in self._running.items() if reply.status is ReplyStatus.FINISHED]
         for reply_id in finished:
-            self._allocator.release(self._running.pop(reply_id).slot)
+            self._kv_cache.release(self._running.pop(reply_id).slot)
 
     def _preempt(self) -> None:
         """Returns the most recently admitted replies to the queue, until the others fit in the KV cache."""
-        while self._allocator.free_tokens < 0:
+        while self._kv_cache.free_tokens < 0:
             _, reply = self._running.popitem()
-            self._allocator.release(reply.slot)
+            self._kv_cache.release(reply.slot)
             reply.set_status(ReplyStatus.QUEUED)
             self.counts.preempted += 1
 
@@ -273,9 +273,9 @@ class Verifier:
                 continue
             if cache_is_full:
                 reply.set_status(ReplyStatus.QUEUED)
-            elif self._allocator.prefix_is_coming(reply.request.credential, reply.history.tokens):
+            elif self._kv_cache.prefix_is_coming(reply.request.credential, reply.history.tokens):
                 reply.set_status(ReplyStatus.AWAITING_PREFIX)
-            elif slot := self._allocator.admit(reply.request.credential, reply.history.tokens):
+            elif slot := self._kv_cache.admit(reply.request.credential, reply.history.tokens):
                 reply.start(slot)
                 self._running[reply_id] = reply
                 self.counts.looked_up += len(slot.tokens)
@@ -285,7 +285,7 @@ class Verifier:
                 cache_is_full = True
         self.counts.running = len(self._running)
         self.counts.waiting = len(self._replies) - len(self._running)
-        self.counts.cache_usage = self._allocator.usage
+        self.counts.cache_usage = self._kv_cache.usage
 
     # After a step
 
@@ -326,7 +326,7 @@ class Verifier:
     def _settle_between_steps(self, reply_id: int, verdict: Verdict, now: float) -> list[Outgoing]:
         """Settles a verdict that had to wait for the device. Its whole draft is in the KV cache, so that rolls back."""
         assert isinstance(verdict.message, Commit)
-        self._allocator.roll_back(self._running[reply_id].slot, verdict.message.position + verdict.message.accepted)
+        self._kv_cache.roll_back(self._running[reply_id].slot, verdict.message.position + verdict.message.accepted)
         return self._settle(reply_id, verdict, now)
 
     def _measure_overrun(self, step_s: float) -> None:

@@ -230,7 +230,7 @@ class Run:
         self.clock.run(2 * END_S)
         assert getattr(heard[-1], "finish_reason", None), "an ended reply still holds cache"
         held = {sequence: len(cache_tokens) for sequence, cache_tokens in daemon.decoder.cache.items() if cache_tokens}
-        kept = [slot.cached for slot in daemon.verifier._allocator._idle]
+        kept = [slot.cached for slot in daemon.verifier._kv_cache._idle]
         assert sorted(held.values()) == [*kept, self.cache_tokens - 1], "cells have leaked"
         assert sorted([*held, *daemon.target._free]) == list(range(self.sequences)), "sequence ids have leaked"
 
