@@ -26,7 +26,7 @@ async def at_half_speed(worker, batch):
 
 
 def after_the_prompt(device, now):
-    return device._committed_at and _begin(device, now)
+    return device.state.committed_at and _begin(device, now)
 
 
 def run(rig, prompts):

@@ -1,4 +1,4 @@
-"""A gRPC connection to one of several daemons, over a shaped link if one is given. It counts its own bytes."""
+"""A gRPC connection to one of several daemons. It can run over a shaped link, and it counts the bytes that it moves."""
 
 import asyncio
 import hashlib
@@ -27,122 +27,140 @@ from edgespec.wire.shaper import shaped
 from edgespec.wire.v1 import edgespec_pb2 as pb
 
 CONNECT_TIMEOUT_S = 5.0
-_TOKENS_TIMEOUT_S = 120.0
-# Pings flow only during a call, since they keep a radio awake.
+# Downloading the target's whole vocabulary takes much longer than a plain Describe.
+_VOCABULARY_TIMEOUT_S = 120.0
+# Pings detect a dead link. They are sent only during a call, since they keep a phone's radio awake.
 _CONFIG = Configuration(
     _keepalive_time=2.0, _http2_max_pings_without_data=0, _http2_min_sent_ping_interval_without_data=1.0
 )
 _PING_TIMEOUT_S = 3.0
-_MAX_PATIENCE = 8
+_MAX_PING_TIMEOUT_S = 24.0
 
-_Up = TypeVar("_Up")
-_Down = TypeVar("_Down")
+_Request = TypeVar("_Request")
+_Response = TypeVar("_Response")
 
-# How a connection or a call can break.
-BROKEN = (OSError, StreamTerminatedError, ProtocolError, H2Error, GRPCError)
+# Everything that a broken connection or a refused call can raise.
+CALL_ERRORS = (OSError, StreamTerminatedError, ProtocolError, H2Error, GRPCError)
 
 
 class Connection(Channel):
-    """Connects on first use, and again after a break."""
+    """Connects to the first of `addresses` when it is first used, and again after a break."""
 
     def __init__(self, addresses: Sequence[Endpoint], link: Link | None) -> None:
         super().__init__(addresses[0].host, addresses[0].port, config=_CONFIG)
-        # What a load balancer hashes, to find the server that has this chat's cache.
+        # A load balancer hashes this header, to send a chat to the server that has it in its prefix cache.
         self.chat = ""
+        # The current server comes first, and the others follow in the order in which they will be tried.
         self.addresses = deque(addresses)
-        # Gives the servers to move on to, if they may change.
+        # Returns the servers that are available now. It is None if the list of servers is fixed.
         self.discover: Callable[[], Sequence[Endpoint]] | None = None
-        self.uplink_bytes = self.downlink_bytes = 0
+        self.uplink_bytes = 0
+        self.downlink_bytes = 0
         self.link = link or Link()
         self._shaper = AsyncExitStack()
-        self._patience = 1
+        self._ping_timeout_s = _PING_TIMEOUT_S
 
     @property
     def address(self) -> str:
         return self.addresses[0].address
 
-    def move_on(self) -> None:
-        """To the next server. It waits longer for pings there, in case the link is only slow."""
-        self.close()
-        if self.discover:
-            # Those that are new are tried next.
-            known, found = self.addresses, self.discover()
-            new = [each for each in found if each not in known]
-            self.addresses = deque([known[0], *new, *(each for each in list(known)[1:] if each in found)])
-        self.addresses.rotate(-1)
-        self._patience = min(2 * self._patience, _MAX_PATIENCE)
+    def refresh_addresses(self) -> None:
+        """Puts newly discovered servers next in line, and drops those that have gone. The current server stays."""
+        if not self.discover:
+            return
+        available = self.discover()
+        current, *others = self.addresses
+        new = [endpoint for endpoint in available if endpoint not in self.addresses]
+        remaining = [endpoint for endpoint in others if endpoint in available]
+        self.addresses = deque([current, *new, *remaining])
 
-    def answered(self) -> None:
-        self._patience = 1
+    def move_on(self) -> None:
+        """Switches to the next server. It also doubles the ping timeout, in case the link is slow and not dead."""
+        self.close()
+        self.refresh_addresses()
+        self.addresses.rotate(-1)
+        self._ping_timeout_s = min(2 * self._ping_timeout_s, _MAX_PING_TIMEOUT_S)
+
+    def reset_ping_timeout(self) -> None:
+        self._ping_timeout_s = _PING_TIMEOUT_S
 
     async def describe(self, *, with_tokens: bool = False) -> pb.Description:
-        timeout_s = _TOKENS_TIMEOUT_S if with_tokens else CONNECT_TIMEOUT_S + 4 * self.link.rtt_s
-        tried = []
+        """Asks each server in turn to describe itself, and stays with the first that answers."""
+        failures = []
         for _ in range(len(self.addresses)):
             try:
-                async with (
-                    asyncio.timeout(timeout_s),
-                    self._call("Describe", Cardinality.UNARY_UNARY, pb.DescribeRequest, pb.Description) as call,
-                ):
-                    await call.send_message(pb.DescribeRequest(with_tokens=with_tokens))
-                    return await call.recv_message() or pb.Description()
-            except BROKEN as error:
+                return await self._describe_current(with_tokens)
+            except CALL_ERRORS as error:
                 if isinstance(error, GRPCError) and error.status == Status.UNAUTHENTICATED:
                     raise UsageError(f"{self.address} refused this device: {error.message}") from None
-                tried.append(f"{self.address} ({cause(error)})")
+                failures.append(f"{self.address} ({describe_error(error)})")
                 self.move_on()
         raise EdgespecError(
-            f"no edgespec server answers at {' or '.join(tried)}; start one with `edgespec serve`, "
+            f"no edgespec server answers at {' or '.join(failures)}; start one with `edgespec serve`, "
             "or give its address as --server HOST:PORT, or if it has TLS, the URL from `edgespec pair`"
         )
 
     def reply(self) -> Stream[pb.Up, pb.Down]:
+        """Returns a new Reply call to the current server."""
         return self._call("Reply", Cardinality.STREAM_STREAM, pb.Up, pb.Down)
 
     async def aclose(self) -> None:
         self.close()
-        await asyncio.sleep(0)  # The transport lets go of its socket in the loop's next turn.
+        await asyncio.sleep(0)  # The transport lets go of its socket in the event loop's next turn.
         await self._shaper.aclose()
 
-    def _call(self, method: str, cardinality: Cardinality, up: type[_Up], down: type[_Down]) -> Stream[_Up, _Down]:
+    async def _describe_current(self, with_tokens: bool) -> pb.Description:
+        timeout_s = _VOCABULARY_TIMEOUT_S if with_tokens else CONNECT_TIMEOUT_S + 4 * self.link.rtt_s
+        async with (
+            asyncio.timeout(timeout_s),
+            self._call("Describe", Cardinality.UNARY_UNARY, pb.DescribeRequest, pb.Description) as call,
+        ):
+            await call.send_message(pb.DescribeRequest(with_tokens=with_tokens))
+            return await call.recv_message() or pb.Description()
+
+    def _call(
+        self, method: str, cardinality: Cardinality, request_type: type[_Request], response_type: type[_Response]
+    ) -> Stream[_Request, _Response]:
         endpoint = self.addresses[0]
-        self._scheme, self._authority = "https" if endpoint.token else "http", endpoint.address
-        metadata = {codec.CHAT_HEADER: self.chat, "authorization": endpoint.token and f"Bearer {endpoint.token}"}
-        sent = {name: value for name, value in metadata.items() if value}
-        return self.request(f"/{codec.SERVICE}/{method}", cardinality, up, down, metadata=sent)
+        # grpclib fixes these two when a channel is made, but this one changes servers. A token always implies TLS.
+        self._scheme = "https" if endpoint.token else "http"
+        self._authority = endpoint.address
+        metadata = {}
+        if self.chat:
+            metadata[codec.CHAT_HEADER] = self.chat
+        if endpoint.token:
+            metadata["authorization"] = f"Bearer {endpoint.token}"
+        return self.request(f"/{codec.SERVICE}/{method}", cardinality, request_type, response_type, metadata=metadata)
 
     async def _create_connection(self) -> H2Protocol:
+        """grpclib calls this whenever it needs a new connection."""
         await self._shaper.aclose()
-        loop = asyncio.get_running_loop()
-        timeout_s = self._patience * _PING_TIMEOUT_S + 2 * self.link.rtt_s
-        protocol = _CountingProtocol(Handler(), replace(self._config, _keepalive_timeout=timeout_s), self._h2_config)
+        config = replace(self._config, _keepalive_timeout=self._ping_timeout_s + 2 * self.link.rtt_s)
+        protocol = _CountingProtocol(Handler(), config, self._h2_config)
         protocol.totals = self
         endpoint = self.addresses[0]
-        where: dict[str, Any] = {"host": endpoint.host, "port": endpoint.port}
-        tls: dict[str, Any] = {"ssl": _tls(bool(endpoint.pin)), "server_hostname": endpoint.host}
         async with asyncio.timeout(CONNECT_TIMEOUT_S + 2 * self.link.rtt_s):
-            if self.link != Link():
-                sock = await self._shaper.enter_async_context(shaped(endpoint.host, endpoint.port, self.link))
-                where = {"sock": sock}
-            transport, _ = await loop.create_connection(lambda: protocol, **where, **tls if endpoint.token else {})
-        # No call has begun, so the token has not been sent.
-        session = transport.get_extra_info("ssl_object")
-        if endpoint.pin and hashlib.sha256(session.getpeercert(True)).digest() != endpoint.pin:
+            transport = await self._connect(endpoint, protocol)
+        # No call has begun yet, so a server with the wrong certificate never sees the token.
+        if endpoint.pin and _certificate_digest(transport) != endpoint.pin:
             transport.abort()
             raise ConnectionError("its certificate is not the one in the URL")
         return protocol
 
+    async def _connect(self, endpoint: Endpoint, protocol: H2Protocol) -> asyncio.Transport:
+        options: dict[str, Any] = {}
+        if self.link == Link():
+            options.update(host=endpoint.host, port=endpoint.port)
+        else:
+            options["sock"] = await self._shaper.enter_async_context(shaped(endpoint.host, endpoint.port, self.link))
+        if endpoint.token:
+            options.update(ssl=_tls_context(pinned=bool(endpoint.pin)), server_hostname=endpoint.host)
+        transport, _ = await asyncio.get_running_loop().create_connection(lambda: protocol, **options)
+        return transport
 
-@cache
-def _tls(pinned: bool) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if pinned else ssl.create_default_context()
-    if pinned:
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    context.set_alpn_protocols(["h2"])
-    return context
 
-
-def cause(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
+    """Returns a few words on why a call failed, for a message to the user."""
     if isinstance(error, GRPCError):
         return error.message or error.status.name
     if isinstance(error, TimeoutError):
@@ -154,24 +172,46 @@ def cause(error: BaseException) -> str:
     return str(error)
 
 
-class _Events(EventsProcessor):
+@cache
+def _tls_context(*, pinned: bool) -> ssl.SSLContext:
+    if pinned:
+        # The caller compares the certificate with the pin, in place of the usual checks.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
+    else:
+        context = ssl.create_default_context()
+    context.set_alpn_protocols(["h2"])
+    return context
+
+
+def _certificate_digest(transport: asyncio.Transport) -> bytes:
+    certificate = transport.get_extra_info("ssl_object").getpeercert(binary_form=True)
+    return hashlib.sha256(certificate).digest()
+
+
+class _KeepUnreadMessages(EventsProcessor):
+    """Ignores the reset that follows a call which the server has ended. grpclib would drop the unread messages."""
+
     def process_stream_reset(self, event: StreamReset) -> None:
-        """A server that ends a call first also resets it, at which grpclib would drop the messages not yet read."""
         stream = self.streams.get(event.stream_id)
-        if not (stream and stream.buffer._eof):
+        ended_by_server = stream is not None and stream.buffer._eof
+        if not ended_by_server:
             super().process_stream_reset(event)
 
 
 class _CountingProtocol(H2Protocol):
+    """Adds the bytes of one HTTP/2 connection to the counts in `totals`."""
+
     totals: Connection
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(cast(asyncio.Transport, _CountingTransport(transport, self.totals)))
-        self.processor = _Events(self.handler, self.connection)
+        self.processor = _KeepUnreadMessages(self.handler, self.connection)
 
     def data_received(self, data: bytes) -> None:
         self.totals.downlink_bytes += len(data)
-        # Any bytes show that the link is alive, even if the answer to a ping waits behind them.
+        # Any bytes show that the link is alive, even if the answer to a ping is queued behind them.
         self.connection.ping_ack_process()
         super().data_received(data)
 
@@ -183,7 +223,7 @@ class _CountingTransport:
 
     def write(self, data: bytes) -> None:
         self._totals.uplink_bytes += len(data)
-        # asyncio logs writes to a closed transport, and the call learns of the break anyway.
+        # asyncio would log a write to a closed transport, and the call learns of the break anyway.
         if not self._transport.is_closing():
             self._transport.write(data)
 

@@ -1,4 +1,4 @@
-"""Turns a drafter's scores into the chance that the target picks each token, and learns that from commits."""
+"""Turns a draft model's scores into the chance that the target picks each token, and learns that from commits."""
 
 import math
 from collections.abc import Sequence
@@ -10,56 +10,61 @@ from edgespec.core.interfaces import Match
 from edgespec.core.ngram import MatchOdds, match_kind
 from edgespec.core.sampling import Floats
 
-# Starting values, fitted on SmolLM2-135M drafting for SmolLM2-1.7B. The bonus is by the kind of match.
+# The starting values were fitted on SmolLM2-135M drafting for SmolLM2-1.7B. There is one bonus for each kind of match.
 _SHARPNESS = 1.05
-_ELSEWHERE = -2.95
+_MISS_LOGIT = -2.95
 _LOOKUP_BONUS = (0.43, 0.84, 0.13, 0.29, 0.02, 0.5, 0.0, 0.4, 0.5, 1.0, 2.0, 3.0)
 _LEARNING_RATE = 0.02
 
-# The place among a node's candidates of the token that lookup found, and its match.
-Agreement = tuple[int, Match]
+
+class Agreement(NamedTuple):
+    """Says that prompt lookup's guess is one of the draft model's candidates, and which one."""
+
+    candidate: int
+    match: Match
 
 
 class Scores(NamedTuple):
-    """A node's candidates, with how far each one's score trails the best."""
+    """The draft model's candidates after one node, and how far the score of each trails the best."""
 
     ids: list[int]
     gaps: Floats
-    match: Agreement | None
+    agreement: Agreement | None
 
 
 class Calibration:
-    """chance = softmax(sharpness * gap + bonus if lookup agrees), with one more class for "none of these".
+    """A small logistic model: chance = softmax(sharpness * gap + a bonus if prompt lookup agrees).
 
-    Each commit is a label, and gives one step of gradient ascent on the likelihood.
+    The softmax has one more class, a miss, for when the target picks none of the candidates. Each committed token is a
+    label, and gives one step of gradient ascent on the likelihood.
     """
 
     def __init__(self) -> None:
         self._sharpness = _SHARPNESS
-        self._elsewhere = _ELSEWHERE
-        self._bonus = list(_LOOKUP_BONUS)
-        # For a match that no model has looked at.
+        self._miss_logit = _MISS_LOGIT
+        self._lookup_bonus = list(_LOOKUP_BONUS)
+        # Gives the chance of a guess from prompt lookup that the draft model has not scored.
         self.lookup = MatchOdds()
 
-    def chances(self, gaps: Floats, matches: Sequence[Agreement | None]) -> Floats:
-        """`gaps` has a row for each of `matches`."""
+    def chances(self, gaps: Floats, agreements: Sequence[Agreement | None]) -> Floats:
+        """Returns the chance of each candidate. `gaps` has one row for each node, and `agreements` one entry."""
         weights: Floats = np.exp(self._sharpness * gaps)
-        for row, match in enumerate(matches):
-            if match:
-                weights[row, match[0]] *= math.exp(self._bonus[match_kind(match[1])])
-        weights /= weights.sum(1, keepdims=True) + math.exp(self._elsewhere)
+        for row, agreement in enumerate(agreements):
+            if agreement:
+                weights[row, agreement.candidate] *= math.exp(self._lookup_bonus[match_kind(agreement.match)])
+        weights /= weights.sum(1, keepdims=True) + math.exp(self._miss_logit)
         return weights
 
     def learn(self, scores: Scores, token: int) -> Floats:
-        """Returns the chances as they were."""
-        chances: Floats = self.chances(scores.gaps[None], [scores.match])[0]
+        """Learns that the target picked `token`. Returns the candidates' chances from before the update."""
+        agreement = scores.agreement
+        chances: Floats = self.chances(scores.gaps[None], [agreement])[0]
         errors = -chances
         if token in scores.ids:
             errors[scores.ids.index(token)] += 1
-        slope = min(3.0, max(-3.0, float(errors @ scores.gaps)))
-        self._sharpness = min(10.0, max(0.05, self._sharpness + _LEARNING_RATE * slope))
-        self._elsewhere -= 4 * _LEARNING_RATE * float(errors.sum())
-        if scores.match:
-            place, match = scores.match
-            self._bonus[match_kind(match)] += 4 * _LEARNING_RATE * float(errors[place])
+        gradient = min(3.0, max(-3.0, float(errors @ scores.gaps)))
+        self._sharpness = min(10.0, max(0.05, self._sharpness + _LEARNING_RATE * gradient))
+        self._miss_logit -= 4 * _LEARNING_RATE * float(errors.sum())
+        if agreement:
+            self._lookup_bonus[match_kind(agreement.match)] += 4 * _LEARNING_RATE * float(errors[agreement.candidate])
         return chances

@@ -1,55 +1,96 @@
 """The device's side of one reply: a state machine with no I/O, clock or model.
 
-Send what `open` returns. Then call `begin`, run the drafter on the batch, and call `finish`, over and over.
-Messages may arrive at any time, also between the two. When `begin` gives None, wait for the next one.
+Theory of operation
+-------------------
+The server decodes with the target model and never waits for the device. The device runs ahead of it with a small draft
+model, and streams its guesses as hints. A *hint* is one drafted token, with its position, the key of the prefix that it
+follows, and the probability that the target picks it there. The server verifies the likeliest hints as extra rows of
+its next step, and answers with a *commit*: the drafted tokens that it accepted, and one token of its own.
+
+Both sides sample with the same noise, which depends only on the seed, the position and the token (core/noise.py). So
+the device can predict the target's very sample, and a hint is accepted only if it equals that sample. Hints change how
+soon the text arrives, and never what it is. A hint that is wrong, late or lost needs no repair.
+
+The guesses live in a draft tree (tree.py). Each pass of the draft model grows it, and each commit prunes it. Three
+things limit what is drafted and sent:
+
+- The server's *plan* gives a draft length, and a *floor* on the probability of the path that leads to a hint.
+- *Lateness* is the number of steps that the server will have begun before a hint that is sent now arrives. Each of them
+  commits at least one token, so only hints that lie deeper than that can be used.
+- The uplink has a window of unacknowledged bytes (uplink.py), and a draft model that does not pay rests (effort.py).
+
+All of this is stream mode, the default, and `StreamMode` below. Lockstep mode, in which the server waits for one draft
+a round, is in lockstep.py. `Proposer` does what the two have in common.
+
+How to drive it
+---------------
+Send what `open` returns. Then repeat: call `begin`, run the draft model on the batch, and call `finish`. When `begin`
+returns None, wait for a message. Pass each message to `receive`, also during a pass. Send whatever `receive` and
+`finish` return. If the call breaks, retry.py decides what comes next, and `open` then resumes the reply on a new call.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
-
-import numpy as np
+from typing import Protocol
 
 from edgespec.core.errors import EdgespecError
 from edgespec.core.interfaces import Candidates, DraftBatch, Lookup
-from edgespec.core.messages import (
-    DEFAULT_FLOOR,
-    HEAD_RULES,
-    HINT_BYTES,
-    WEIGHTED_RULES,
-    Commit,
-    Down,
-    Hints,
-    Mismatches,
-    Open,
-    Opened,
-    Plan,
-    Report,
-    Resume,
-    States,
-    Up,
-)
+from edgespec.core.messages import DEFAULT_FLOOR, HINT_BYTES, Commit, Down, Hints, Open, Opened, Plan, Resume, Up
 from edgespec.core.sampling import History
-from edgespec.drafting.lockstep_round import LockstepRound
+from edgespec.drafting.lockstep import LockstepMode
+from edgespec.drafting.reply_state import PREFILL_ROWS, SHARED_NOISE_WIDTH, ReplyState
 from edgespec.drafting.stats import DeviceStats
 from edgespec.drafting.tree import NODES_PER_PASS, DraftTree
 from edgespec.drafting.uplink import Uplink
 
+# How many weights go with each token of a lockstep draft.
 DEFAULT_TOP_K = 32
 _REPORT_PERIOD_S = 0.5
-# Bounds the tree, whatever the plan.
+# The lowest floor that a plan can set. It bounds the size of the tree.
 _MIN_FLOOR = 0.002
-# Shared noise seldom lifts a token from further down than this.
-_STREAM_WIDTH = 48
-_READ_ROWS = 64
-# A report, and the framing of a draft.
-_ROUND_BYTES = 100
+_MIN_STEP_S = 1e-6
+
+
+class DraftingMode(Protocol):
+    """The part of drafting that differs between stream mode and lockstep mode."""
+
+    @property
+    def token_bytes(self) -> float:
+        """The upload that one drafted token costs."""
+
+    @property
+    def may_rest(self) -> bool:
+        """Whether the draft model's time counts against its credit just now (see effort.py)."""
+
+    def start(self, opened: Opened) -> None:
+        """Begins to draft for a call that the server has opened."""
+
+    def stop(self) -> None:
+        """Drops what was drafted, because the call is over."""
+
+    def adopt(self, plan: Plan) -> None:
+        """Makes `plan` the one that the reply follows."""
+
+    def advance(self, commit: Commit, opened: Opened) -> None:
+        """Moves past a commit, whose tokens are already in the history."""
+
+    def next_batch(self, opened: Opened, now: float) -> DraftBatch | None:
+        """Returns the next pass of the draft model, or None if no pass is worth running."""
+
+    def add_candidates(self, batch: DraftBatch, candidates: Sequence[Candidates]) -> None:
+        """Takes the result of the last batch, unless it has become useless during the pass."""
+
+    def answer(self, message: Down, now: float) -> list[Up]:
+        """Returns the messages to send after one from the server."""
+
+    def flush(self, now: float) -> list[Up]:
+        """Returns the drafted tokens that are ready to be sent, as messages."""
 
 
 class Proposer:
-    """`model_context` is the longest prefix that the drafter's model can hold, or 0 without one.
+    """Drafts for one reply, over as many calls as it takes.
 
-    `top_k` is how many weights go with each token of a lockstep draft.
+    `model_context` is the longest prefix that the draft model can hold, or 0 if there is no draft model.
     """
 
     def __init__(
@@ -60,197 +101,206 @@ class Proposer:
         lookup: Lookup | None,
         top_k: int = DEFAULT_TOP_K,
     ) -> None:
-        self.model_context = model_context
-        # False if the model scores one path a pass.
-        self.trees = True
-        self.busy_s = 0.0
-        self.request = request
-        self.plan = Plan(0)
-        self._stats, self._effort = stats, stats.effort
-        self._top_k = top_k
-        self._lookup = lookup
-        self._rng = np.random.default_rng([request.sampling.seed, 0])
-        self._opened: Opened | None = None
-        self._history = History(request.sampling, 0, [])
-        self._text_bytes = 0
-        # These last as long as one call does.
-        self._tree: DraftTree | None = None
-        self._round: LockstepRound | None = None
-        self._uplink = Uplink(0.0)
-        self._drafted = 0
-        # The hidden states of the last draft, by offset.
-        self._states: dict[int, bytes] = {}
-        self._step_s = math.inf
-        self._opened_at = self._reported_at = 0.0
-        self._committed_at: float | None = None
-        self._pass: tuple[DraftBatch, DraftTree | LockstepRound | None, float] | None = None
-        # How much of the reply the model has read, or 0 while it is still reading.
-        self._read = 0
-
-    def open(self, now: float) -> Open:
-        """The first message of a call. Once the reply has opened, it is a resume."""
-        self._tree = self._round = self._committed_at = None
-        self.plan = Plan(0)
-        self._opened_at = self._reported_at = now
-        request = replace(self.request, report=self._report(now))
-        if not self._opened:
-            return request
-        tokens = tuple(self._history.tokens[self._history.prompt_length :])
-        resume = Resume(self._opened.model.fingerprint, tokens, self._text_bytes)
-        return replace(request.with_token_ids(self._opened.prompt), resume=resume)
-
-    def receive(self, message: Down, now: float) -> list[Up]:
-        if isinstance(message, Opened):
-            self._start(message, now)
-        elif not self._opened:
-            raise EdgespecError("the server did not start with Opened; check that it is an edgespec daemon")
-        elif isinstance(message, Plan):
-            self._follow(message)
-        elif isinstance(message, Mismatches):
-            states = tuple(self._states.get(offset, b"") for offset in message.offsets)
-            self._uploaded(8 * sum(map(len, states)), now)
-            return [States(message.position, states)]
-        elif isinstance(message, Commit):
-            self._advance(message, self._opened, now)
-            if message.finish_reason:
-                self._tree = self._round = None
-                self.plan = Plan(0)
-                return []
-            # In lockstep, a report goes with each draft instead.
-            if self._tree and now >= self._reported_at + _REPORT_PERIOD_S:
-                return self._reports(now) + self._flush(now)
-        return self._flush(now)
-
-    def begin(self, now: float) -> DraftBatch | None:
-        if not (self._opened and self._has_model and self.plan.draft_length):
-            return None
-        work: DraftTree | LockstepRound | None = self._tree or self._round
-        width = self._top_k if self.request.rule in WEIGHTED_RULES and not self._tree else _STREAM_WIDTH
-        if self._tree:
-            count = NODES_PER_PASS if self.trees else 1
-            paths = [] if self._effort.resting else self._tree.frontier(self.plan, self._late(now), count)
-        elif self._round:
-            paths = [tuple(self._round.tokens)]
-        else:
-            paths = [] if self._read else [()]  # Lockstep: read the prompt while the server does.
-        if not paths:
-            return None
-        # A first pass is short, so that a drafter which is too slow is found out cheaply.
-        quick = self._effort.pass_s is not None and (self._effort.pass_s <= self._step_s or not self._tree)
-        prefill_rows = _READ_ROWS if quick else NODES_PER_PASS
-        size, states = self._opened.model.vocabulary_size, self.request.rule in HEAD_RULES
-        batch = DraftBatch(
-            tuple(self._history.tokens),
-            tuple(paths),
-            width,
-            size,
-            prefill_rows,
-            states,
-            prune_vocabulary=bool(self._tree),
+        self.state = ReplyState(request, stats, lookup, History(request.sampling, 0, []), model_context)
+        self._mode: DraftingMode = (
+            StreamMode(self.state) if request.mode == "stream" else LockstepMode(self.state, top_k)
         )
-        self._pass = batch, work, now
-        return batch
+        self._text_bytes = 0
+        self._open_sent_at = 0.0
+        # The batch that the draft model is running, and when it began.
+        self._pass: tuple[DraftBatch, float] | None = None
 
-    def finish(self, candidates: Sequence[Candidates], now: float) -> list[Up]:
-        assert self._pass
-        batch, work, began_at = self._pass
-        first, self.busy_s = not self.busy_s, self.busy_s + now - began_at
-        self._stats.meter.drafted(now - began_at, now)
-        # A pass that catches up after a rest is no measure of the next, and would make the rest last.
-        caught_up = bool(candidates) and len(batch.prefix) - self._read <= NODES_PER_PASS
-        timed, self._read = batch.prefill_rows <= NODES_PER_PASS or caught_up, len(batch.prefix) if candidates else 0
-        self._effort.spend(now - began_at, self._step_s, timed=timed, free=self._committed_at is None or not self._tree)
-        if candidates and self._tree and work is self._tree:
-            self._tree.grow(len(batch.prefix), batch.paths, candidates)
-        elif candidates and self._round and work is self._round:
-            self._round.extend(candidates[0])
-        return (self._reports(now) if first and self.plan.draft_length else []) + self._flush(now)
+    @property
+    def plan(self) -> Plan:
+        return self.state.plan
 
     @property
     def rtt_s(self) -> float:
-        return self._uplink.rtt_s
+        return self.state.uplink.rtt_s
 
     @property
-    def _has_model(self) -> bool:
-        return len(self._history.tokens) < self.model_context
+    def busy_s(self) -> float:
+        return self.state.busy_s
 
-    def _start(self, opened: Opened, now: float) -> None:
-        if not self._opened:
-            self._history = History(self.request.sampling, len(opened.prompt), list(opened.prompt))
-        self._opened, self._step_s = opened, max(1e-6, opened.step_s)
-        self._follow(opened.plan)
-        self._uplink = Uplink(now - self._opened_at)
-        if self.request.mode == "stream":
-            self._tree = DraftTree(self._history, opened.end_position, self._stats, self._lookup)
+    def open(self, now: float) -> Open:
+        """Returns the first message of a call. If a server has opened the reply before, it asks to resume."""
+        state = self.state
+        self._stop_drafting()
+        self._open_sent_at = now
+        state.committed_at = None
+        state.reported_at = now
+        request = replace(state.request, report=state.report(self._mode.token_bytes, now))
+        if not state.opened:
+            return request
+        committed = tuple(state.history.tokens[state.history.prompt_length :])
+        resume = Resume(state.opened.model.fingerprint, committed, self._text_bytes)
+        return replace(request.with_token_ids(state.opened.prompt), resume=resume)
 
-    def _follow(self, plan: Plan) -> None:
-        floor = max(_MIN_FLOOR, plan.probability_floor or DEFAULT_FLOOR)
-        self.plan = replace(plan, probability_floor=floor) if self.request.mode == "stream" else plan
+    def receive(self, message: Down, now: float) -> list[Up]:
+        """Takes a message from the server, and returns those to send."""
+        if isinstance(message, Opened):
+            self._on_opened(message, now)
+        elif not self.state.opened:
+            raise EdgespecError("the server did not start with Opened; check that it is an edgespec daemon")
+        elif isinstance(message, Plan):
+            self._mode.adopt(message)
+        elif isinstance(message, Commit):
+            self._on_commit(message, self.state.opened, now)
+        return self._mode.answer(message, now)
 
-    def _advance(self, commit: Commit, opened: Opened, now: float) -> None:
-        if commit.position != len(self._history.tokens):
+    def begin(self, now: float) -> DraftBatch | None:
+        """Returns a batch for the draft model, or None if there is nothing to do until a message comes."""
+        if not (self.state.opened and self.state.model_may_draft):
+            return None
+        batch = self._mode.next_batch(self.state.opened, now)
+        if batch:
+            self._pass = (batch, now)
+        return batch
+
+    def finish(self, candidates: Sequence[Candidates], now: float) -> list[Up]:
+        """Takes the result of a pass, and returns the messages to send. A pass that only prefills has no candidates."""
+        assert self._pass
+        batch, began_at = self._pass
+        was_first_pass = not self.state.busy_s
+        self._charge_pass(batch, now - began_at, now, prefill_done=bool(candidates))
+        if candidates:
+            self._mode.add_candidates(batch, candidates)
+        messages: list[Up] = []
+        # The first pass has measured the draft model's speed, which the server's policy needs.
+        if was_first_pass and self.state.plan.draft_length:
+            messages.append(self.state.send_report(self._mode.token_bytes, now))
+        return messages + self._mode.flush(now)
+
+    def go_offline(self) -> None:
+        """Leaves the reply to the draft model, because no server has answered."""
+        self.state.opened = None
+        self.state.alone = True
+
+    def _on_opened(self, opened: Opened, now: float) -> None:
+        state = self.state
+        if not state.opened:
+            state.history = History(state.request.sampling, len(opened.prompt), list(opened.prompt))
+        state.opened = opened
+        state.alone = opened.plan.alone
+        if state.alone:
+            return
+        state.step_s = max(_MIN_STEP_S, opened.step_s)
+        state.uplink = Uplink(rtt_s=now - self._open_sent_at)
+        self._mode.adopt(opened.plan)
+        self._mode.start(opened)
+
+    def _on_commit(self, commit: Commit, opened: Opened, now: float) -> None:
+        state = self.state
+        if commit.position != len(state.history.tokens):
             raise EdgespecError(
-                f"the server sent position {commit.position} after {len(self._history.tokens) - 1}; report this fault"
+                f"the server sent position {commit.position} after {len(state.history.tokens) - 1}; report this fault"
             )
-        # The first step also read the prompt, so its time says nothing about the next.
-        if self._committed_at is not None:
-            self._step_s = max(1e-6, self._step_s + 0.25 * (commit.step_s - self._step_s))
-        self._committed_at = now
-        self._effort.earn(commit.accepted, self._step_s, now)
-        self._uplink.acknowledge(commit, now)
+        # A call's first step also prefills the prompt, so its time says nothing about the next step.
+        if state.committed_at is not None:
+            state.step_s = max(_MIN_STEP_S, state.step_s + 0.25 * (commit.step_s - state.step_s))
+        state.committed_at = now
+        state.stats.effort.earn(commit.accepted, state.step_s, now)
+        state.uplink.acknowledge(commit, now)
+        state.history.tokens += commit.tokens
+        self._text_bytes += len(commit.text.encode())
+        self._mode.advance(commit, opened)
+        if commit.finish_reason:
+            self._stop_drafting()
+
+    def _charge_pass(self, batch: DraftBatch, seconds: float, now: float, *, prefill_done: bool) -> None:
+        state = self.state
+        state.count_pass(seconds, now)
+        # Only a pass of a few rows measures the draft model's speed. One that catches up after a rest would make the
+        # model look slow, and so would make the rest last.
+        was_up_to_date = prefill_done and len(batch.prefix) - state.prefilled_tokens <= NODES_PER_PASS
+        few_rows = was_up_to_date or batch.prefill_rows <= NODES_PER_PASS
+        state.stats.effort.spend(seconds, state.step_s, timed=few_rows, free=not self._mode.may_rest)
+        state.prefilled_tokens = len(batch.prefix) if prefill_done else 0
+
+    def _stop_drafting(self) -> None:
+        self._mode.stop()
+        self.state.plan = Plan(0)
+
+
+class StreamMode:
+    """Grows a draft tree ahead of the server, and streams its nodes as hints. The methods are `DraftingMode`'s."""
+
+    token_bytes = HINT_BYTES
+
+    def __init__(self, state: ReplyState) -> None:
+        self._state = state
+        # Each call has a tree of its own, since a new call's server has none of the old hints.
+        self._tree: DraftTree | None = None
+        # The tree that the running pass was chosen from.
+        self._pass_tree: DraftTree | None = None
+
+    @property
+    def may_rest(self) -> bool:
+        # Until the first commit, the draft model's passes overlap the server's prefill.
+        return self._tree is not None and self._state.committed_at is not None
+
+    def start(self, opened: Opened) -> None:
+        state = self._state
+        self._tree = DraftTree(state.history, opened.end_position, state.stats, state.lookup)
+
+    def stop(self) -> None:
+        self._tree = None
+
+    def adopt(self, plan: Plan) -> None:
+        floor = max(_MIN_FLOOR, plan.probability_floor or DEFAULT_FLOOR)
+        self._state.plan = replace(plan, probability_floor=floor)
+
+    def advance(self, commit: Commit, opened: Opened) -> None:
         if self._tree:
             self._tree.advance(commit.tokens)
-        else:
-            self._stats.count(len(commit.tokens), min(self._drafted, len(commit.tokens)), commit.accepted)
-        self._history.tokens += commit.tokens
-        self._text_bytes += len(commit.text.encode())
-        if self.request.mode == "lockstep":
-            self._round = LockstepRound(self._history, opened.end_position, self.plan, self.request.rule, self._rng)
 
-    def _late(self, now: float) -> int:
-        """The steps that will have begun since the last commit when a hint that is sent now arrives."""
-        if self._committed_at is None:
-            return 1
-        # If the next commit is overdue, the server is slower than it was, and no further on.
-        waited_s = min(now - self._committed_at, self._step_s)
-        return 1 + int((waited_s + self._uplink.rtt_s) / (1.2 * self._step_s))
-
-    def _flush(self, now: float) -> list[Up]:
-        if self._tree and (room := self._uplink.room(now)):
-            if hints := self._tree.hints(self.plan, self._late(now), room):
-                self._uplink.sent(len(hints), self.plan.uplink_bps, now)
-                return [Hints(hints)]
-        elif (round_ := self._round) and not (self._has_model and self.plan.draft_length and not round_.complete):
-            self._look_up(round_)
-            self._round, self._drafted, self._states = None, len(round_.tokens), dict(enumerate(round_.states))
-            if round_.entropies:
-                self._stats.entropy = sum(round_.entropies) / len(round_.entropies)
-            report = self._report(now)
-            for _ in range(2):
-                self._uploaded(self._drafted * report.token_bits, now)
-            return [report, round_.draft()]
-        return []
-
-    def _uploaded(self, bits: float, now: float) -> None:
-        """In lockstep, the round trip counts from the end of the upload, which policies reckon apart."""
-        rate_bps = self.plan.uplink_bps or self._stats.channel(now)[0] or math.inf
-        self._uplink.sent(0, 0.0, now + bits / rate_bps)
-
-    def _look_up(self, round_: LockstepRound) -> None:
-        while self._lookup and not round_.complete and (match := self._lookup(self._history.tokens, round_.tokens)):
-            round_.extend(Candidates(np.array([match.token], np.uint32), np.zeros(1)))
-
-    def _reports(self, now: float) -> list[Up]:
-        self._reported_at = now
-        self._uplink.sent(0, self.plan.uplink_bps, now)
-        return [self._report(now)]
-
-    def _report(self, now: float) -> Report:
-        # An id takes up to 3 bytes, and most weights 1.
-        rule = self.request.rule
-        weights = 0 if rule not in WEIGHTED_RULES else self._top_k if self._has_model else 1
-        drafted_bytes = 3 + 4 * weights + len(self._states.get(0, b"")) * (rule == "wisv-full")
-        token_bytes = (
-            HINT_BYTES if self.request.mode == "stream" else drafted_bytes + _ROUND_BYTES / max(1, self._drafted)
+    def next_batch(self, opened: Opened, now: float) -> DraftBatch | None:
+        state = self._state
+        effort = state.stats.effort
+        if not self._tree or effort.resting:
+            return None
+        max_paths = NODES_PER_PASS if state.model_scores_trees else 1
+        paths = self._tree.frontier(state.plan, self._lateness(now), max_paths)
+        if not paths:
+            return None
+        self._pass_tree = self._tree
+        # Prefill stays short until the draft model has proved quicker than the server, so a slow one is found cheaply.
+        proved_quick = effort.pass_s is not None and effort.pass_s <= state.step_s
+        return DraftBatch(
+            prefix=tuple(state.history.tokens),
+            paths=tuple(paths),
+            width=SHARED_NOISE_WIDTH,
+            vocabulary_size=opened.model.vocabulary_size,
+            prefill_rows=PREFILL_ROWS if proved_quick else NODES_PER_PASS,
+            prune_vocabulary=True,
         )
-        return self._stats.report(now, self._uplink.rtt_s, 8 * token_bytes, has_model=self._has_model)
+
+    def add_candidates(self, batch: DraftBatch, candidates: Sequence[Candidates]) -> None:
+        if self._tree and self._tree is self._pass_tree:
+            self._tree.grow(len(batch.prefix), batch.paths, candidates)
+
+    def answer(self, message: Down, now: float) -> list[Up]:
+        messages: list[Up] = []
+        if self._tree and isinstance(message, Commit) and now >= self._state.reported_at + _REPORT_PERIOD_S:
+            messages.append(self._state.send_report(self.token_bytes, now))
+        return messages + self.flush(now)
+
+    def flush(self, now: float) -> list[Up]:
+        state = self._state
+        max_hints = state.uplink.room_for_hints(now)
+        if not (self._tree and max_hints):
+            return []
+        hints = self._tree.take_hints(state.plan, self._lateness(now), max_hints)
+        if not hints:
+            return []
+        state.uplink.record_message(len(hints), state.plan.uplink_bps, now)
+        return [Hints(hints)]
+
+    def _lateness(self, now: float) -> int:
+        """Returns how many steps the server will have begun since the last commit, when a hint sent now arrives."""
+        state = self._state
+        if state.committed_at is None:
+            return 1
+        # If the next commit is overdue, the server has slowed down and is no further on. So at most one step counts.
+        since_commit_s = min(now - state.committed_at, state.step_s)
+        return 1 + int((since_commit_s + state.uplink.rtt_s) / (1.2 * state.step_s))

@@ -1,4 +1,4 @@
-"""What a device knows about itself, carries from reply to reply, and reports to the server."""
+"""What a device has learnt about itself. It lasts from reply to reply, and goes to the server's policy in reports."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,40 +8,50 @@ from edgespec.drafting.calibration import Calibration
 from edgespec.drafting.effort import Effort
 from edgespec.drafting.energy import EnergyMeter
 
-# With each token the counts fade, and the prior comes back. It is hopeful, or a drafter that a policy has rested would
-# never get another chance.
+# The counts behind the acceptance rate fade with each committed token, so the prior comes back when nothing is drafted.
+# The prior is optimistic, because otherwise a drafter that a policy has switched off would never get another chance.
 _FADE = 0.995
-_PRIOR_TRIALS = 3
+_PRIOR_GUESSES = 3
 _PRIOR_ACCEPTANCE = 0.9
 
 
 @dataclass
 class DeviceStats:
     meter: EnergyMeter = field(default_factory=EnergyMeter)
+    # How much this device's tokens count with the server's policy, against those of other devices.
     weight: float = 1.0
-    # At a time: the uplink's rate with the whole channel, and its signal-to-noise ratio then. Each is 0 if unknown.
+    # Given a time, returns the uplink's rate if it had the whole channel, and its signal-to-noise ratio. 0 is unknown.
     channel: Callable[[float], tuple[float, float]] = lambda now: (0.0, 0.0)
     calibration: Calibration = field(default_factory=Calibration)
     effort: Effort = field(default_factory=Effort)
+    # The entropy of the latest drafted distributions.
     entropy: float = 0.0
     _hits: float = 0.0
-    _trials: float = 0.0
+    _guesses: float = 0.0
 
-    def count(self, tokens: int, trials: int, hits: int) -> None:
-        """Of `tokens` committed ones, `trials` had a first guess, and `hits` of those were right."""
+    @property
+    def acceptance(self) -> float:
+        """How often the device's best guess at a token has lately been right."""
+        return (self._hits + _PRIOR_GUESSES * _PRIOR_ACCEPTANCE) / (self._guesses + _PRIOR_GUESSES)
+
+    def count_guesses(self, tokens: int, guesses: int, hits: int) -> None:
+        """Counts `tokens` committed tokens. The device had a guess at `guesses` of them, and `hits` were right."""
         fade = _FADE**tokens
-        self._trials, self._hits = fade * self._trials + trials, fade * self._hits + hits
+        self._guesses = fade * self._guesses + guesses
+        self._hits = fade * self._hits + hits
 
     def report(self, now: float, rtt_s: float, token_bits: float, *, has_model: bool) -> Report:
-        meter, (uplink_bps, snr) = self.meter, self.channel(now)
+        uplink_bps, snr = self.channel(now)
+        pass_s = self.effort.pass_s if has_model else None
+        meter = self.meter
         meter.advance(now)
         return Report(
             rtt_s=rtt_s,
             uplink_bps=uplink_bps,
             snr=snr,
             has_model=has_model,
-            pass_s=(self.effort.pass_s or 0.0) * has_model,
-            acceptance=(self._hits + _PRIOR_TRIALS * _PRIOR_ACCEPTANCE) / (self._trials + _PRIOR_TRIALS),
+            pass_s=pass_s or 0.0,
+            acceptance=self.acceptance,
             entropy=self.entropy,
             token_bits=token_bits,
             energy_j=meter.energy_j,

@@ -1,12 +1,31 @@
-"""Stream mode's tree of guesses: which nodes to grow, and which to send as hints.
+"""Stream mode's draft tree: which nodes the draft model expands, and which of them are sent as hints.
 
-A node's depth counts from the last commit, which is the root at depth 0. `late` is how many tokens the server will have
-committed, at least, before it can use a hint that is sent now.
+Theory of operation
+-------------------
+The root is the committed text, at depth 0. Every other node is a drafted token that may follow its parent. A node's
+*chance* is the probability that the target picks its token, given its parent. Its *path probability* is the product of
+the chances from the root down to it, which is the probability that the reply passes through it. So it is also the
+number of tokens that the server can expect to gain from verifying that node.
+
+Growing. `frontier` picks the leaves with the highest path probability, the draft model scores them all in one pass, and
+`grow` gives them children. It adds to the logits the same Gumbel noise that the target will sample with, so the best
+score predicts the target's actual sample and not only its likeliest token. Calibration (calibration.py) turns the
+scores into chances. Prompt lookup needs no pass, so it adds its one guess to each node as soon as a walk reaches it.
+
+The floor. The server's plan sets a floor on path probability. A node below it is neither expanded nor sent, unless it
+has been sent before. It stays in the tree, and rises above the floor if commits confirm its ancestors.
+
+Sending. A *hint* is a node on the wire: its position, its parent's key, its token and its chance. *Lateness* is how
+many tokens the server will have committed, at least, before it can use a hint that is sent now. `take_hints` sends only
+the nodes that lie deeper than that, likeliest first. Shallower nodes are still expanded, for their descendants' sake.
+
+Pruning. On a commit, `advance` moves the root down along the committed tokens, and all other branches are dropped. If
+the target picked a token that the tree lacks, the tree starts again from a bare root. Each committed token also tells
+calibration how good its chances were.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import reduce
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -14,164 +33,220 @@ import numpy as np
 
 from edgespec.core.interfaces import Candidates, Lookup, Match
 from edgespec.core.messages import HORIZON, PASS_FLOORS, Hint, Plan
-from edgespec.core.noise import PROMPT_KEY, child_key, gumbel, hash32
-from edgespec.core.sampling import History, apply_penalties, entropy, filtered_indices
-from edgespec.drafting.calibration import Scores
+from edgespec.core.noise import PROMPT_KEY, Ids, child_key, gumbel, hash32
+from edgespec.core.sampling import Floats, History, apply_penalties, entropy, filtered_indices
+from edgespec.drafting.calibration import Agreement, Scores
 from edgespec.drafting.stats import DeviceStats
 
-MODEL, LOOKUP = 0, 1
+# The sources of hints. The server keeps a record of how often each one is right.
+MODEL_SOURCE = 0
+LOOKUP_SOURCE = 1
 NODES_PER_PASS = 8
-# Below this chance given its parent, a token would not get a row even if its parent were sure.
+# A candidate with a lower chance gets no node. The server would not give it a row even if its parent were certain.
 _MIN_CHANCE = 0.02
-# The typical chance of a first guess. A node that is too shallow to be used is worth only what may grow from it.
+# The typical chance of a best child. A leaf that is too shallow to be used is worth only what may grow from it, so it
+# is discounted by this for each level that it lacks.
 _DECAY = 0.7
-# A token that the drafter's filters cut may still pass the target's. It trails by this many more logits.
+# A token that top-k, top-p or min-p cuts from the draft model's distribution may still pass the target's filters. So it
+# stays a candidate, and trails by this many more logits.
 _FILTERED_GAP = 1.5
-# Where lookup is this sure, the model rests.
+# The draft model skips a node where prompt lookup's guess has at least this chance.
 _SURE = 0.97
-# A hint is sent again if its chance has moved by this much.
+# A hint is sent again if its chance has moved by more than this.
 _RESEND_CHANGE = 0.2
-# A message costs the server far more than a hint does. So hints wait until their paths' chances add up to this.
+# A message costs the server far more than a hint does. So hints wait until their path probabilities add up to this.
 _MESSAGE_WORTH = 0.2
+
+# The tokens that lead from the root to a node.
+Path = tuple[int, ...]
 
 
 @dataclass(eq=False, slots=True)
 class Node:
+    # The hash of the reply's tokens up to and including this one, by which hints name their parent.
     key: int
     chance: float = 1.0
-    source: int = MODEL
+    source: int = MODEL_SOURCE
+    # The chance that the server was last told, or None if the node has not been sent.
     sent_chance: float | None = None
     children: dict[int, "Node"] = field(default_factory=dict)
+    # Whether prompt lookup has been asked what follows this node, and its answer.
     looked_up: bool = False
     match: Match | None = None
+    # The draft model's scores for what follows, once it has expanded the node.
     scores: Scores | None = None
 
 
-Path = tuple[int, ...]
-
-
 class _Survey(NamedTuple):
+    """What one walk over the tree found, for a given plan and lateness."""
+
     plan: Plan
-    late: int
-    # (path probability, path) of the nodes that are left for the model to score.
+    lateness: int
+    # The path probability and the path of each node that the draft model has yet to expand.
     leaves: list[tuple[float, Path]]
-    # (path probability, path, node, parent), likeliest last.
+    # The path probability, path, node and parent of each hint that the server lacks, with the likeliest last.
     unsent: list[tuple[float, Path, Node, Node]]
 
 
 class DraftTree:
-    """Follows `history`, which the caller extends after each call to `advance`."""
+    """The tree after `history`. Whenever the caller extends `history`, it passes the new tokens to `advance`."""
 
     def __init__(self, history: History, end_position: int, stats: DeviceStats, lookup: Lookup | None) -> None:
         self._history = history
         self._end_position = end_position
-        self._stats, self._calibration = stats, stats.calibration
+        self._stats = stats
+        self._calibration = stats.calibration
         self._lookup = lookup
         key = PROMPT_KEY
         for token in history.tokens[history.prompt_length :]:
             key = child_key(key, token)
         self._root = Node(key)
-        self._survey: _Survey | None = None
+        self._cached_survey: _Survey | None = None
 
-    def advance(self, tokens: Sequence[int]) -> None:
-        """Learns from a commit, and drops the branches that it killed."""
-        for token in tokens:
-            root = self._root
-            guess = root.match and root.match.token
-            if root.scores:
-                chances = self._calibration.learn(root.scores, token)
-                guess, self._stats.entropy = root.scores.ids[chances.argmax()], entropy(chances)
-            self._stats.count(1, guess is not None, guess == token)
-            if root.match:
-                self._calibration.lookup.learn(root.match, token)
-            self._root = root.children.get(token) or Node(child_key(root.key, token))
-        self._survey = None
-
-    def frontier(self, plan: Plan, late: int, count: int) -> list[Path]:
-        """The `count` paths that are most worth a pass of the model."""
-        leaves = self._surveyed(plan, late).leaves
-        worth = [(probability * _DECAY ** max(0, late - len(path)), path) for probability, path in leaves]
-        worth.sort(reverse=True)
-        del worth[count:]
-        # The root is always grown: however long the round trip, nothing else can be.
-        if self._root.scores and sum(value for value, _ in worth) < PASS_FLOORS * plan.probability_floor:
+    def frontier(self, plan: Plan, lateness: int, max_paths: int) -> list[Path]:
+        """Returns the paths to the leaves that are most worth expanding, or none if they are not worth a pass."""
+        leaves = self._survey(plan, lateness).leaves
+        valued = [(probability * _DECAY ** max(0, lateness - len(path)), path) for probability, path in leaves]
+        best = sorted(valued, reverse=True)[:max_paths]
+        # The root is always expanded. However long the round trip is, nothing else can grow until it has been.
+        if self._root.scores and sum(value for value, _ in best) < PASS_FLOORS * plan.probability_floor:
             return []
-        return [path for _, path in worth]
+        return [path for _, path in best]
 
     def grow(self, position: int, paths: Sequence[Path], candidates: Sequence[Candidates]) -> None:
-        """Adds the model's candidates after `paths`, which began at `position`. Commits may have passed them since."""
-        history, sampling = self._history, self._history.sampling
-        passed = tuple(history.tokens[position:])
-        live = {
-            path[len(passed) :]: each
-            for path, each in zip(paths, candidates, strict=True)
-            if path[: len(passed)] == passed
+        """Gives children to the leaves at `paths`. The root was at `position` when those paths were chosen."""
+        # Commits may have arrived during the pass. Only the paths that agree with them are still in the tree.
+        committed = tuple(self._history.tokens[position:])
+        surviving = {
+            path[len(committed) :]: path_candidates
+            for path, path_candidates in zip(paths, candidates, strict=True)
+            if path[: len(committed)] == committed
         }
-        if not live:
+        if not surviving:
             return
-        ids = np.array([each.ids for each in live.values()])
-        scores = np.array(
-            [apply_penalties(each.ids, each.logits, history, path) for path, each in live.items()], np.float64
-        )
-        if not sampling.greedy:
-            for row in scores if sampling.filtered else ():
-                row[filtered_indices(row, sampling)] += _FILTERED_GAP
-            positions = np.array([[len(history.tokens) + len(path)] for path in live], np.uint32)
-            scores += sampling.temperature * gumbel(hash32(sampling.seed, positions, ids))
-        scores -= scores.max(1, keepdims=True)
-        nodes = [reduce(lambda node, token: node.children[token], path, self._root) for path in live]
-        matches = []
-        for node, tokens, gaps in zip(nodes, ids.tolist(), scores, strict=True):
-            match = node.match
-            matches.append((tokens.index(match.token), match) if match and match.token in tokens else None)
-            node.scores = Scores(tokens, gaps, matches[-1])
-            for child in node.children.values():
-                child.chance = 0.0
-        chances = self._calibration.chances(scores, matches)
-        likely = (chances >= _MIN_CHANCE).nonzero()
-        for row, token, chance in zip(likely[0].tolist(), ids[likely].tolist(), chances[likely].tolist(), strict=True):
-            if token in nodes[row].children:
-                nodes[row].children[token].chance = chance
-            else:
-                nodes[row].children[token] = Node(child_key(nodes[row].key, token), chance)
-        self._survey = None
+        ids = np.array([path_candidates.ids for path_candidates in surviving.values()])
+        gaps = self._score_gaps(surviving, ids)
+        self._expand([self._node_at(path) for path in surviving], ids, gaps)
+        self._cached_survey = None
 
-    def hints(self, plan: Plan, late: int, count: int) -> tuple[Hint, ...]:
-        """Takes up to `count` of the likeliest hints that the server lacks and can still use."""
-        unsent, before = self._surveyed(plan, late).unsent, len(self._history.tokens) - 1
-        if sum(reach for reach, *_ in unsent) < _MESSAGE_WORTH:
+    def take_hints(self, plan: Plan, lateness: int, max_hints: int) -> tuple[Hint, ...]:
+        """Returns the likeliest hints that the server lacks and can still use, and marks them as sent."""
+        unsent = self._survey(plan, lateness).unsent
+        if sum(probability for probability, *_ in unsent) < _MESSAGE_WORTH:
             return ()
+        root_position = len(self._history.tokens) - 1
         hints: list[Hint] = []
-        while unsent and len(hints) < count:
+        while unsent and len(hints) < max_hints:
             _, path, node, parent = unsent.pop()
             node.sent_chance = node.chance
-            hints.append(Hint(before + len(path), parent.key, path[-1], node.chance, node.source))
+            hints.append(Hint(root_position + len(path), parent.key, path[-1], node.chance, node.source))
         return tuple(hints)
 
-    def _surveyed(self, plan: Plan, late: int) -> _Survey:
-        """Walks over the nodes above the floor, unless nothing has changed. Lookup extends them on the way."""
-        if self._survey and self._survey.plan is plan and self._survey.late == late:
-            return self._survey
-        survey = self._survey = _Survey(plan, late, [], [])
-        # The reply's last position needs no hint.
-        max_depth = min(HORIZON, (late + 1) * plan.draft_length, self._end_position - len(self._history.tokens) - 1)
-        stack: list[tuple[float, Path, Node]] = [(1.0, (), self._root)] if max_depth > 0 else []
+    def advance(self, tokens: Sequence[int]) -> None:
+        """Moves the root past committed tokens, which drops every branch that disagrees with them."""
+        for token in tokens:
+            self._learn(self._root, token)
+            self._root = self._root.children.get(token) or Node(child_key(self._root.key, token))
+        self._cached_survey = None
+
+    def _learn(self, node: Node, token: int) -> None:
+        """Updates calibration and the acceptance rate, given that the target picked `token` after `node`."""
+        best_guess = None
+        if node.scores:
+            chances = self._calibration.learn(node.scores, token)
+            best_guess = node.scores.ids[chances.argmax()]
+            self._stats.entropy = entropy(chances)
+        elif node.match:
+            best_guess = node.match.token
+        self._stats.count_guesses(tokens=1, guesses=best_guess is not None, hits=best_guess == token)
+        if node.match:
+            self._calibration.lookup.learn(node.match, token)
+
+    def _node_at(self, path: Path) -> Node:
+        node = self._root
+        for token in path:
+            node = node.children[token]
+        return node
+
+    def _score_gaps(self, candidates: dict[Path, Candidates], ids: Ids) -> Floats:
+        """Scores candidates as the target's sampler will, and returns how far each trails the best one of its path."""
+        history = self._history
+        sampling = history.sampling
+        penalised = [apply_penalties(row.ids, row.logits, history, path) for path, row in candidates.items()]
+        scores = np.array(penalised, np.float64)
+        if not sampling.greedy:
+            if sampling.filtered:
+                for row in scores:
+                    row[filtered_indices(row, sampling)] += _FILTERED_GAP
+            positions = np.array([[len(history.tokens) + len(path)] for path in candidates], np.uint32)
+            scores += sampling.temperature * gumbel(hash32(sampling.seed, positions, ids))
+        scores -= scores.max(1, keepdims=True)
+        return scores
+
+    def _expand(self, nodes: list[Node], ids: Ids, gaps: Floats) -> None:
+        """Gives each node a child for each of its likely candidates. `ids` and `gaps` have one row for each node."""
+        agreements = []
+        for node, tokens, node_gaps in zip(nodes, ids.tolist(), gaps, strict=True):
+            agreement = None
+            if node.match and node.match.token in tokens:
+                agreement = Agreement(tokens.index(node.match.token), node.match)
+            agreements.append(agreement)
+            node.scores = Scores(tokens, node_gaps, agreement)
+            # The calibrated chances below replace the one that prompt lookup gave its guess.
+            for child in node.children.values():
+                child.chance = 0.0
+        chances = self._calibration.chances(gaps, agreements)
+        likely = (chances >= _MIN_CHANCE).nonzero()
+        for row, token, chance in zip(likely[0].tolist(), ids[likely].tolist(), chances[likely].tolist(), strict=True):
+            parent = nodes[row]
+            if token in parent.children:
+                parent.children[token].chance = chance
+            else:
+                parent.children[token] = Node(child_key(parent.key, token), chance)
+
+    def _survey(self, plan: Plan, lateness: int) -> _Survey:
+        """Returns the last walk's result if nothing has changed since, and otherwise walks again."""
+        survey = self._cached_survey
+        if not (survey and survey.plan is plan and survey.lateness == lateness):
+            survey = self._cached_survey = self._walk(plan, lateness)
+        return survey
+
+    def _walk(self, plan: Plan, lateness: int) -> _Survey:
+        """Visits the nodes above the floor, and collects leaves and unsent hints. Prompt lookup extends the tree."""
+        survey = _Survey(plan, lateness, [], [])
+        # The reply's last position needs no hint, since every step yields one token that was not drafted.
+        positions_left = self._end_position - len(self._history.tokens) - 1
+        max_depth = min(HORIZON, (lateness + 1) * plan.draft_length, positions_left)
+        if max_depth <= 0:
+            return survey
+        stack: list[tuple[float, Path, Node]] = [(1.0, (), self._root)]
         while stack:
             probability, path, node = stack.pop()
             if self._lookup and not node.looked_up:
-                node.looked_up, node.match = True, self._lookup(self._history.tokens, path)
-                if match := node.match:
-                    chance = self._calibration.lookup.chance(match)
-                    node.children[match.token] = Node(child_key(node.key, match.token), chance, LOOKUP)
-            if node.scores is None and not (node.match and node.children[node.match.token].chance >= _SURE):
+                self._add_lookup_guess(self._lookup, node, path)
+            if node.scores is None and not _lookup_is_sure(node):
                 survey.leaves.append((probability, path))
             for token, child in node.children.items():
-                reach, sent = probability * child.chance, child.sent_chance
-                if sent or reach >= plan.probability_floor:
-                    longer = (*path, token)
-                    if len(longer) > late and (sent is None or abs(child.chance - sent) > _RESEND_CHANGE):
-                        survey.unsent.append((reach, longer, child, node))
-                    if len(longer) < max_depth:
-                        stack.append((reach, longer, child))
+                child_probability = probability * child.chance
+                if child_probability < plan.probability_floor and not child.sent_chance:
+                    continue
+                child_path = (*path, token)
+                is_news = child.sent_chance is None or abs(child.chance - child.sent_chance) > _RESEND_CHANGE
+                if is_news and len(child_path) > lateness:
+                    survey.unsent.append((child_probability, child_path, child, node))
+                if len(child_path) < max_depth:
+                    stack.append((child_probability, child_path, child))
         survey.unsent.sort(key=itemgetter(0))
         return survey
+
+    def _add_lookup_guess(self, lookup: Lookup, node: Node, path: Path) -> None:
+        node.looked_up = True
+        node.match = lookup(self._history.tokens, path)
+        if node.match:
+            token = node.match.token
+            chance = self._calibration.lookup.chance(node.match)
+            node.children[token] = Node(child_key(node.key, token), chance, LOOKUP_SOURCE)
+
+
+def _lookup_is_sure(node: Node) -> bool:
+    return node.match is not None and node.children[node.match.token].chance >= _SURE

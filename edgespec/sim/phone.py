@@ -1,45 +1,55 @@
-"""Virtual time's shell around the device. Its messages cross the link at their real encoded sizes."""
+"""A simulated phone: the shell that runs the real state machines of drafting/ in virtual time.
 
+It is the counterpart of device/driver.py. Its messages cross a modelled link at their real encoded sizes, and each pass
+of its draft model takes the time that a cost curve gives.
+"""
+
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from random import Random
 from typing import NamedTuple, Protocol
 
 from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.cost import CostCurve
-from edgespec.core.errors import Refusal
+from edgespec.core.errors import EdgespecError, Refusal
 from edgespec.core.interfaces import Candidates, DraftBatch, Drafter
 from edgespec.core.messages import Cancel, Commit, Down, Open, Opened, Plan, Up
 from edgespec.core.ngram import Corpus, Ngram
 from edgespec.drafting.local import LocalDecoder
 from edgespec.drafting.proposer import DEFAULT_TOP_K, Proposer
+from edgespec.drafting.retry import DEFAULT_RETRY_S, BrokenCall, GiveUp, GoOffline, Retry
 from edgespec.drafting.stats import DeviceStats
 from edgespec.sim.virtual_time import Call, Clock, SimulatedServer
 from edgespec.wire import codec
 
-# The frame that resets a call.
+# The size of the HTTP/2 frame that resets a call.
 _RESET_BYTES = 13
+# Up to this many newly committed tokens cost no rows, since the draft model has usually decoded them as drafts.
+_FREE_CATCH_UP_TOKENS = 8
 
 
 class Carrier(Protocol):
     """One direction of an ordered, reliable stream."""
 
-    def arrival(self, size_bytes: int, now: float) -> float: ...
+    def arrival(self, size_bytes: int, now: float) -> float:
+        """Sends a message, and returns the time at which it will have arrived."""
 
 
 class Route(NamedTuple):
-    """A phone's way to the server."""
+    """A phone's link to the server."""
 
     up: Carrier
     down: Carrier
-    # As in Experience.
+    # Gives the uplink's rate and its signal-to-noise ratio, as in DeviceStats.
     channel: Callable[[float], tuple[float, float]] = lambda now: (0.0, 0.0)
     # Tells the radio the phone's share of the band: None while a reply has no plan yet, and 0 between replies.
     allot: Callable[[float | None], None] = lambda share: None
 
 
 class PhoneDrafter(NamedTuple):
-    """A phone's drafter, and the time that its passes take: when it drafts, and when it writes a reply alone."""
+    """A phone's draft model. `curve` times its passes when it drafts, and `alone_curve` when it decodes by itself."""
 
     drafter: Drafter
     curve: CostCurve
@@ -49,10 +59,13 @@ class PhoneDrafter(NamedTuple):
 
 @dataclass
 class ReplyRecord:
-    """One reply, as its device saw it."""
+    """One reply, as its phone saw it."""
 
     asked_at: float
+    # Each commit, with the time at which it arrived.
     commits: list[tuple[float, Commit]] = field(default_factory=list)
+    # If the phone gave up: the error that a real client would raise, and the refusal that ended its last call, if any.
+    error: EdgespecError | None = None
     refusal: Refusal | None = None
     busy_s: float = 0.0
 
@@ -66,13 +79,30 @@ class ReplyRecord:
 
     @property
     def tokens_per_s(self) -> float:
-        """After the first token. 0 if all came at once."""
-        elapsed_s = self.commits[-1][0] - self.commits[0][0] if self.commits else 0.0
+        """The decode speed, counted from the first token. It is 0 if all tokens came at once."""
+        if not self.commits:
+            return 0.0
+        elapsed_s = self.commits[-1][0] - self.commits[0][0]
         return (len(self.tokens) - 1) / elapsed_s if elapsed_s else 0.0
 
 
+@dataclass
+class _ActiveReply:
+    proposer: Proposer
+    retry: Retry
+    record: ReplyRecord
+    on_done: Callable[[], None] | None
+    # This is None while the phone waits to try again, and once the draft model has taken the reply over.
+    call: Call | None = None
+    calls_made: int = 0
+    uses_radio: bool = True
+
+
 class Phone:
-    """Asks for one reply at a time. Its counts run over all replies."""
+    """Asks for one reply at a time. Its counts of tokens, bytes and time run over all of its replies.
+
+    When calls keep breaking, it moves on from `server` through `fallbacks`, in a ring. `offline` is as in `Retry`.
+    """
 
     def __init__(
         self,
@@ -84,139 +114,223 @@ class Phone:
         *,
         lookup: bool = False,
         top_k: int = DEFAULT_TOP_K,
+        fallbacks: Sequence[SimulatedServer] = (),
+        offline: bool = False,
     ) -> None:
         self.stats = stats or DeviceStats()
         self.stats.channel = route.channel
-        self.device: Proposer | None = None
-        # What its lookup draws on, besides the reply.
+        # The texts that prompt lookup searches, besides the reply itself.
         self.corpus: Corpus | None = None
-        self.tokens = self.accepted = self.relaxed = self.uplink_bytes = self.downlink_bytes = 0
+        self.tokens = 0
+        self.accepted = 0
+        self.relaxed = 0
+        self.uplink_bytes = 0
+        self.downlink_bytes = 0
         self.busy_s = 0.0
         self._clock = clock
-        self._server = server
+        self._servers = deque([server, *fallbacks])
         self._route = route
         self._model = model
         self._lookup = lookup
         self._top_k = top_k
-        self._record = ReplyRecord(0.0)
-        self._call: Call | None = None
-        self._done: Callable[[], None] | None = None
-        self._drafting = self._on_air = False
-        self._read = 0
+        self._offline = offline
+        self._reply: _ActiveReply | None = None
+        self._pass_is_running = False
+        # How many tokens of the reply's prefix are in the draft model's KV cache.
+        self._prefilled_tokens = 0
+
+    @property
+    def device(self) -> Proposer | None:
+        """The proposer of the reply in progress, or None between replies."""
+        return self._reply.proposer if self._reply else None
 
     def ask(self, request: Open, done: Callable[[], None] | None = None) -> ReplyRecord:
+        """Starts a reply. The record fills as the clock runs, and `done` is called when the reply ends."""
+        now = self._clock.now
         context = self._model.drafter.context if self._model else 0
-        self.device = Proposer(request, self.stats, context, Ngram(self.corpus) if self._lookup else None, self._top_k)
-        self._record, self._done, self._read = ReplyRecord(self._clock.now), done, 0
-        self.stats.meter.open(self._clock.now)
-        self._on_air = True
-        self.resume(self._server)
-        return self._record
-
-    def resume(self, server: SimulatedServer) -> None:
-        """Drops the call, with all that is on its way down, and goes on with the reply on `server`."""
-        if self.device:
-            self._hang_up()
-            call: Call = server.call(lambda message: self._carry_down(call, message))
-            self._server, self._call = server, call
-            self._route.allot(None)
-            self._send([self.device.open(self._clock.now)])
+        lookup = Ngram(self.corpus) if self._lookup else None
+        proposer = Proposer(request, self.stats, context, lookup, self._top_k)
+        retry = Retry(request, DEFAULT_RETRY_S, self._offline, Random(request.sampling.seed), now)
+        reply = self._reply = _ActiveReply(proposer, retry, ReplyRecord(now), done)
+        self._prefilled_tokens = 0
+        self.stats.meter.open(now)
+        self._start_call(reply)
+        return reply.record
 
     def cancel(self) -> None:
-        self._hang_up()
-        self._end()
+        if self._reply:
+            self._hang_up(self._reply)
+            self._end(self._reply)
 
-    def _end(self) -> None:
-        if self.device:
-            self._go_off_air()
-            self.device = None
-            if self._done:
-                self._done()
+    def lose_call(self, reason: str) -> None:
+        """Breaks the current call, if there is one, as a failed link does. `Retry` decides what comes next."""
+        if self._reply and self._reply.call:
+            self._recover(self._reply, BrokenCall(reason))
 
-    def _go_off_air(self) -> None:
-        if self._on_air:
-            self._call, self._on_air = None, False
+    def resume(self, server: SimulatedServer) -> None:
+        """Moves the reply to `server` at once. The old call is dropped, with all that is on its way down."""
+        if self._reply:
+            self._hang_up(self._reply)
+            self._servers[0] = server
+            self._start_call(self._reply)
+
+    # Calls
+
+    def _start_call(self, reply: _ActiveReply) -> None:
+        call: Call = self._servers[0].call(lambda message: self._carry_down(reply, call, message))
+        reply.call = call
+        reply.calls_made += 1
+        self._route.allot(None)
+        self._send(reply, [reply.proposer.open(self._clock.now)])
+
+    def _hang_up(self, reply: _ActiveReply) -> None:
+        if reply.call:
+            self._clock.at(self._route.up.arrival(_RESET_BYTES, self._clock.now), partial(reply.call, Cancel()))
+            reply.call = None
+
+    def _recover(self, reply: _ActiveReply, broken: BrokenCall, refusal: Refusal | None = None) -> None:
+        """Carries out what `Retry` decides about a broken call."""
+        self._hang_up(reply)
+        decision = reply.retry.decide(broken, [server.address for server in self._servers], self._clock.now)
+        if decision.move_on:
+            self._servers.rotate(-1)
+        if isinstance(decision, GiveUp):
+            reply.record.error = decision.error
+            reply.record.refusal = refusal
+            self._end(reply)
+        elif isinstance(decision, GoOffline):
+            reply.proposer.go_offline()
+            self._start_decoding_locally(reply)
+        else:
+            self._clock.at(self._clock.now + decision.wait_s, partial(self._try_again, reply, reply.calls_made))
+
+    def _try_again(self, reply: _ActiveReply, calls_made: int) -> None:
+        # The reply may have been cancelled or moved during the wait.
+        if reply is self._reply and reply.calls_made == calls_made:
+            self._start_call(reply)
+
+    def _release_radio(self, reply: _ActiveReply) -> None:
+        if reply.uses_radio:
+            reply.uses_radio = False
+            reply.call = None
             self._route.allot(0.0)
             self.stats.meter.close(self._clock.now)
 
-    def _hang_up(self) -> None:
-        if self._call:
-            self._clock.at(self._route.up.arrival(_RESET_BYTES, self._clock.now), partial(self._call, Cancel()))
-            self._call = None
+    def _end(self, reply: _ActiveReply) -> None:
+        self._release_radio(reply)
+        self._reply = None
+        if reply.on_done:
+            reply.on_done()
 
-    def _send(self, messages: list[Up]) -> None:
+    # Messages
+
+    def _send(self, reply: _ActiveReply, messages: list[Up]) -> None:
+        # With no call, the messages are lost, as they are on a real device. The next call starts afresh.
+        if not reply.call:
+            return
+        now = self._clock.now
         for message in messages:
-            assert self._call
-            size, now = codec.framed_size(codec.encode_up(message)), self._clock.now
+            size = codec.framed_size(codec.encode_up(message))
             self.uplink_bytes += size
             self.stats.meter.carried(size, 0, now)
-            self._clock.at(self._route.up.arrival(size, now), partial(self._call, message))
+            self._clock.at(self._route.up.arrival(size, now), partial(reply.call, message))
 
-    def _carry_down(self, call: Call, message: Down | Refusal) -> None:
-        # The radio learns of a plan as the server makes it.
-        if call is self._call and isinstance(plan := message.plan if isinstance(message, Opened) else message, Plan):
+    def _carry_down(self, reply: _ActiveReply, call: Call, message: Down | Refusal) -> None:
+        """Puts a message that the server has just sent on the downlink."""
+        # The base station shares out the band, so it learns of a plan as soon as the server makes it.
+        plan = message.plan if isinstance(message, Opened) else message
+        if isinstance(plan, Plan) and call is reply.call:
             self._route.allot(plan.uplink_share)
         size = len(str(message)) if isinstance(message, Refusal) else codec.framed_size(codec.encode_down(message))
-        self._clock.at(self._route.down.arrival(size, self._clock.now), partial(self._receive, call, message, size))
+        arrives_at = self._route.down.arrival(size, self._clock.now)
+        self._clock.at(arrives_at, partial(self._receive, reply, call, message, size))
 
-    def _receive(self, call: Call, message: Down | Refusal, size: int) -> None:
-        if call is not self._call or not self.device:
+    def _receive(self, reply: _ActiveReply, call: Call, message: Down | Refusal, size: int) -> None:
+        if call is not reply.call:
             return
         self.downlink_bytes += size
         self.stats.meter.carried(0, size, self._clock.now)
-        if isinstance(message, Refusal) and message.status == "DEADLINE_EXCEEDED":
-            self.resume(self._server)
-        elif isinstance(message, Refusal):
-            self._record.refusal = message
-            self._end()
-        elif isinstance(message, Opened) and message.plan.alone and self._model:
-            self._go_off_air()
-            context = self._model.drafter.context
-            self._write(LocalDecoder(self.device, self.stats.meter, self._model.vocabulary, context, message))
-        else:
-            self._send(self.device.receive(message, self._clock.now))
-            if isinstance(message, Commit):
-                self._deliver(message)
-            self._draft()
+        if isinstance(message, Refusal):
+            self._recover(reply, BrokenCall.from_refusal(message), message)
+            return
+        self._send(reply, reply.proposer.receive(message, self._clock.now))
+        if reply.proposer.state.alone:
+            self._start_decoding_locally(reply)
+            return
+        if isinstance(message, Commit):
+            reply.retry.on_commit()
+            self._deliver(reply, message)
+        self._draft()
 
-    def _deliver(self, commit: Commit) -> None:
-        self._record.commits.append((self._clock.now, commit))
-        self.tokens, self.accepted = self.tokens + len(commit.tokens), self.accepted + commit.accepted
+    def _deliver(self, reply: _ActiveReply, commit: Commit) -> None:
+        reply.record.commits.append((self._clock.now, commit))
+        self.tokens += len(commit.tokens)
+        self.accepted += commit.accepted
         self.relaxed += commit.relaxed
         if commit.finish_reason:
-            self._end()
+            self._end(reply)
+
+    # The draft model
 
     def _draft(self) -> None:
-        if self._model and not self._drafting and (device := self.device) and (batch := device.begin(self._clock.now)):
-            self._drafting = True
+        """Begins a pass, if the draft model is free and the reply in progress has work for it."""
+        reply = self._reply
+        if not (reply and self._model) or self._pass_is_running:
+            return
+        batch = reply.proposer.begin(self._clock.now)
+        if batch:
+            self._pass_is_running = True
+            candidates, ends_at = self._run_pass(reply, self._model.drafter, self._model.curve, batch)
+            self._clock.at(ends_at, partial(self._finish_drafting_pass, reply, candidates))
 
-            def finish(candidates: Sequence[Candidates]) -> None:
-                self._drafting = False
-                messages = device.finish(candidates, self._clock.now)
-                if device is self.device:
-                    self._send(messages)
-                self._draft()
+    def _finish_drafting_pass(self, reply: _ActiveReply, candidates: Sequence[Candidates]) -> None:
+        self._pass_is_running = False
+        self._send(reply, reply.proposer.finish(candidates, self._clock.now))
+        self._draft()
 
-            self._pass(self._model.drafter, self._model.curve, batch, finish)
+    def _start_decoding_locally(self, reply: _ActiveReply) -> None:
+        self._release_radio(reply)
+        if self._model:
+            decoder = LocalDecoder(reply.proposer.state, self._model.vocabulary, self._model.drafter.context)
+            self._decode_locally(reply, self._model, decoder)
 
-    def _write(self, alone: LocalDecoder) -> None:
-        def finish(candidates: Sequence[Candidates]) -> None:
-            if commit := alone.finish(candidates, self._clock.now):
-                self._deliver(commit)
-            self._write(alone)
+    def _decode_locally(self, reply: _ActiveReply, model: PhoneDrafter, decoder: LocalDecoder) -> None:
+        batch = decoder.begin(self._clock.now)
+        if not batch:
+            return
+        candidates, ends_at = self._run_pass(reply, model.drafter, model.alone_curve, batch)
 
-        if self._model and (batch := alone.begin(self._clock.now)):
-            self._pass(self._model.drafter, self._model.alone_curve, batch, finish)
+        def finish_pass() -> None:
+            commit = decoder.finish(candidates, self._clock.now)
+            if reply is not self._reply:  # It was cancelled during the pass.
+                return
+            if commit:
+                self._deliver(reply, commit)
+            self._decode_locally(reply, model, decoder)
 
-    def _pass(
-        self, drafter: Drafter, curve: CostCurve, batch: DraftBatch, finish: Callable[[Sequence[Candidates]], None]
-    ) -> None:
-        """A pass reads some of the prompt, or has a row for each path. A few committed tokens were paths before."""
-        candidates, unread = drafter.run(batch), len(batch.prefix) - self._read
-        rows = len(batch.paths) + unread * (unread > 8) if candidates else batch.prefill_rows
-        self._read = context = len(batch.prefix) if candidates else self._read + rows
-        whole = min(rows, curve.max_rows)
-        seconds = curve.seconds(whole, context, whole * context) * rows / whole
+        self._clock.at(ends_at, finish_pass)
+
+    def _run_pass(
+        self, reply: _ActiveReply, drafter: Drafter, curve: CostCurve, batch: DraftBatch
+    ) -> tuple[Sequence[Candidates], float]:
+        """Runs the draft model now. Returns its candidates, and the virtual time at which the pass ends."""
+        candidates = drafter.run(batch)
+        if candidates:
+            new_tokens = len(batch.prefix) - self._prefilled_tokens
+            rows = len(batch.paths)
+            if new_tokens > _FREE_CATCH_UP_TOKENS:
+                rows += new_tokens
+            self._prefilled_tokens = len(batch.prefix)
+        else:
+            rows = batch.prefill_rows
+            self._prefilled_tokens += rows
+        seconds = _pass_seconds(curve, rows, self._prefilled_tokens)
         self.busy_s += seconds
-        self._record.busy_s += seconds
-        self._clock.at(self._clock.now + seconds, partial(finish, candidates))
+        reply.record.busy_s += seconds
+        return candidates, self._clock.now + seconds
+
+
+def _pass_seconds(curve: CostCurve, rows: int, context: int) -> float:
+    """Reads a pass's time from `curve`. Past the curve's last point, the time grows in proportion to the rows."""
+    measured_rows = min(rows, curve.max_rows)
+    return curve.seconds(measured_rows, context, measured_rows * context) * rows / measured_rows

@@ -1,4 +1,4 @@
-"""Virtual time, and its shell around the verifier."""
+"""The simulator's clock, and the shell that runs the real verifier on it in place of the daemon."""
 
 import heapq
 import math
@@ -12,12 +12,13 @@ from edgespec.core.interfaces import Target, TreeResult
 from edgespec.core.messages import Cancel, Down, Up
 from edgespec.verifier.verifier import Outgoing, Verifier
 
-# The server's end of a call.
+# The two ends of a simulated call. Calling one hands a message to the server, or to the device, with no delay.
 Call = Callable[[Up | Cancel], None]
+SendDown = Callable[[Down | Refusal], None]
 
 
 class Clock:
-    """Events at the same time run in the order in which they were set."""
+    """A queue of events in virtual time. Events at the same time run in the order in which they were scheduled."""
 
     def __init__(self) -> None:
         self.now = 0.0
@@ -25,17 +26,26 @@ class Clock:
         self._order = count()
 
     def at(self, time: float, event: Callable[[], None]) -> None:
+        """Schedules `event`. A time in the past means now."""
         heapq.heappush(self._events, (max(time, self.now), next(self._order), event))
 
     def run(self, until: float = math.inf) -> None:
+        """Runs the events up to the time `until`, or by default until none is left."""
         while self._events and self._events[0][0] <= until:
             self.now, _, event = heapq.heappop(self._events)
             event()
-        self.now = self.now if until == math.inf else until
+        if until != math.inf:
+            self.now = until
 
 
 class SimulatedServer:
-    """Each step takes the time that `curve` gives it, and `overhead_s`. What it sends leaves `latency_s` later."""
+    """Runs a verifier and its target in virtual time.
+
+    A step takes the time that `curve` gives for its batch, plus `overhead_s`. A message leaves after `latency_s`.
+    """
+
+    # How a phone's error messages name this server.
+    address = "the simulator"
 
     def __init__(
         self,
@@ -49,40 +59,50 @@ class SimulatedServer:
         self._clock = clock
         self._verifier = verifier
         self._target = target
-        self._curve, self._overhead_s, self._latency_s = curve, overhead_s, latency_s
-        self._calls: list[Callable[[Down | Refusal], None]] = []
-        self._stepping = False
+        self._curve = curve
+        self._overhead_s = overhead_s
+        self._latency_s = latency_s
+        # The device's end of each call. The index is the reply's id in the verifier.
+        self._senders: list[SendDown] = []
+        self._step_is_running = False
         self._wake_at: float | None = None
 
-    def call(self, send: Callable[[Down | Refusal], None]) -> Call:
-        reply_id = len(self._calls)
-        self._calls.append(send)
+    def call(self, send: SendDown) -> Call:
+        """Starts a call. The server's messages go to `send`, and the device's go to the function that is returned."""
+        reply_id = len(self._senders)
+        self._senders.append(send)
         return partial(self._receive, reply_id)
 
     def _receive(self, reply_id: int, message: Up | Cancel) -> None:
         self._send(self._verifier.receive(reply_id, message, self._clock.now))
-        self._step()
+        self._begin_step()
 
-    def _step(self) -> None:
-        if self._stepping:
+    def _begin_step(self) -> None:
+        if self._step_is_running:
             return
         now = self._clock.now
         self._send(self._verifier.expire(now))
-        if batch := self._verifier.begin(now):
-            self._stepping = True
-            self._clock.at(
-                now + batch.seconds(self._curve) + self._overhead_s, partial(self._finish, self._target.run(batch))
-            )
-        elif (wake_at := self._verifier.wake_at()) not in (None, self._wake_at):
-            assert wake_at is not None
-            self._wake_at = wake_at
-            self._clock.at(wake_at, self._step)
+        batch = self._verifier.begin(now)
+        if not batch:
+            self._schedule_wake()
+            return
+        self._step_is_running = True
+        ends_at = now + batch.seconds(self._curve) + self._overhead_s
+        results = self._target.run(batch)
+        self._clock.at(ends_at, partial(self._finish_step, results))
 
-    def _finish(self, results: Sequence[TreeResult]) -> None:
+    def _finish_step(self, results: Sequence[TreeResult]) -> None:
         self._send(self._verifier.finish(results, self._clock.now))
-        self._stepping = False
-        self._step()
+        self._step_is_running = False
+        self._begin_step()
+
+    def _schedule_wake(self) -> None:
+        """Arranges to look again at the verifier's next deadline, unless that is arranged already."""
+        wake_at = self._verifier.wake_at()
+        if wake_at is not None and wake_at != self._wake_at:
+            self._wake_at = wake_at
+            self._clock.at(wake_at, self._begin_step)
 
     def _send(self, outgoing: list[Outgoing]) -> None:
         for reply_id, message in outgoing:
-            self._clock.at(self._clock.now + self._latency_s, partial(self._calls[reply_id], message))
+            self._clock.at(self._clock.now + self._latency_s, partial(self._senders[reply_id], message))

@@ -23,11 +23,12 @@ def main():
     parser.add_argument("count", type=whole(1, 10**7), nargs="?", default=10_000, help="how many seeds to run")
     parser.add_argument("--first", type=whole(0, 10**12), default=0, help="the seed to start from")
     parser.add_argument("--seed", type=int, help="runs only this one, and shows where it fails")
-    arguments, began_at, counts = parser.parse_args(), time.monotonic(), Counter()
+    arguments = parser.parse_args()
+    began_at = time.monotonic()
     if arguments.seed is None:
+        seeds = range(arguments.first, arguments.first + arguments.count)
         with ProcessPoolExecutor(len(cores())) as pool:
-            for each in pool.map(attempt, range(arguments.first, arguments.first + arguments.count), chunksize=25):
-                counts += each
+            counts = sum(pool.map(attempt, seeds, chunksize=25), Counter())
     else:
         counts = prepare(arguments.seed).finish()
     for name, count in sorted(counts.items()):

@@ -10,25 +10,33 @@ from tests.fakes import World
 
 
 class Daemon(World):
-    """Tells queued replies of their places, and can be killed."""
+    """A simulated server that tells queued replies their places, and can be killed."""
 
     def __init__(self, *args, **options):
         super().__init__(*args, **options)
         self.alive = True
-        self._sends = []
+        self._senders = []
 
     def call(self, send):
-        self._sends.append(send)
+        self._senders.append(send)
         return self.server.call(send)
 
     def run(self, batch):
         for reply_id, news in self.verifier.news(self.clock.now):
-            self.clock.at(self.clock.now, partial(self._sends[reply_id], news))
+            self.clock.at(self.clock.now, partial(self._senders[reply_id], news))
         return self.target.run(batch)
 
 
 @dataclass
-class Stalling:
+class Address:
+    """A server as a phone sees it: a name, and a function that places a call to it."""
+
+    address: str
+    call: object
+
+
+@dataclass
+class StallingPipe:
     """A pipe that delivers nothing before `until`."""
 
     pipe: object
@@ -40,16 +48,24 @@ class Stalling:
 
 @dataclass
 class Call:
-    """One call, through the real codec. Once it is silent, neither end hears the other, and neither is told."""
+    """One call, through the real codec. `daemon` is None if nothing listens at the address.
 
-    daemon: Daemon
+    Once the call is silent, neither end hears the other, and neither is told.
+    """
+
+    daemon: Daemon | None
     device: str
     deliver: object
     silent: bool = False
     held: list = field(default_factory=list)
 
     def __post_init__(self):
-        self._receive = self.daemon.call(self._down)
+        if self.connected:
+            self._send_to_daemon = self.daemon.call(self._down)
+
+    @property
+    def connected(self):
+        return self.daemon is not None and self.daemon.alive
 
     def __call__(self, message):
         if self.silent:
@@ -57,7 +73,7 @@ class Call:
         else:
             self._up(message)
 
-    def thaw(self):
+    def release_held(self):
         """What the device sent into the silence arrives after all."""
         while self.held:
             self._up(self.held.pop(0))
@@ -65,11 +81,14 @@ class Call:
     def _up(self, message):
         if not isinstance(message, Cancel):
             message = codec.decode_up(codec.encode_up(message))
-            if isinstance(message, Open):
-                message = replace(message, device=self.device)
-        if self.daemon.alive:
-            self._receive(message)
+        if isinstance(message, Open):
+            message = replace(message, device=self.device)
+        if self.connected:
+            self._send_to_daemon(message)
 
     def _down(self, message):
-        if self.daemon.alive and not self.silent:
-            self.deliver(message if isinstance(message, Refusal) else codec.decode_down(codec.encode_down(message)))
+        if not self.connected or self.silent:
+            return
+        if not isinstance(message, Refusal):
+            message = codec.decode_down(codec.encode_down(message))
+        self.deliver(message)

@@ -1,4 +1,7 @@
-"""One seed's run: a few phones and a small server in virtual time, the faults that befall them, and the checks."""
+"""One seed's fault run: a few phones and a small server in virtual time, the faults that hit them, and the checks.
+
+The verifier, the proposer, the retry machine and the codec are the real ones. Only the models and the network are fake.
+"""
 
 import codecs
 import random
@@ -10,10 +13,11 @@ import numpy as np
 
 from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.cost import CostCurve
-from edgespec.core.errors import Refusal
+from edgespec.core.errors import BusyError, Refusal
 from edgespec.core.messages import HORIZON, MAX_SOURCES, Draft, Hint, Hints
 from edgespec.core.noise import PROMPT_KEY, child_key
 from edgespec.core.prompt import TokensPrompt
+from edgespec.drafting.retry import DEFAULT_RETRY_S
 from edgespec.models.drafter import DecoderDrafter
 from edgespec.schedulers.baselines import Fixed
 from edgespec.schedulers.joint import Joint
@@ -23,94 +27,122 @@ from edgespec.verifier.admission import Admission
 from edgespec.verifier.lossy import Head
 from edgespec.wire.link import parse_link
 from tests.fakes import FLAT_CURVE, LETTERS, TARGET_CURVE, Hashing, Recurrent, guesser, plain, request, text
-from tests.faults.network import Call, Daemon, Stalling
+from tests.faults.network import Address, Call, Daemon, StallingPipe
 
 # "é" spans two tokens, and either may come alone.
 PIECES = [*LETTERS[:11], b"ab", b"bca", b"\xc3", b"\xa9", b""]
 VOCABULARY = Vocabulary(PIECES, PIECES, frozenset())
-ENDING = replace(VOCABULARY, ends=frozenset({15}))
+VOCABULARY_WITH_END = replace(VOCABULARY, ends=frozenset({15}))
 CURVES = [TARGET_CURVE, FLAT_CURVE, CostCurve({1: 0.03, 8: 0.031})]
 # Only a few passes fit in a step, which keeps a seed cheap.
 DRAFTER_CURVE = CostCurve({1: 0.013, 128: 0.03})
 LINKS = [*map(parse_link, ["wifi", "wifi", "5g", "lte", "rtt=40ms,jitter=40ms,loss=10%,up=100kbit"])]
-# Two short prompts are let in, and their replies then outgrow it.
-TIGHT = 44
-# It lets no mismatch stand, so its rule gives the exact text.
-STRICT = Head(np.zeros(6), np.zeros(4), np.full(2, -1.0))
-# Far beyond any stall, timeout or retry.
+# A KV cache of this size admits two short prompts, and their replies then outgrow it.
+TIGHT_CACHE_TOKENS = 44
+# This WISV head accepts no mismatch, so its rule gives the exact text.
+STRICT_HEAD = Head(np.zeros(6), np.zeros(4), np.full(2, -1.0))
+# A stall or an outage of this length outlasts both a device's retries and the server's wait for a draft.
+LONG_OUTAGE_S = 70
+# This is far beyond any stall, timeout or retry.
 END_S = 2000.0
 
 
-def expected(asked, vocabulary):
-    """The tokens, text and finish reason of plain decoding."""
-    tokens = plain(Hashing(), asked, vocabulary.ends)
+def plain_decoding(decoder, asked, vocabulary):
+    """Returns the tokens, text and finish reason that `decoder` gives with no speculation."""
+    tokens = plain(decoder, asked, vocabulary.ends)
     for count in range(1, len(tokens) + 1):
-        said, _ = codecs.utf_8_decode(b"".join(PIECES[token] for token in tokens[:count]), "replace", False)
-        for end in range(len(said) + 1):
-            if stops := [len(stop) for stop in asked.stop if said[:end].endswith(stop)]:
-                return tokens[:count], said[: end - max(stops)], "stop"
-    return tokens, said, "stop" if tokens[-1] in vocabulary.ends else "length"
+        decoded, _ = codecs.utf_8_decode(b"".join(PIECES[token] for token in tokens[:count]), "replace", False)
+        for end in range(len(decoded) + 1):
+            stop_lengths = [len(stop) for stop in asked.stop if decoded[:end].endswith(stop)]
+            if stop_lengths:
+                return tokens[:count], decoded[: end - max(stop_lengths)], "stop"
+    return tokens, decoded, "stop" if tokens[-1] in vocabulary.ends else "length"
 
 
-class Reply:
-    """A request on a phone of its own. To that phone it is the server, since it places each call."""
+class FaultyReply:
+    """A request on a phone of its own, the faults that can hit it, and the check of how it ended."""
 
     def __init__(self, run, asked):
-        rng = run.rng
-        self.run, self.asked = run, asked
-        self.pipes = [*map(Stalling, rng.choice(LINKS).pipes(rng.getrandbits(32)))]
-        drafter = DecoderDrafter(guesser(rng.choice([0, 1.2, 1.2, 9])), rng.choice([2048, 2048, 16]))
-        model = PhoneDrafter(drafter, DRAFTER_CURVE, run.vocabulary, DRAFTER_CURVE) if rng.random() < 0.7 else None
-        self.phone = Phone(run.clock, self, Route(*self.pipes), model, lookup=rng.random() < 0.5, top_k=4)
-        self.tokens, self.text, self.finish_reason = expected(asked, run.vocabulary)
-        self.record = self.last_call = None
+        self.run = run
+        self.asked = asked
+        self.pipes = [*map(StallingPipe, run.rng.choice(LINKS).pipes(run.rng.getrandbits(32)))]
+        self.drafter_error = run.rng.choice([0, 1.2, 1.2, 9])
+        self.phone = self._make_phone()
+        self.tokens, self.text, self.finish_reason = plain_decoding(Hashing(), asked, run.vocabulary)
+        self.record = None
+        self.proposer = None
+        self.last_call = None
+        self.ended_at = None
         self.cancelled = False
-        # The statuses that its faults have earned it.
-        self.excuses = set()
+        # The statuses with which its own faults may cause the server to refuse it.
+        self.excused_statuses = set()
+
+    def _make_phone(self):
+        rng = self.run.rng
+        context = rng.choice([2048, 2048, 16])
+        model = None
+        if rng.random() < 0.7:
+            drafter = DecoderDrafter(guesser(self.drafter_error), context)
+            model = PhoneDrafter(drafter, DRAFTER_CURVE, self.run.vocabulary, DRAFTER_CURVE)
+        live = Address("live", lambda send: self._place_call(self.run.daemon, send))
+        dead = Address("dead", partial(self._place_call, None))
+        first, *fallbacks = rng.choices([[live], [live, dead], [dead, live]], [6, 1, 1])[0]
+        offline = self.run.allows_offline and model is not None and context == 2048
+        route = Route(*self.pipes)
+        lookup = rng.random() < 0.5
+        return Phone(self.run.clock, first, route, model, lookup=lookup, top_k=4, fallbacks=fallbacks, offline=offline)
 
     def ask(self):
-        self.record = self.phone.ask(self.asked)
+        self.record = self.phone.ask(self.asked, self._note_end)
+        self.proposer = self.phone.device
 
-    def call(self, send):
-        def deliver(message):
-            # As the real driver does, a reply that has begun waits for a full server.
-            if isinstance(message, Refusal) and message.retry_after_s and self.record.commits:
-                self.run.later(message.retry_after_s, partial(self.resume, call))
-            else:
-                send(message)
+    def _note_end(self):
+        self.ended_at = self.run.clock.now
 
-        call = self.last_call = Call(self.run.daemon, self.asked.credential.decode(), deliver)
+    def _place_call(self, daemon, send):
+        call = self.last_call = Call(daemon, self.asked.credential.decode(), send)
+        if not call.connected:
+            self.run.later(0.01, partial(self.lose, call, "connection refused"))
         return call
 
-    def resume(self, broken):
-        if broken is self.last_call:
-            self.phone.resume(self)
+    def lose(self, call, reason):
+        """The phone finds out that `call` is broken, unless it has left that call already."""
+        if call is self.last_call:
+            self.phone.lose_call(reason)
+
+    # The faults
 
     def cancel(self):
         self.cancelled = True
         self.phone.cancel()
 
     def cut(self):
-        self.resume(self.last_call)
+        self.lose(self.last_call, "connection reset")
 
     def stall(self):
         pipe = self.run.rng.choice(self.pipes)
-        pipe.until = max(pipe.until, self.run.clock.now + self.run.rng.choice([0.1, 0.5, 70]))
+        seconds = self.run.rng.choice([0.1, 0.5, LONG_OUTAGE_S])
+        pipe.until = max(pipe.until, self.run.clock.now + seconds)
+        # The stalled reply may hold the server's only place, and so keep others out for as long.
+        self.run.had_long_outage |= seconds == LONG_OUTAGE_S
 
     def fall_silent(self):
-        rng, call = self.run.rng, self.last_call
+        rng = self.run.rng
+        call = self.last_call
         call.silent = True
-        self.run.later(rng.choice([0.01, 0.1, 0.5]), partial(self.resume, call))
+        self.run.later(rng.choice([0.01, 0.1, 0.5]), partial(self.lose, call, "no answer to pings"))
         if rng.random() < 0.3:
             # An Open that comes this late takes the reply back from its newer call.
-            self.excuses.add("ABORTED")
-            self.run.later(rng.uniform(0, 0.6), call.thaw)
+            self.excused_statuses.add("ABORTED")
+            self.run.later(rng.uniform(0, 0.6), call.release_held)
 
     def mislead(self):
-        """Legal, but false: hints that follow the true text some way and then fork, stale ones, and far ones."""
+        """Sends legal but false hints: some that follow the true text and then fork, some stale, and some far ahead."""
         if self.asked.mode == "lockstep":
             return
-        rng, hints, key = self.run.rng, [], PROMPT_KEY
+        rng = self.run.rng
+        hints = []
+        key = PROMPT_KEY
         for position, token in enumerate(self.tokens, len(self.asked.prompt_token_ids)):
             for guess in {token, *rng.choices(range(16), k=rng.randint(0, 3))}:
                 hints.append(Hint(position, key, guess, rng.choice([0, 0.3, 1, 1]), rng.randrange(MAX_SOURCES)))
@@ -119,59 +151,89 @@ class Reply:
         self._inject(Hints(tuple(hints)))
 
     def misbehave(self):
+        """Sends something illegal, for which the server may end this reply and no other."""
+        self.excused_statuses |= {"INVALID_ARGUMENT", "RESOURCE_EXHAUSTED"}
         position = len(self.asked.prompt_token_ids) + len(self.record.tokens)
         hint = Hint(position, PROMPT_KEY, 0, 1)
-        self.excuses |= {"INVALID_ARGUMENT", "RESOURCE_EXHAUSTED"}
-        bad = [Hints((hint._replace(token=16),))], [Draft(position, (1, 16))], [Draft(position + 40, (1,))]
-        for message in self.run.rng.choices([*bad, [Hints((hint,) * 512)] * 9], [5, 5, 5, 1])[0]:
+        unknown_hinted_token = [Hints((hint._replace(token=16),))]
+        unknown_drafted_token = [Draft(position, (1, 16))]
+        draft_out_of_turn = [Draft(position + 40, (1,))]
+        flood = [Hints((hint,) * 512)] * 9
+        offences = [unknown_hinted_token, unknown_drafted_token, draft_out_of_turn, flood]
+        for message in self.run.rng.choices(offences, [5, 5, 5, 1])[0]:
             self._inject(message)
 
     def _inject(self, message):
         clock = self.run.clock
         clock.at(self.pipes[0].arrival(0, clock.now), partial(self.last_call, message))
 
+    # The checks
+
     def outcome(self):
-        """Fails unless what arrived is plain decoding's, and either whole or ended for a stated cause."""
+        """Checks that what arrived is plain decoding's, and is either whole or ended for a cause. Names the ending."""
         record = self.record
         assert not self.phone.device, "the reply never ended"
-        assert record.tokens == self.tokens[: len(record.tokens)]
-        assert self.text.startswith(text(record))
-        if refusal := record.refusal:
-            assert refusal.retry_after_s or refusal.status in self.excuses, refusal
-            assert "; " in str(refusal)
-            return "refused: full" if refusal.retry_after_s else f"refused: {refusal.status}"
+        tokens, whole_text, finish_reason = self.tokens, self.text, self.finish_reason
+        offline = self.proposer.state.alone
+        if offline:
+            tokens, whole_text, finish_reason = plain_decoding(
+                guesser(self.drafter_error), self.asked, self.run.vocabulary
+            )
+        assert record.tokens == tokens[: len(record.tokens)]
+        assert whole_text.startswith(text(record))
+        if record.error:
+            return self._check_error()
         if self.cancelled:
             return "cancelled"
-        whole = record.tokens, text(record), record.commits[-1][1].finish_reason
-        assert whole == (self.tokens, self.text, self.finish_reason)
-        return f"whole: {self.finish_reason}"
+        assert (record.tokens, text(record), record.commits[-1][1].finish_reason) == (tokens, whole_text, finish_reason)
+        return "whole: offline" if offline else f"whole: {finish_reason}"
+
+    def _check_error(self):
+        record = self.record
+        assert "; " in str(record.error), "the error names no next step"
+        if isinstance(record.error, BusyError):
+            assert not record.commits, "a reply that had begun did not wait for a full server"
+            return "refused: full"
+        if "has not answered" in str(record.error):
+            last_heard_at = record.commits[-1][0] if record.commits else record.asked_at
+            assert self.ended_at - last_heard_at >= DEFAULT_RETRY_S, "the phone gave up too soon"
+            assert self.run.had_long_outage, "the phone gave up on a server that was there"
+            return "gave up"
+        assert record.refusal, record.error
+        assert record.refusal.status in self.excused_statuses, record.refusal
+        return f"refused: {record.refusal.status}"
 
 
-_FAULTS = {
-    Reply.cut: 3,
-    Reply.fall_silent: 4,
-    Reply.stall: 3,
-    Reply.mislead: 5,
-    Reply.misbehave: 1,
-    Reply.cancel: 1,
+_FAULT_WEIGHTS = {
+    FaultyReply.cut: 3,
+    FaultyReply.fall_silent: 4,
+    FaultyReply.stall: 3,
+    FaultyReply.mislead: 5,
+    FaultyReply.misbehave: 1,
+    FaultyReply.cancel: 1,
 }
 
 
 class Run:
-    """`chosen` sets any of the server's traits, which the seed otherwise picks."""
+    """The seed picks the server's settings. `settings` overrides any of them, by the name of its attribute."""
 
-    def __init__(self, seed, **chosen):
+    def __init__(self, seed, **settings):
         self.rng = rng = random.Random(seed)
         self.clock = Clock()
-        self.vocabulary = rng.choice([VOCABULARY, VOCABULARY, ENDING])
-        self.cache_tokens, self.sequences = rng.choice([TIGHT, 50, 64, 100, 128]), rng.choice([1, 2, 3, 4, 8])
+        self.vocabulary = rng.choice([VOCABULARY, VOCABULARY, VOCABULARY_WITH_END])
+        self.cache_tokens = rng.choice([TIGHT_CACHE_TOKENS, 50, 64, 100, 128])
+        self.sequences = rng.choice([1, 2, 3, 4, 8])
         self.max_rollback_tokens = rng.choice([None, None, None, None, 0, 2])
         self.curve = rng.choice(CURVES)
         self.policy = rng.choice([Joint(), Fixed(), Fixed(8), Fixed(barrier_s=0.05)])
-        self.limits = rng.choice([(1, 2), (2, 8), (64, 64), (64, 64)])
-        vars(self).update(chosen)
-        self.replies, self.daemons, self.faults = [], [], Counter()
-        self._start()
+        self.admission_limits = rng.choice([(1, 2), (2, 8), (64, 64), (64, 64)])
+        self.allows_offline = rng.random() < 0.25
+        vars(self).update(settings)
+        self.replies = []
+        self.daemons = []
+        self.faults = Counter()
+        self.had_long_outage = False
+        self._start_daemon()
 
     @property
     def daemon(self):
@@ -181,20 +243,29 @@ class Run:
         self.clock.at(self.clock.now + seconds, event)
 
     def add(self, asked, at):
-        self.replies.append(reply := Reply(self, asked))
+        reply = FaultyReply(self, asked)
+        self.replies.append(reply)
         self.clock.at(at, reply.ask)
 
-    def restart(self):
+    def restart(self, down_s=0):
+        """Kills the daemon, and starts another after `down_s`. Some calls hear that it stops, and others just break."""
         self.faults["restart"] += 1
+        self.had_long_outage |= down_s == LONG_OUTAGE_S
         self.daemon.alive = False
-        self._start()
+        self.later(down_s, self._start_daemon)
         for reply in self.replies:
-            self.later(self.rng.choice([0, 0.1]), partial(reply.resume, reply.last_call))
+            call = reply.last_call
+            if call and self.rng.random() < 0.3:
+                call.deliver(Refusal("the server is stopping; resume the reply later", "UNAVAILABLE"))
+            else:
+                self.later(self.rng.choice([0, 0.1]), partial(reply.lose, call, "connection reset"))
 
-    def strike(self, fault):
-        if live := [reply for reply in self.replies if reply.phone.device]:
+    def inject(self, fault):
+        """Hits one of the replies in progress with `fault`."""
+        in_progress = [reply for reply in self.replies if reply.phone.device]
+        if in_progress:
             self.faults[fault.__name__] += 1
-            fault(self.rng.choice(live))
+            fault(self.rng.choice(in_progress))
 
     def finish(self):
         """Runs to the end, checks it, and counts what happened."""
@@ -206,45 +277,59 @@ class Run:
         self._check_for_leaks()
         return counts
 
-    def _start(self):
+    def _start_daemon(self):
         sizes = {"cache_tokens": self.cache_tokens, "sequences": self.sequences}
-        decoder = (
-            Hashing(**sizes)
-            if self.max_rollback_tokens is None
-            else Recurrent(max_rollback_tokens=self.max_rollback_tokens, **sizes)
-        )
-        options = {
-            "curve": self.curve,
-            "policy": self.policy,
-            "max_rollback_tokens": self.max_rollback_tokens,
-            "admission": Admission(*self.limits),
-        }
+        if self.max_rollback_tokens is None:
+            decoder = Hashing(**sizes)
+        else:
+            decoder = Recurrent(max_rollback_tokens=self.max_rollback_tokens, **sizes)
         decoder.keep_states()
-        options |= {"lossy": True, "head": STRICT}
-        self.daemons.append(Daemon(decoder, self.vocabulary, context=self.cache_tokens, clock=self.clock, **options))
+        daemon = Daemon(
+            decoder,
+            self.vocabulary,
+            context=self.cache_tokens,
+            clock=self.clock,
+            curve=self.curve,
+            policy=self.policy,
+            max_rollback_tokens=self.max_rollback_tokens,
+            admission=Admission(*self.admission_limits),
+            lossy=True,
+            head=STRICT_HEAD,
+        )
+        self.daemons.append(daemon)
 
     def _check_for_leaks(self):
-        """A prompt that needs all cells but one must run, and leave the decoder holding nothing else."""
-        daemon, heard = self.daemon, []
-        daemon.call(heard.append)(request(prompt=[1] * (self.cache_tokens - 1), max_tokens=1))
+        """A prompt that fills the KV cache but for one token must run, and leave the decoder holding nothing else."""
+        daemon = self.daemon
+        received = []
+        daemon.call(received.append)(request(prompt=[1] * (self.cache_tokens - 1), max_tokens=1))
         self.clock.run(2 * END_S)
-        assert getattr(heard[-1], "finish_reason", None), "an ended reply still holds cache"
-        held = {sequence: len(cache_tokens) for sequence, cache_tokens in daemon.decoder.cache.items() if cache_tokens}
-        kept = [slot.cached for slot in daemon.verifier._kv_cache._idle]
-        assert sorted(held.values()) == [*kept, self.cache_tokens - 1], "cells have leaked"
-        assert sorted([*held, *daemon.target._free]) == list(range(self.sequences)), "sequence ids have leaked"
+        assert getattr(received[-1], "finish_reason", None), "an ended reply still holds KV cache"
+        lengths = {sequence: len(entries) for sequence, entries in daemon.decoder.cache.items() if entries}
+        cached_prefixes = [slot.cached for slot in daemon.verifier._kv_cache._idle]
+        assert sorted(lengths.values()) == [*cached_prefixes, self.cache_tokens - 1], "KV cache has leaked"
+        assert sorted([*lengths, *daemon.target._free]) == list(range(self.sequences)), "sequence ids have leaked"
 
 
-def _request(rng, stem, index, max_rollback_tokens):
-    coupled = {
-        "mode": "lockstep",
-        "rule": rng.choice(["coupled", "wisv" if max_rollback_tokens is None else "wisv-full"]),
-    }
-    mode = rng.choice([{}, {"no_lookup": False}, {"no_lookup": False}, coupled, {"mode": "lockstep"}])
-    if mode == {"mode": "lockstep"}:
-        # These rules give plain decoding's own tokens only when it is greedy.
-        mode |= {"rule": rng.choice(["rejection", "block"]), "temperature": 0}
-    prompt = [*stem[: rng.choice([0, 3, 10, 20])], *rng.choices(range(15), k=rng.choice([0, 1, 2, 5]))]
+def _random_mode(rng, is_recurrent):
+    """Returns the settings of a mode and a rule that give plain decoding's own tokens."""
+    shared_noise_rule = rng.choice(["coupled", "wisv-full" if is_recurrent else "wisv"])
+    # These rules give plain decoding's own tokens only when it is greedy.
+    weighted_rule = rng.choice(["rejection", "block"])
+    return rng.choice(
+        [
+            {},
+            {"no_lookup": False},
+            {"no_lookup": False},
+            {"mode": "lockstep", "rule": shared_noise_rule},
+            {"mode": "lockstep", "rule": weighted_rule, "temperature": 0},
+        ]
+    )
+
+
+def _random_request(run, shared_prefix, index):
+    rng = run.rng
+    prompt = [*shared_prefix[: rng.choice([0, 3, 10, 20])], *rng.choices(range(15), k=rng.choice([0, 1, 2, 5]))]
     return request(
         rng.getrandbits(16),
         prompt or [0],
@@ -253,26 +338,36 @@ def _request(rng, stem, index, max_rollback_tokens):
         stop=rng.choice([(), (), ("ab", "é"), ("bcab", "ca", "de", "ffg")]),
         credential=rng.choice([b"", b"one", b"one", b"one", b"two"]),
         reply_id=bytes([index]),
-        **mode,
+        **_random_mode(rng, is_recurrent=run.max_rollback_tokens is not None),
     )
 
 
-def prepare(seed):
-    run = Run(seed)
+def _add_replies(run):
     rng = run.rng
-    stem = rng.choices(range(15), k=20)
+    shared_prefix = rng.choices(range(15), k=20)
     for index in range(rng.randint(2, 4)):
-        asked, at = _request(rng, stem, index, run.max_rollback_tokens), rng.choice([0, rng.uniform(0, 0.4)])
-        if run.cache_tokens == TIGHT and index < 2:
-            asked, at = replace(asked, prompt=TokensPrompt(asked.prompt_token_ids[:2]), max_tokens=32, stop=()), 0
+        asked = _random_request(run, shared_prefix, index)
+        at = rng.choice([0, rng.uniform(0, 0.4)])
+        if run.cache_tokens == TIGHT_CACHE_TOKENS and index < 2:
+            # Two long replies start together, so that one of them is preempted.
+            asked = replace(asked, prompt=TokensPrompt(asked.prompt_token_ids[:2]), max_tokens=32, stop=())
+            at = 0
         elif index and rng.random() < 0.2:
-            # A chat's next turn.
+            # This is a chat's next turn, which can reuse the prefix cache.
             earlier = run.replies[-1]
             prompt = (*earlier.asked.prompt_token_ids, *earlier.tokens, 1)[:25]
             asked = replace(asked, prompt=TokensPrompt(prompt), credential=earlier.asked.credential)
         run.add(asked, at)
-    for fault in rng.choices([*_FAULTS], [*_FAULTS.values()], k=rng.randint(1, 8)):
-        run.clock.at(rng.uniform(0, 0.6), partial(run.strike, fault))
+
+
+def prepare(seed):
+    """Returns the run of `seed`, with its requests and faults scheduled."""
+    run = Run(seed)
+    rng = run.rng
+    _add_replies(run)
+    for fault in rng.choices([*_FAULT_WEIGHTS], [*_FAULT_WEIGHTS.values()], k=rng.randint(1, 8)):
+        run.clock.at(rng.uniform(0, 0.6), partial(run.inject, fault))
     if rng.random() < 0.25:
-        run.clock.at(rng.uniform(0, 0.6), run.restart)
+        down_s = rng.choice([0, 0, 0.5, 5, LONG_OUTAGE_S])
+        run.clock.at(rng.uniform(0, 0.6), partial(run.restart, down_s))
     return run
