@@ -1,3 +1,5 @@
+"""The energy that a device counts, by its profile or by its battery."""
+
 import pytest
 
 from edgespec.config.profile import Profile

@@ -1,4 +1,6 @@
-"""Never slower on a bad link: the device's speed against no drafter, in virtual time."""
+"""Stream mode pays on a good link and costs nothing on a bad one: speed against no drafter, in virtual time."""
+
+from functools import cache
 
 import numpy as np
 import pytest
@@ -12,10 +14,22 @@ from tests.fakes import DRAFTER_CURVE, Hashing, Scripted, World, guesser, plain,
 LONG = request(max_tokens=600)
 
 
-def gain(model, link="rtt=20ms", asked=LONG, **options):
-    drafted, alone = World().reply(asked, model, link, **options), World().reply(asked, None, link)
-    assert drafted.tokens == alone.tokens
-    return drafted.tokens_per_s / alone.tokens_per_s, drafted
+@cache
+def without_a_drafter(asked, link):
+    return World().reply(asked, None, link)
+
+
+def speedup(model, link="rtt=20ms", asked=LONG, **options):
+    """Returns the reply's speed over that with no drafter, and its record."""
+    drafted = World().reply(asked, model, link, **options)
+    baseline = without_a_drafter(asked, link)
+    assert drafted.tokens == baseline.tokens
+    return drafted.tokens_per_s / baseline.tokens_per_s, drafted
+
+
+def long(*values):
+    """Marks a case that only `make test-long` runs."""
+    return pytest.param(*values, marks=[pytest.mark.long, pytest.mark.timeout(300)])
 
 
 def busy_share(record):
@@ -23,22 +37,35 @@ def busy_share(record):
 
 
 @pytest.mark.parametrize(
-    ("link", "least"), [("rtt=4ms", 1.6), ("rtt=20ms", 1.5), ("rtt=50ms", 1.3), ("rtt=150ms", 1.1)]
+    ("link", "least"), [long("rtt=4ms", 1.6), ("rtt=20ms", 1.5), long("rtt=50ms", 1.3), ("rtt=150ms", 1.1)]
 )
 def test_a_fair_drafter_pays_with_few_bytes(link, least):
-    ratio, record = gain(guesser(), link)
+    ratio, record = speedup(guesser(), link)
     assert ratio > least
     assert record.uplink_bytes < 300 * len(record.tokens)
 
 
-@pytest.mark.parametrize("link", ["rtt=20ms,up=32kbit", "rtt=20ms,up=2kbit", "3g", "satellite", "rtt=80ms,loss=20%"])
-@pytest.mark.parametrize("lookup", [False, True])
+@pytest.mark.parametrize(
+    ("link", "lookup"),
+    [
+        long("rtt=20ms,up=32kbit", False),
+        long("rtt=20ms,up=32kbit", True),
+        ("rtt=20ms,up=2kbit", False),
+        long("rtt=20ms,up=2kbit", True),
+        long("3g", False),
+        ("3g", True),
+        ("satellite", False),
+        long("satellite", True),
+        long("rtt=80ms,loss=20%", False),
+        ("rtt=80ms,loss=20%", True),
+    ],
+)
 def test_a_bad_link_costs_nothing(link, lookup):
-    assert gain(guesser(), link, lookup=lookup)[0] >= 0.97
+    assert speedup(guesser(), link, lookup=lookup)[0] >= 0.97
 
 
 def test_hints_do_not_pile_up_on_a_thin_uplink():
-    assert gain(guesser(), "rtt=20ms,up=32kbit")[0] > 1.25
+    assert speedup(guesser(), "rtt=20ms,up=32kbit")[0] > 1.25
 
 
 class Stalled:
@@ -55,20 +82,21 @@ def test_a_stall_costs_nothing_and_drafting_comes_back():
     def run(model):
         return World().reply(LONG, model, pipes=tuple(map(Stalled, parse_link("rtt=20ms").pipes(0))))
 
-    drafted, alone = run(guesser()), run(None)
-    assert drafted.tokens == alone.tokens
-    assert drafted.tokens_per_s >= 0.97 * alone.tokens_per_s
+    drafted = run(guesser())
+    baseline = run(None)
+    assert drafted.tokens == baseline.tokens
+    assert drafted.tokens_per_s >= 0.97 * baseline.tokens_per_s
     assert sum(len(commit.tokens) for at, commit in drafted.commits if 9 <= at < 11) > 1.3 * 2 / 0.034
 
 
 def test_a_drafter_ten_times_slower_than_the_server_rests():
-    ratio, record = gain(guesser(), curve=CostCurve({1: 0.34, 4: 0.4, 128: 6}))
+    ratio, record = speedup(guesser(), curve=CostCurve({1: 0.34, 4: 0.4, 128: 6}))
     assert ratio >= 0.97
     assert busy_share(record) < 0.1
 
 
 class Wrong(Hashing):
-    """Is sure of the least likely token."""
+    """A draft model that is sure of the target's least likely token."""
 
     def logits(self, key):
         logits = super().logits(key)
@@ -77,9 +105,10 @@ class Wrong(Hashing):
 
 @pytest.mark.parametrize("max_tokens", [150, 600])
 def test_a_drafter_that_is_always_wrong_costs_under_three_percent(max_tokens):
-    ratio, record = gain(Wrong(), asked=request(max_tokens=max_tokens))
+    ratio, record = speedup(Wrong(), asked=request(max_tokens=max_tokens))
     assert ratio >= 0.97
-    assert max_tokens < 600 or busy_share(record) < 0.2
+    if max_tokens == 600:
+        assert busy_share(record) < 0.2
 
 
 @pytest.mark.parametrize("users", [2, 8, 24])
@@ -156,10 +185,11 @@ def test_lookup_on_the_server_costs_little_where_nothing_repeats():
 
 def test_the_model_rests_while_lookup_is_winning():
     text = np.random.default_rng(0).integers(16, size=300).tolist()
-    script, asked = (*text, *text), request(prompt=text, max_tokens=290)
-    alone, both = (
+    script = (*text, *text)
+    asked = request(prompt=text, max_tokens=290)
+    model_only, both = (
         World(Scripted(script=script)).reply(asked, Scripted(script=script), lookup=lookup) for lookup in (False, True)
     )
     assert both.tokens == text[:290]
-    assert both.tokens_per_s > 0.97 * alone.tokens_per_s
-    assert both.busy_s < 0.6 * alone.busy_s
+    assert both.tokens_per_s > 0.97 * model_only.tokens_per_s
+    assert both.busy_s < 0.6 * model_only.busy_s
