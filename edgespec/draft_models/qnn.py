@@ -1,4 +1,4 @@
-"""A drafter on ONNX Runtime's QNN provider: a Snapdragon's NPU, or on x86-64 a simulator of it."""
+"""A draft model on ONNX Runtime's QNN provider. It runs on a Snapdragon's NPU (the HTP), or on x86-64 a simulator."""
 
 import logging
 import platform
@@ -16,54 +16,61 @@ from edgespec.models.drafter import SEQUENCES, DecoderDrafter
 with needs_extra("qnn"):
     import onnxruntime_qnn as qnn  # type: ignore[import-untyped]
 
+from edgespec.draft_models.onnx.config import OnnxConfig
 from edgespec.draft_models.onnx.find import find_static, path_key
-from edgespec.draft_models.onnx.layout import PROMPT, SPARE_CELLS, STEP
+from edgespec.draft_models.onnx.layout import DECODE_GRAPH, PREFILL_GRAPH, STATIC_DRAFT_TOKENS
 from edgespec.draft_models.onnx.masked import CacheFull, StaticDecoder
-from edgespec.draft_models.onnx.runtime import Session, failing, open_session, ort, session_options
-from edgespec.draft_models.onnx.settings import OnnxConfig
+from edgespec.draft_models.onnx.runtime import Session, as_usage_error, open_session, ort, session_options
 
-# The Snapdragon 8 Gen 3. The simulator refuses these graphs unless it is told which chip to be.
+# The Snapdragon 8 Gen 3. The simulator refuses these graphs unless it is told which chip to simulate.
 _SIMULATED_SOC = "57"
 _ADVICE = "qnn: needs a recent Snapdragon and its NPU driver, and onnx: runs anywhere"
 
 
 def load(name: str, context: int, threads: int) -> Backend:
     folder = find_static(name)
-    settings = OnnxConfig(folder / STEP)
-    if simulated := _simulated():
+    config = OnnxConfig(folder / DECODE_GRAPH)
+    runs_on = "QNN, HTP (NPU)"
+    if _is_simulator():
+        runs_on = "QNN, HTP simulator"
         logging.getLogger("edgespec").warning("there is no NPU, so qnn:%s runs on a simulator, very slowly", name)
-    decoder = StaticDecoder(open_graph(folder / STEP), open_graph(folder / PROMPT))
-    vocabulary, padding = settings.vocabulary(decoder.vocabulary_size)
-    drafter = _FixedCacheDrafter(decoder, min(context, settings.context, decoder.cache_tokens - SPARE_CELLS), padding)
-    # A session cannot be closed. It goes with its last reference.
-    return Backend(drafter, vocabulary, "QNN, HTP simulator" if simulated else "QNN, HTP (NPU)", lambda: None)
+    decoder = StaticDecoder(open_graph(folder / DECODE_GRAPH), open_graph(folder / PREFILL_GRAPH))
+    vocabulary, padding = config.vocabulary(decoder.vocabulary_size)
+    context = min(context, config.context, decoder.cache_tokens - STATIC_DRAFT_TOKENS)
+    # A session has no close method. It is freed with its last reference.
+    return Backend(_FixedCacheDrafter(decoder, context, padding), vocabulary, runs_on, close=lambda: None)
 
 
 def open_graph(graph: Path) -> Session:
-    """Compiles `graph` on first use, and keeps its context binary in the cache."""
+    """Opens `graph` on QNN. The first use compiles it to a context binary, which is kept in edgespec's cache."""
 
-    def build(scratch: Path) -> Path:
+    def compile_graph(scratch: Path) -> Path:
         compiled = scratch / "context" / graph.name
         compiled.parent.mkdir(exist_ok=True)
         for stale in compiled.parent.iterdir():
             stale.unlink()
         options = _options()
-        for key, value in {"enable": "1", "file_path": str(compiled), "embed_mode": "0"}.items():
-            options.add_session_config_entry(f"ep.context_{key}", value)
+        options.add_session_config_entry("ep.context_enable", "1")
+        options.add_session_config_entry("ep.context_file_path", str(compiled))
+        options.add_session_config_entry("ep.context_embed_mode", "0")
         open_session(graph, options, f"if the export is whole, note that {_ADVICE}")
         return compiled.parent
 
-    chip = platform.machine(), [each.device.device_id for each in _devices()]
-    entry = build_once(cache_dir() / "qnn" / path_key([graph], qnn.__version__, chip), build)
+    chip = (platform.machine(), [ep_device.device.device_id for ep_device in _devices()])
+    entry = build_once(cache_dir() / "qnn" / path_key([graph], qnn.__version__, chip), compile_graph)
     return open_session(entry / graph.name, _options(), f"delete {entry} to compile it again")
 
 
 class _FixedCacheDrafter:
-    """A cache with room for the widest tree would slow every pass. This one starts afresh in the rare overflow."""
+    """A `DecoderDrafter` that survives a full KV cache, by emptying it and prefilling again.
+
+    A static graph attends over its whole cache, so room for the widest tree would slow every pass. Overflows are rare.
+    """
 
     def __init__(self, decoder: StaticDecoder, context: int, padding: Sequence[int]) -> None:
         self.context = context
-        self._decoder, self._padding = decoder, padding
+        self._decoder = decoder
+        self._padding = padding
         self._drafter = DecoderDrafter(decoder, context, padding)
 
     def run(self, batch: DraftBatch) -> list[Candidates]:
@@ -78,25 +85,31 @@ class _FixedCacheDrafter:
 
 @cache
 def _devices() -> list[Any]:
-    """The provider lists the CPU where it finds no NPU. The HTP library is then a simulator, or fails."""
-    with failing("cannot start the QNN provider", _ADVICE):
+    """Registers the QNN provider, and returns its NPUs.
+
+    Where the provider finds none, it lists the CPU instead. The HTP library is then a simulator, or fails to start.
+    """
+    with as_usage_error("cannot start the QNN provider", _ADVICE):
         ort.register_execution_provider_library(qnn.get_ep_name(), qnn.get_library_path())
-        ours = [each for each in ort.get_ep_devices() if each.ep_name == qnn.get_ep_name()]
+        qnn_devices = [ep_device for ep_device in ort.get_ep_devices() if ep_device.ep_name == qnn.get_ep_name()]
         for kind in (ort.OrtHardwareDeviceType.NPU, ort.OrtHardwareDeviceType.CPU):
-            if found := [each for each in ours if each.device.type == kind]:
+            found = [ep_device for ep_device in qnn_devices if ep_device.device.type == kind]
+            if found:
                 return found
         raise ValueError("it lists no NPU")
 
 
-def _simulated() -> bool:
+def _is_simulator() -> bool:
     """Only the x86-64 build of the HTP library is a simulator."""
     return _devices()[0].device.type != ort.OrtHardwareDeviceType.NPU and platform.machine() in ("x86_64", "AMD64")
 
 
 def _options() -> Any:
     options = session_options(1)
-    # Otherwise the CPU takes over whatever QNN cannot run, and nothing says so.
+    # Without this, the CPU provider would silently take over any op that QNN cannot run.
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     provider = {"backend_path": qnn.get_qnn_htp_path(), "offload_graph_io_quantization": "0"}
-    options.add_provider_for_devices(_devices(), provider | ({"soc_model": _SIMULATED_SOC} if _simulated() else {}))
+    if _is_simulator():
+        provider["soc_model"] = _SIMULATED_SOC
+    options.add_provider_for_devices(_devices(), provider)
     return options

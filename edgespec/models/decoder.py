@@ -1,4 +1,9 @@
-"""A transformer whose cache cells are shared between numbered sequences, as llama.cpp's are."""
+"""The interface to a transformer's forward pass and its KV cache, modelled on llama.cpp's.
+
+The KV cache is one pool, shared by numbered sequences. A cached token may belong to several sequences, and a row
+attends to the earlier tokens of its own. That is how the branches of a token tree, and replies with a common prefix,
+share their cache.
+"""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -18,20 +23,29 @@ class Decoder(Protocol):
         sequences: Sequence[Sequence[int]],
         outputs: Sequence[bool],
     ) -> Floats:
-        """The logits of the rows flagged in `outputs`, valid until the next step."""
+        """Runs one forward pass, for prefill or decode, and adds its rows to the KV cache.
 
-    def copy(self, source: int, destination: int, end: int) -> None: ...
+        Each argument has one item for each row. A row that lies on several branches of a tree lists all their
+        sequences. Returns the logits of the rows flagged in `outputs`, in order. They are valid until the next pass.
+        """
 
-    def remove(self, sequence: int, start: int) -> None: ...
+    def copy(self, source: int, destination: int, end: int) -> None:
+        """Lets the empty sequence `destination` share the cached positions of `source` below `end`."""
+
+    def remove(self, sequence: int, start: int) -> None:
+        """Rolls `sequence` back, by dropping its cached positions from `start` on."""
 
     def keep_states(self) -> None:
-        """Asks it to keep hidden states from now on, which it may be unable to."""
+        """Makes later passes keep their final hidden states. A decoder that cannot do so ignores this."""
         return
 
     def state(self, output: int) -> Floats:
-        """The hidden state that a row of the last step's logits came from. Empty unless they are kept."""
+        """Returns the hidden state behind row `output` of the last logits, or an empty array if none are kept."""
         return np.empty(0)
 
-    def focus(self, prefix: Sequence[int]) -> None:
-        """Lets it score only the working vocabulary of `prefix` from now on, or with an empty one, the whole again."""
+    def prune_vocabulary(self, prefix: Sequence[int]) -> None:
+        """Lets later passes compute logits only for the working vocabulary of `prefix` (see vocab_pruning.py).
+
+        An empty prefix restores the whole vocabulary. A decoder that cannot prune ignores this.
+        """
         return

@@ -1,13 +1,13 @@
-"""A target and a drafter that replay tables of logits, by position.
+"""Records the top logits of a target and a draft model, and replays them in place of the models.
 
-Sampling, drafting and the acceptance rules run for real on those logits. With the recorded seed, stream mode gives
-the recorded text. A path that leaves it gets the logits of the same position, which are as hard to guess.
+The simulator uses these. Sampling, drafting and the acceptance rules all run for real on the recorded logits, so with
+the recorded seed, stream mode reproduces the recorded text. Logits are looked up by position alone. A path that leaves
+the recorded text gets that text's logits at the same position, which are about as hard to predict as its own.
 """
 
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import compress
 
 import numpy as np
 
@@ -19,13 +19,17 @@ from edgespec.core.sampling import Floats, History, Sampling
 from edgespec.models import plain
 from edgespec.models.decoder import Decoder
 
+# How many candidates are recorded at each position.
 _TARGET_WIDTH = 16
 _DRAFTER_WIDTH = 32
+# Recorded logits are relative to the highest of their row. These stand in for tokens that were not recorded.
+_UNRECORDED_LOGIT = -1e3
+_FILLER_LOGIT = -80.0
 
 
 @dataclass(frozen=True)
 class Script:
-    """One reply. The tables have a row of candidates for each of its tokens."""
+    """One recorded reply. `target` and `drafter` are tables, with one row of candidates for each token of the reply."""
 
     prompt: tuple[int, ...]
     sampling: Sampling
@@ -38,6 +42,7 @@ class Script:
 
     @property
     def tokens(self) -> list[int]:
+        """The reply's tokens, sampled again from the target's table."""
         history = History(self.sampling, len(self.prompt), list(self.prompt))
         for ids, logits in zip(self.target.ids, self.target.logits, strict=True):
             history.tokens.append(sampling.pick(logits, history, ids))
@@ -51,38 +56,43 @@ def record(
     length: int,
     ends: frozenset[int],
 ) -> Iterator[Script]:
-    """Decodes some prompts plainly, together, and notes what both models thought likeliest on the way."""
+    """Decodes `requests` as one batch on the target, and records both models' top candidates at every position."""
     histories = dict(enumerate(History(settings, len(prompt), list(prompt)) for prompt, settings in requests))
-    rows: list[list[Candidates]] = [[] for _ in requests]
-    plain.begin(target, histories)
-    for sequence, logits in plain.write(target, histories, length, ends):
-        ranked = logits.copy()
-        ranked[histories[sequence].tokens[-1]] = np.inf
-        rows[sequence].append(_likeliest(logits, ranked, _TARGET_WIDTH))
+    target_rows: list[list[Candidates]] = [[] for _ in requests]
+    plain.prefill_histories(target, histories)
+    for sequence, logits in plain.generate(target, histories, length, ends):
+        # The sampled token must be in the table, however unlikely it was.
+        ranking = logits.copy()
+        ranking[histories[sequence].tokens[-1]] = np.inf
+        target_rows[sequence].append(_top_candidates(logits, ranking, _TARGET_WIDTH))
+
     for sequence, (prompt, settings) in enumerate(requests):
-        read = plain.read(drafter, 0, histories[sequence].tokens[:-1], len(prompt) - 1)
-        guesses = [_likeliest(logits, logits, _DRAFTER_WIDTH) for logits, _ in read]
+        outputs = plain.prefill(drafter, 0, histories[sequence].tokens[:-1], len(prompt) - 1)
+        drafter_rows = [_top_candidates(logits, logits, _DRAFTER_WIDTH) for logits, _ in outputs]
         target.remove(sequence, 0)
         drafter.remove(0, 0)
-        yield Script(prompt, settings, _table(rows[sequence]), _table(guesses))
+        yield Script(prompt, settings, _stack(target_rows[sequence]), _stack(drafter_rows))
 
 
-def _table(rows: list[Candidates]) -> Candidates:
-    return Candidates(np.stack([each.ids for each in rows]), np.stack([each.logits for each in rows]))
-
-
-def _likeliest(logits: Floats, ranked: Floats, width: int) -> Candidates:
-    ids = sampling.top_indices(ranked, width)
+def _top_candidates(logits: Floats, ranking: Floats, width: int) -> Candidates:
+    ids = sampling.top_indices(ranking, width)
     return Candidates(ids.astype(np.uint32), logits[ids] - logits.max())
 
 
-def _row(table: Candidates, script: Script, position: int) -> Candidates:
+def _stack(rows: list[Candidates]) -> Candidates:
+    return Candidates(np.stack([row.ids for row in rows]), np.stack([row.logits for row in rows]))
+
+
+def _row_at(table: Candidates, script: Script, position: int) -> Candidates:
     index = position - len(script.prompt)
     return Candidates(table.ids[index], table.logits[index])
 
 
 class RecordedTarget:
-    """Finds each reply's script by its seed. It has no cache, so it is its own result for every tree."""
+    """Replays the target model. `scripts` is keyed by seed, which is how a reply finds its own.
+
+    There is no KV cache, and nothing depends on the tree. So this object is also the `TreeResult` of every tree.
+    """
 
     def __init__(self, scripts: Mapping[int, Script]) -> None:
         self._scripts = scripts
@@ -92,51 +102,57 @@ class RecordedTarget:
 
     def pick(self, node: int, history: History) -> int:
         script = self._scripts[history.sampling.seed]
-        ids, logits, _ = _row(script.target, script, len(history.tokens))
-        return sampling.pick(logits, history, ids)
+        row = _row_at(script.target, script, len(history.tokens))
+        return sampling.pick(row.logits, history, row.ids)
 
     def verify_draft(self, draft: Draft, rule: Rule, history: History, rng: np.random.Generator) -> list[int]:
-        """Runs the rule over a vocabulary of only the tokens that matter to it."""
+        """Runs the rule over a compact vocabulary, of only the drafted tokens and the target's candidates."""
         script = self._scripts[history.sampling.seed]
-        rows = [_row(script.target, script, draft.position + node) for node in range(len(draft.tokens) + 1)]
+        rows = [_row_at(script.target, script, draft.position + node) for node in range(len(draft.tokens) + 1)]
         tokens = sorted({*draft.tokens, *(token for row in rows for token in row.ids.tolist())})
-        place = {token: index for index, token in enumerate(tokens)}
+        compact_id = {token: index for index, token in enumerate(tokens)}
+        # One extra id stands for all other tokens, which the target would never sample.
+        other_id = len(tokens)
 
-        def renamed(weights: Weights) -> Weights:
-            drawn = compress(zip(weights.tokens, weights.weights, strict=True), weights.weights)
-            kept = {place[token]: weight for token, weight in drawn if token in place}
-            # One more id stands for all that the target would never pick.
-            kept[len(tokens)] = min(sum(weights.weights) - sum(kept.values()), MAX_WEIGHT)
-            return Weights(tuple(kept), tuple(kept.values()))
+        def compact_weights(weights: Weights) -> Weights:
+            pairs = zip(weights.tokens, weights.weights, strict=True)
+            compact = {compact_id[token]: weight for token, weight in pairs if weight and token in compact_id}
+            compact[other_id] = min(sum(weights.weights) - sum(compact.values()), MAX_WEIGHT)
+            return Weights(tuple(compact), tuple(compact.values()))
 
-        def chances(node: int) -> Floats:
+        def target_distribution(node: int) -> Floats:
             ids, logits, _ = rows[node]
-            spread = np.zeros(len(tokens) + 1)
-            spread[np.searchsorted(tokens, ids)] = sampling.distribution(logits, history, draft.tokens[:node], ids)
-            return spread
+            compact = np.zeros(other_id + 1)
+            compact[np.searchsorted(tokens, ids)] = sampling.distribution(logits, history, draft.tokens[:node], ids)
+            return compact
 
-        small = Draft(draft.position, tuple(place[token] for token in draft.tokens), tuple(map(renamed, draft.weights)))
-        return [tokens[index] for index in RULES[rule](small, chances, rng)]
+        compact_tokens = tuple(compact_id[token] for token in draft.tokens)
+        compact_draft = Draft(draft.position, compact_tokens, tuple(map(compact_weights, draft.weights)))
+        return [tokens[index] for index in RULES[rule](compact_draft, target_distribution, rng)]
 
     def logprobs(self, node: int, token: int, top: int) -> list[tuple[int, float]]:
         return []
 
     def features(self, node: int, token: int, pick: int, history: History) -> Floats:
-        """In place of a hidden state, one number that is uniform from 0 to 1."""
-        seed, position = history.sampling.seed, len(history.tokens)
-        ids, logits, _ = _row(self._scripts[seed].target, self._scripts[seed], position)
-        gap = logits[ids == pick][0] - logits[ids == token].max(initial=-1e3)
-        return np.array([gap, sampling.entropy(sampling.softmax(logits)), random.Random(f"{seed} {position}").random()])
+        """A recording has no hidden states. One number takes their place, which is uniform from 0 to 1."""
+        seed = history.sampling.seed
+        script = self._scripts[seed]
+        position = len(history.tokens)
+        ids, logits, _ = _row_at(script.target, script, position)
+        gap = logits[ids == pick][0] - logits[ids == token].max(initial=_UNRECORDED_LOGIT)
+        entropy = sampling.entropy(sampling.softmax(logits))
+        return np.array([gap, entropy, random.Random(f"{seed} {position}").random()])
 
     def keep(self, node: int) -> None:
         pass
 
 
 class RecordedDrafter:
-    """Drafts for one script at a time, and takes as many passes to read its prompt as a model would.
+    """Replays the draft model, for one script at a time. Its prefill takes as many passes as a real model's would.
 
-    Where a lockstep upload has more weights than a table has columns, `filled` makes up the rest, at no chance, from
-    the vocabulary's last ids. No script may use those. Its hidden states are `state_size` zeros.
+    A lockstep upload may carry more weights than the recording has candidates. With `filled`, the missing ones are
+    made up from the vocabulary's last ids, with a negligible probability, so no script may use those ids.
+    A hidden state is `state_size` zeros.
     """
 
     context = 2**31
@@ -146,22 +162,26 @@ class RecordedDrafter:
         self._state = bytes(2 * state_size)
 
     def start(self, script: Script) -> None:
-        self._script, self._read = script, 0
+        self._script = script
+        self._prefilled = 0
 
     def run(self, batch: DraftBatch) -> list[Candidates]:
-        self._read = batch.prefilled_after(self._read)
-        if self._read < len(batch.prefix):
+        self._prefilled = batch.prefilled_after(self._prefilled)
+        if self._prefilled < len(batch.prefix):
             return []
-        rows = (_row(self._script.drafter, self._script, len(batch.prefix) + len(path)) for path in batch.paths)
-        fitted = [self._fitted(row, batch) for row in rows]
-        return [each._replace(state=self._state) for each in fitted] if batch.states else fitted
+        rows = (_row_at(self._script.drafter, self._script, len(batch.prefix) + len(path)) for path in batch.paths)
+        candidates = [self._fit_to_width(row, batch) for row in rows]
+        if batch.states:
+            return [row._replace(state=self._state) for row in candidates]
+        return candidates
 
-    def _fitted(self, row: Candidates, batch: DraftBatch) -> Candidates:
+    def _fit_to_width(self, row: Candidates, batch: DraftBatch) -> Candidates:
         missing = min(batch.width, MAX_WEIGHTS) - len(row.ids)
         if missing < 0:
-            places = sampling.top_indices(row.logits, batch.width)
-            return Candidates(row.ids[places], row.logits[places])
+            top = sampling.top_indices(row.logits, batch.width)
+            return Candidates(row.ids[top], row.logits[top])
         if missing and self._filled:
-            ids = np.arange(batch.vocabulary_size - missing, batch.vocabulary_size, dtype=np.uint32)
-            return Candidates(np.concatenate([row.ids, ids]), np.concatenate([row.logits, np.full(missing, -80.0)]))
+            filler_ids = np.arange(batch.vocabulary_size - missing, batch.vocabulary_size, dtype=np.uint32)
+            filler_logits = np.full(missing, _FILLER_LOGIT)
+            return Candidates(np.concatenate([row.ids, filler_ids]), np.concatenate([row.logits, filler_logits]))
         return row

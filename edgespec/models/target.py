@@ -1,4 +1,9 @@
-"""Runs the verifier's trees on a decoder. Each leaf of a tree has a sequence for one step."""
+"""A target model: verifies the token trees of a step in one forward pass of a decoder.
+
+Tree attention is expressed with sequence ids. Each leaf of a tree gets its own sequence for the step, and each row
+belongs to the sequences of all the leaves below it. So a row attends to its ancestors and to no other branch. After
+the step, the reply keeps one sequence that holds the accepted path, and the others are freed. No KV data is copied.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +21,7 @@ from edgespec.models.decoder import Decoder
 
 @dataclass(frozen=True)
 class Logits:
-    """A tree's result, with a row of logits and a hidden state for each node."""
+    """The `TreeResult` of one tree. `row` gives a node's logits, and `state` its hidden state."""
 
     row: Callable[[int], Floats]
     state: Callable[[int], Floats]
@@ -26,7 +31,10 @@ class Logits:
         return sampling.pick(self.row(node), history)
 
     def verify_draft(self, draft: Draft, rule: Rule, history: History, rng: np.random.Generator) -> list[int]:
-        return RULES[rule](draft, lambda node: sampling.distribution(self.row(node), history, draft.tokens[:node]), rng)
+        def target_distribution(node: int) -> Floats:
+            return sampling.distribution(self.row(node), history, draft.tokens[:node])
+
+        return RULES[rule](draft, target_distribution, rng)
 
     def logprobs(self, node: int, token: int, top: int) -> list[tuple[int, float]]:
         return sampling.logprobs(self.row(node), token, top)
@@ -36,75 +44,103 @@ class Logits:
 
 
 def features(logits: Floats, token: int, pick: int, state: Floats) -> Floats:
-    return np.concatenate([[logits[pick] - logits[token], sampling.entropy(sampling.softmax(logits))], state])
+    """Returns WISV's input for a drafted `token` that is not the target's `pick`: logit gap, entropy, hidden state."""
+    gap = logits[pick] - logits[token]
+    entropy = sampling.entropy(sampling.softmax(logits))
+    return np.concatenate([[gap, entropy], state])
 
 
 class DecoderTarget:
+    """Implements `Target` on a decoder that has `sequences` sequence ids."""
+
     def __init__(self, decoder: Decoder, sequences: int) -> None:
         self._decoder = decoder
         self._free = list(reversed(range(sequences)))
-        self._sequence: dict[int, int] = {}  # by slot
+        self._sequence_of_slot: dict[int, int] = {}
 
     def run(self, batch: Batch) -> list[Logits]:
-        for slot, length in batch.trims:
-            self._decoder.remove(self._sequence[slot], length)
-            if not length:
-                self._free.append(self._sequence.pop(slot))
-        for source, slot, length in batch.copies:
-            self._sequence[slot] = self._free.pop()
-            self._decoder.copy(self._sequence[source], self._sequence[slot], length)
+        self._prepare_cache(batch)
+
         tokens: list[int] = []
         positions: list[int] = []
         sequences: list[list[int]] = []
         outputs: list[bool] = []
-        keeps = []
+        keep_functions = []
         for tree in batch.trees:
-            ends = [tree.start + len(tree.trunk)]  # one past each node's position
-            for branch in tree.branches:
-                ends.append(ends[branch.parent] + 1)
-            leaves = self._leaves(tree)
+            leaves = self._assign_sequences(tree)
+            ends = _path_ends(tree)
+            # The trunk's last row is node 0. The rows before it are prefill, and need no logits.
+            prefill_rows = len(tree.trunk) - 1
             tokens += [*tree.trunk, *(branch.token for branch in tree.branches)]
-            positions += [*range(tree.start, ends[0] - 1), *(end - 1 for end in ends)]
-            sequences += [leaves[0]] * (len(tree.trunk) - 1) + leaves
-            outputs += [False] * (len(tree.trunk) - 1) + [tree.sampled] * len(ends)
-            keeps.append(partial(self._keep, tree.slot, leaves, ends))
+            positions += [*range(tree.start, tree.start + prefill_rows), *(end - 1 for end in ends)]
+            sequences += [leaves[0]] * prefill_rows + leaves
+            outputs += [False] * prefill_rows + [tree.sampled] * len(ends)
+            keep_functions.append(partial(self._keep, tree.slot, leaves, ends))
         logits = self._decoder.decode(tokens, positions, sequences, outputs)
-        results, row = [], 0
-        for tree, keep in zip(batch.trees, keeps, strict=True):
-            count = tree.sampled * (1 + len(tree.branches))
-            results.append(Logits(logits[row : row + count].__getitem__, partial(self._state, row), keep))
-            row += count
+
+        results = []
+        first_row = 0
+        for tree, keep in zip(batch.trees, keep_functions, strict=True):
+            output_rows = 1 + len(tree.branches) if tree.sampled else 0
+            tree_logits = logits[first_row : first_row + output_rows]
+            results.append(Logits(tree_logits.__getitem__, partial(self._state, first_row), keep))
+            first_row += output_rows
         return results
 
-    def _state(self, first_row: int, node: int) -> Floats:
-        return self._decoder.state(first_row + node)
+    def _prepare_cache(self, batch: Batch) -> None:
+        """Rolls back or frees the batch's trimmed slots, and then shares cached prefixes with its new ones."""
+        for slot, length in batch.trims:
+            self._decoder.remove(self._sequence_of_slot[slot], length)
+            if length == 0:
+                self._free.append(self._sequence_of_slot.pop(slot))
+        for source, slot, length in batch.copies:
+            self._sequence_of_slot[slot] = self._free.pop()
+            self._decoder.copy(self._sequence_of_slot[source], self._sequence_of_slot[slot], length)
 
-    def _leaves(self, tree: TokenTree) -> list[list[int]]:
-        """For each node, the sequences of the leaves below it. A first child goes on in its parent's sequence."""
-        if tree.slot not in self._sequence:
-            self._sequence[tree.slot] = self._free.pop()
-        leaves = [[self._sequence[tree.slot]]]
-        parents = set()
+    def _assign_sequences(self, tree: TokenTree) -> list[list[int]]:
+        """Gives each leaf a sequence. Returns, for each node, the sequences of the leaves at or below it.
+
+        A node's first child continues its parent's sequence. Each later child forks a new one.
+        """
+        if tree.slot not in self._sequence_of_slot:
+            self._sequence_of_slot[tree.slot] = self._free.pop()
+        root_sequence = self._sequence_of_slot[tree.slot]
+        leaves = [[root_sequence]]
+        has_child = set()
         for _, parent in tree.branches:
-            if parent in parents:
+            if parent in has_child:
                 sequence = self._free.pop()
-                self._decoder.copy(leaves[0][0], sequence, tree.start)
+                self._decoder.copy(root_sequence, sequence, tree.start)
                 ancestor = parent
-                while ancestor:
+                while ancestor != 0:
                     leaves[ancestor].append(sequence)
                     ancestor = tree.branches[ancestor - 1].parent
                 leaves[0].append(sequence)
             else:
                 sequence = leaves[parent][0]
-            parents.add(parent)
+            has_child.add(parent)
             leaves.append([sequence])
         return leaves
 
+    def _state(self, first_row: int, node: int) -> Floats:
+        return self._decoder.state(first_row + node)
+
     def _keep(self, slot: int, leaves: list[list[int]], ends: list[int], node: int) -> None:
-        kept = self._sequence[slot] = leaves[node][0]
-        if len(ends) > 1:
+        """Keeps the path to `node` as the slot's sequence, and removes the rejected rows from the KV cache."""
+        kept = leaves[node][0]
+        self._sequence_of_slot[slot] = kept
+        has_drafted_rows = len(ends) > 1
+        if has_drafted_rows:
             self._decoder.remove(kept, ends[node])
         for sequence in leaves[0]:
             if sequence != kept:
                 self._decoder.remove(sequence, 0)
                 self._free.append(sequence)
+
+
+def _path_ends(tree: TokenTree) -> list[int]:
+    """Returns, for each node, the length of the text up to and including it. That is its position plus one."""
+    ends = [tree.start + len(tree.trunk)]
+    for branch in tree.branches:
+        ends.append(ends[branch.parent] + 1)
+    return ends

@@ -1,4 +1,4 @@
-"""Measures a decoder's cost curve."""
+"""Measures a decoder's cost curve: how long a step takes, by its number of rows and by the length of their context."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable
 from edgespec.core.cost import CostCurve
 from edgespec.models.decoder import Decoder
 
-# Every small count, since back ends work in tiles and a cheap one can follow a dear one.
-_SMALL = (1, 2, 3, 4, 5, 6, 7, 8)
-_LARGE = (10, 12, 16, 24, 32, 64, 128)
+# Every small batch size is measured, because backends work in tiles and the cost is not smooth.
+_SMALL_ROWS = (1, 2, 3, 4, 5, 6, 7, 8)
+_LARGE_ROWS = (10, 12, 16, 24, 32, 64, 128)
+# A step of up to this many rows is timed with logits for every row. A larger one is mostly prefill, and gets one.
+_MAX_SAMPLED_ROWS = 32
 
 
 def measure_curve(
@@ -18,41 +20,54 @@ def measure_curve(
     repeats: int = 3,
     typical: Callable[[Iterable[float]], float] = min,
 ) -> CostCurve:
-    """Takes as long as reading about 600 tokens of prompt, and leaves the cache empty.
+    """Times steps of up to `max_rows` rows. It takes as long as a prefill of about 600 tokens, and empties the cache.
 
-    By default each figure is the least of a few, since whatever else the machine does only ever adds time.
+    `typical` reduces the `repeats` timings of a step to one. The default is the minimum, because other work on the
+    machine can only add time.
     """
+    # Small steps, with no context.
+    small_rows = [rows for rows in _SMALL_ROWS if rows <= max_rows]
+    widest = small_rows[-1]
+    _time_step(decoder, widest, 0)  # A warm-up, since the first step takes page faults.
+    sweeps = [[_time_step(decoder, rows, 0) for rows in small_rows] for _ in range(repeats)]
+    base_s = {rows: typical(sweep[index] for sweep in sweeps) for index, rows in enumerate(small_rows)}
 
-    def step_s(rows: int, context: int) -> float:
-        """Goes on from the last step, or starts afresh: a recurrent model cannot go back."""
-        decoder.remove(0, context)
-        # Small steps sample every row. Large ones mostly read prompts.
-        outputs = [rows <= 32] * (rows - 1) + [True]
-        began = time.perf_counter()
-        decoder.decode([1] * rows, range(context, context + rows), [[0]] * rows, outputs)
-        return time.perf_counter() - began
-
-    small = [rows for rows in _SMALL if rows <= max_rows]
-    step_s(small[-1], 0)  # The first step faults memory in.
-    sweeps = [[step_s(rows, 0) for rows in small] for _ in range(repeats)]
-    base = dict(zip(small, map(typical, zip(*sweeps, strict=True)), strict=True))
-
-    # The large steps also fill the cache, for the steps that measure attention.
-    large = sorted({*(rows for rows in _LARGE if rows < max_rows), max_rows} - set(small), reverse=True)
-    context, filled = 0, {}
-    for rows in large:
-        context = context if context + rows + small[-1] <= cache_tokens else 0
-        filled[rows] = step_s(rows, context), context
+    # Large steps, each after the last, so that they also fill the KV cache.
+    large_rows = {rows for rows in _LARGE_ROWS if rows < max_rows} | {max_rows}
+    large_steps = []
+    context = 0
+    for rows in sorted(large_rows - set(small_rows), reverse=True):
+        if context + rows + widest > cache_tokens:
+            context = 0
+        large_steps.append((rows, context, _time_step(decoder, rows, context)))
         context += rows
-    per_reply_s = per_row_s = 0.0
-    pair = 1 + small[-1]
-    if 0 < context <= cache_tokens - repeats * pair:
-        starts = range(context, context + repeats * pair, pair)
-        ones, manys = zip(*[(step_s(1, start), step_s(small[-1], start + 1)) for start in starts], strict=True)
-        one_s, many_s, context = typical(ones) - base[1], typical(manys) - base[small[-1]], starts[repeats // 2]
-        per_row_s = max(0.0, (many_s - one_s) / (small[-1] - 1) / context)
-        per_reply_s = max(0.0, one_s / context - per_row_s)
-    for rows, (seconds, context) in filled.items():
-        base[rows] = max(base[small[-1]], seconds - (per_reply_s + per_row_s * rows) * context)
+
+    # Small steps again, after that context. The extra time is attention's, for each token of context.
+    per_reply_s = 0.0
+    per_row_s = 0.0
+    starts = [context + repeat * (1 + widest) for repeat in range(repeats)]
+    if 0 < context <= cache_tokens - repeats * (1 + widest):
+        pairs = [(_time_step(decoder, 1, start), _time_step(decoder, widest, start + 1)) for start in starts]
+        one_row_extra_s = typical(one_row_s for one_row_s, _ in pairs) - base_s[1]
+        widest_extra_s = typical(widest_s for _, widest_s in pairs) - base_s[widest]
+        median_context = starts[repeats // 2]
+        per_row_s = max(0.0, (widest_extra_s - one_row_extra_s) / (widest - 1) / median_context)
+        per_reply_s = max(0.0, one_row_extra_s / median_context - per_row_s)
+
+    # The curve's base is for an empty context, so attention's share comes off the large steps.
+    for rows, context, seconds in large_steps:
+        base_s[rows] = max(base_s[widest], seconds - (per_reply_s + per_row_s * rows) * context)
     decoder.remove(0, 0)
-    return CostCurve(base, per_reply_s, per_row_s)
+    return CostCurve(base_s, per_reply_s, per_row_s)
+
+
+def _time_step(decoder: Decoder, rows: int, context: int) -> float:
+    """Returns the seconds that one step takes after `context` cached tokens.
+
+    `context` must be 0 or the end of the last step, because a recurrent model cannot roll back to anywhere else.
+    """
+    decoder.remove(0, context)
+    outputs = [rows <= _MAX_SAMPLED_ROWS] * (rows - 1) + [True]
+    began = time.perf_counter()
+    decoder.decode([1] * rows, range(context, context + rows), [[0]] * rows, outputs)
+    return time.perf_counter() - began

@@ -1,27 +1,36 @@
-"""A drafter's working vocabulary: the tokens that are worth scoring, in blocks of neighbouring ids."""
+"""Vocabulary pruning for a draft model, whose output head is a large share of its weights.
+
+The head computes logits only for a working vocabulary: the most frequent tokens, and those that the text has used.
+A pruned token can only be missed as a guess. The target model always scores the whole vocabulary.
+"""
 
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-# As many as the kernel computes together.
+# Tokens are kept or pruned in blocks of consecutive ids. It must equal VOCAB_BLOCK in the kernel's matmul.c.
 BLOCK = 32
-# Tokenizers number their tokens by frequency, near enough.
+# Tokenizers number their tokens roughly by frequency, so this share of the lowest ids is always kept.
 _FREQUENT_SHARE = 1 / 3
-_WINDOW = 2048
-_RECENT = 128
-# Text with more misses than this, as in a script that the tokenizer numbers late, needs the whole vocabulary.
-_MAX_MISSES = 0.15
+# The blocks of this many of the latest tokens are kept too.
+_WINDOW_TOKENS = 2048
+# A miss is a token whose block was pruned when it appeared. Too many recent misses turn pruning off. That happens in a
+# writing system whose tokens have high ids, for example.
+_RECENT_TOKENS = 128
+_MAX_MISS_RATE = 0.15
 
 
 def working_blocks(prefix: Sequence[int], vocabulary_size: int) -> NDArray[np.bool_] | None:
-    """Marks the frequent blocks and those that the prefix has used, or gives None for all."""
-    count = -(-vocabulary_size // BLOCK)
-    blocks, frequent = np.array(prefix[-_WINDOW:]).clip(max=vocabulary_size - 1) // BLOCK, int(count * _FREQUENT_SHARE)
-    used, firsts = np.unique(blocks, return_index=True)
-    if ((used >= frequent) & (firsts >= len(blocks) - _RECENT)).sum() > _MAX_MISSES * min(_RECENT, len(blocks)):
+    """Returns a mask of the blocks to compute after `prefix`, or None if the whole vocabulary is needed."""
+    block_count = (vocabulary_size + BLOCK - 1) // BLOCK
+    frequent_count = int(block_count * _FREQUENT_SHARE)
+    window = np.array(prefix[-_WINDOW_TOKENS:]).clip(max=vocabulary_size - 1) // BLOCK
+    used_blocks, first_uses = np.unique(window, return_index=True)
+
+    is_recent_miss = (used_blocks >= frequent_count) & (first_uses >= len(window) - _RECENT_TOKENS)
+    if is_recent_miss.sum() > _MAX_MISS_RATE * min(_RECENT_TOKENS, len(window)):
         return None
-    wanted = np.arange(count) < frequent
-    wanted[used] = True
-    return wanted
+    mask = np.arange(block_count) < frequent_count
+    mask[used_blocks] = True
+    return mask

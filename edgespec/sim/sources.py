@@ -118,7 +118,7 @@ class Real:
         self.target: Target = DecoderTarget(pair.target, self.sequences)
         copies = [pair.drafter, *(pair.another_drafter() for _ in range(users - 1))]
         for each in copies:
-            each.resize(context + drafter.TREE_CELLS)
+            each.resize(context + drafter.TREE_CACHE_TOKENS)
         self.drafters: Sequence[Drafter] = [drafter.DecoderDrafter(each, context, pair.padding) for each in copies]
 
     def request(self, device: int, index: int, prompt_tokens: int, reply_tokens: int) -> Open:

@@ -19,7 +19,7 @@ from edgespec.config.files import write_whole
 from edgespec.core.interfaces import Drafter, Target
 from edgespec.core.messages import Mode, Open, Rule
 from edgespec.core.prompt import TokensPrompt
-from edgespec.models.drafter import BATCH_ROWS, SEQUENCES, TREE_CELLS, DecoderDrafter
+from edgespec.models.drafter import BATCH_ROWS, SEQUENCES, TREE_CACHE_TOKENS, DecoderDrafter
 from edgespec.sim.experiment import Experiment
 from edgespec.sim.model_pair import ModelPair
 from edgespec.sim.simulation import build
@@ -84,8 +84,8 @@ class _MemoizedModels:
     def __init__(self, pair: ModelPair, head: Head) -> None:
         context = max(len(prompt) for prompt in pair.prompts) + MAX_REPLY_TOKENS
         pair.ready_for(head)
-        pair.target.resize(context + TREE_CELLS)
-        pair.drafter.resize(context + TREE_CELLS)
+        pair.target.resize(context + TREE_CACHE_TOKENS)
+        pair.drafter.resize(context + TREE_CACHE_TOKENS)
         self._target_model = MemoizedDrafter(DecoderDrafter(pair.target, context))
         self._draft_model = MemoizedDrafter(DecoderDrafter(pair.drafter, context, pair.padding))
 

@@ -54,7 +54,7 @@ def collect(pair: ModelPair, questions: Sequence[Question]) -> Iterator[tuple[Qu
     for start in range(0, len(questions), _QUESTIONS_PER_BATCH):
         prompts = pair.prompts[start : start + _QUESTIONS_PER_BATCH]
         replies = {sequence: History(Sampling(), len(prompt), list(prompt)) for sequence, prompt in enumerate(prompts)}
-        plain.begin(pair.target, replies)
+        plain.prefill_histories(pair.target, replies)
         answers = _decode_answers(pair, replies)
         for sequence, reply in replies.items():
             question = questions[start + sequence]
@@ -67,7 +67,7 @@ def collect(pair: ModelPair, questions: Sequence[Question]) -> Iterator[tuple[Qu
 
 def _decode_answers(pair: ModelPair, replies: dict[int, History]) -> dict[int, float | None]:
     """Decodes the replies to their ends with the target model. Returns the answer of each, by sequence id."""
-    for _ in plain.write(pair.target, replies, MAX_REPLY_TOKENS, pair.vocabulary.ends):
+    for _ in plain.generate(pair.target, replies, MAX_REPLY_TOKENS, pair.vocabulary.ends):
         pass
     answers = {}
     for sequence, reply in replies.items():
@@ -80,7 +80,7 @@ def _find_mismatches(pair: ModelPair, reply: History) -> list[_Mismatch]:
     """Runs the draft model over a finished reply, and returns the positions at which it would pick another token."""
     is_ordinary = pair.vocabulary.ordinary
     mismatches = []
-    outputs = plain.read(pair.drafter, 0, reply.tokens[:-1], reply.prompt_length - 1)
+    outputs = plain.prefill(pair.drafter, 0, reply.tokens[:-1], reply.prompt_length - 1)
     for position, (logits, state) in enumerate(outputs, reply.prompt_length):
         draft_token = int(logits[: len(is_ordinary)].argmax())
         target_token = reply.tokens[position]

@@ -22,7 +22,8 @@ def exported(model, folder, precision="int8"):
 
 def tiny_qwen(generation, **changes):
     model = tiny_model(architectures=[f"Qwen{generation}ForCausalLM"], **changes)
-    weights, rng = model["model.safetensors"], np.random.default_rng(2)
+    weights = model["model.safetensors"]
+    rng = np.random.default_rng(2)
     for name in [name for name in weights if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight"))]:
         if generation == 2:
             weights[name.replace("weight", "bias")] = rng.integers(-64, 64, len(weights[name])) / 64
@@ -54,13 +55,14 @@ _GENAI = """
 
 
 def ready_files(folder, layout):
-    """The export in `folder` as the files of a ready one.
+    """Rewrites the export in `folder` as the files that another exporter would make.
 
     "genai" fills a cache in place and leaves its head size open. "optimum" takes positions, appends to a copy of its
     cache, and sits in a subfolder.
     """
     model = onnx.load(folder / "tree.onnx")
-    graph, genai = model.graph, layout == "genai"
+    graph = model.graph
+    genai = layout == "genai"
     _, kv_heads, _, head_size = (each.dim_value for each in graph.input[3].type.tensor_type.shape.dim)
     ids = ["input_ids", "attention_mask", *([] if genai else ["position_ids"])]
     inputs = [f"int64[batch, {name}_length] {name}" for name in ids]

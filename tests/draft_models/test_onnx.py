@@ -68,6 +68,7 @@ def last_logits(decoder, count=12):
 
 
 def drafts_like(name, model):
+    """Returns whether the draft model `name` gives the logits of `model`'s reference forward pass."""
     (found,) = load(name, 128, 1).drafter.run(DraftBatch(tuple(TOKENS[:20]), ((),), 256, 256, 64))
     return relative_error(found.logits, reference_logits(model, TOKENS[:20])[-1, :256]) < 0.06
 
@@ -88,7 +89,8 @@ def test_logits_equal_an_independent_forward_pass(tmp_path, family, decoder):
 
 
 def test_weights_that_four_bits_can_hold_lose_nothing_at_int4(tmp_path):
-    model, rng = tiny_model(), np.random.default_rng(3)
+    model = tiny_model()
+    rng = np.random.default_rng(3)
     for name, weight in model["model.safetensors"].items():
         if "_proj" in name:
             blocks = rng.integers(-7, 8, (weight.size // 32, 32))
@@ -101,22 +103,25 @@ def test_weights_that_four_bits_can_hold_lose_nothing_at_int4(tmp_path):
 
 @pytest.mark.parametrize("decoder", [growing, static])
 def test_random_trees_score_as_their_paths_do_alone(export, decoder):
-    """Cells are shared, freed and moved. Each row must see its own path and nothing else."""
-    rng, model, alone = np.random.default_rng(4), decoder(export), growing(export)
-    held = {0: []}
+    """KV cache entries are shared, freed and moved. Each row must see its own path and nothing else."""
+    rng = np.random.default_rng(4)
+    model = decoder(export)
+    alone = growing(export)
+    paths = {0: []}
     for _ in range(60):
-        source, other = rng.choice(list(held)), int(rng.integers(6))
-        cut = int(rng.integers(max(0, len(held[source]) - 3), len(held[source]) + 1))
+        source = rng.choice(list(paths))
+        other = int(rng.integers(6))
+        cut = int(rng.integers(max(0, len(paths[source]) - 3), len(paths[source]) + 1))
         if other != source:
             model.remove(other, 0)
             model.copy(int(source), other, cut)
         else:
             model.remove(other, cut)
-        held[other] = held[source][:cut]
-        grown = [other, *(each for each in held if each != other and rng.random() < 0.5)]
+        paths[other] = paths[source][:cut]
+        grown = [other, *(each for each in paths if each != other and rng.random() < 0.5)]
         for each in grown:
-            held[each].append(int(rng.integers(256)))
-        rows = [held[each] for each in grown]
+            paths[each].append(int(rng.integers(256)))
+        rows = [paths[each] for each in grown]
         found = model.decode(
             [r[-1] for r in rows], [len(r) - 1 for r in rows], [[g] for g in grown], [True] * len(rows)
         )
@@ -127,7 +132,7 @@ def test_random_trees_score_as_their_paths_do_alone(export, decoder):
 
 
 @pytest.mark.parametrize(("layout", "in_place"), [("genai", True), ("optimum", False)])
-def test_a_ready_graph_drafts_chains_and_is_not_copied_if_it_can_avoid_it(export, tmp_path, layout, in_place):
+def test_a_ready_graph_drafts_chains_and_updates_its_kv_cache_in_place_if_it_can(export, tmp_path, layout, in_place):
     path = find_graph(str(save(ready_files(export, layout), tmp_path)))
     assert not load(str(path), 128, 1).trees and load(str(export), 128, 1).trees
     decoder = ChainDecoder(session(path), path, 128, 16)
@@ -172,7 +177,7 @@ def test_running_needs_only_onnxruntime_and_sends_no_telemetry(export):
             if event == "import" and arguments[0] == "onnxruntime":
                 print(os.environ.get("ORT_DISABLE_TELEMETRY"))
         sys.addaudithook(watch)
-        from edgespec.device.drafters import load_backend
+        from edgespec.draft_models.loading import load_backend
         print(load_backend(sys.argv[1], 64, 1).runs_on)
     """
     environment = os.environ | {"ORT_DISABLE_TELEMETRY": "0"}

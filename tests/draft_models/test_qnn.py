@@ -33,10 +33,15 @@ def decoder(folder, open_graph):
 
 
 @pytest.mark.parametrize(
-    ("model", "precision"), [(tiny_qwen(2, **SHORT), "int4"), (tiny_qwen(3, head_dim=32, **SHORT), "int8")]
+    ("model", "precision"),
+    [
+        (tiny_qwen(2, **SHORT), "int4"),
+        pytest.param(tiny_qwen(3, head_dim=32, **SHORT), "int8", marks=[pytest.mark.long, pytest.mark.timeout(600)]),
+    ],
 )
 def test_a_whole_decoder_matches_the_cpu_provider(tmp_path, model, precision):
-    folder, rows = exported(model, tmp_path, precision), len(TOKENS)
+    folder = exported(model, tmp_path, precision)
+    rows = len(TOKENS)
     step = TOKENS, range(rows), [[0]] * rows, [row >= rows - 6 for row in range(rows)]
     found, expected = (decoder(folder, each).decode(*step) for each in (qnn.open_graph, on_cpu))
     # The CPU rounds activations to int8, and the HTP to float16.

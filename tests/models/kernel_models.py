@@ -1,4 +1,4 @@
-"""Tiny random models for the kernel's tests, and ways to read tokens with them."""
+"""Tiny random models for the kernel's tests, and ways to run tokens through them."""
 
 import ctypes
 import random
@@ -12,11 +12,18 @@ from edgespec.models.llamacpp import kernel
 from edgespec.models.llamacpp.llama import Llama, lib
 
 needs_kernel = pytest.mark.skipif(not kernel.runnable(), reason="the kernel does not run on this CPU")
-each_instruction_set = pytest.mark.parametrize("name", kernel.runnable())
+# The quick tests run the build that this CPU would choose. Its other builds are long tests.
+each_instruction_set = pytest.mark.parametrize(
+    "name",
+    [
+        name if name == kernel.runnable()[0] else pytest.param(name, marks=[pytest.mark.long, pytest.mark.timeout(600)])
+        for name in kernel.runnable()
+    ],
+)
 
 
 def quantised(values, kind):
-    """By llama.cpp, since the gguf package cannot write K-quants."""
+    """Quantises with llama.cpp, because the gguf package cannot write K-quants."""
     *outer, width = values.shape
     data = np.empty((*outer, gguf.quant_shape_to_byte_shape((width,), kind)[0]), np.uint8)
     source, destination = (ctypes.c_void_p(array.ctypes.data) for array in (values, data))
@@ -33,26 +40,28 @@ def random_model(
     embedding=None,
     vocabulary=256,
     head_size=64,
-    cache_heads=2,
-    sharing=2,
+    kv_heads=2,
+    gqa_ratio=2,
     value_scale=1.0,
     window=0,
     experts=0,
     expert_weights="Q4_K",
     router_weights="F32",
 ):
-    """Two layers with grouped-query attention and a tied embedding.
+    """Writes a model of two layers, with grouped-query attention and a tied embedding.
 
-    They are Llama's, or with a `window`, Gemma 2's: the first slides, and both cap their scores.
+    It is a Llama. With a `window` it is a Gemma 2, whose first layer has a sliding window and whose scores are capped.
     """
-    path, rng, width = folder / "random.gguf", np.random.default_rng(0), 256
+    path = folder / "random.gguf"
+    rng = np.random.default_rng(0)
+    width = 256
     writer = gguf.GGUFWriter(path, "gemma2" if window else "llama")
     writer.add_context_length(2048)
     writer.add_embedding_length(width)
     writer.add_feed_forward_length(2 * width)
     writer.add_block_count(2)
-    writer.add_head_count(cache_heads * sharing)
-    writer.add_head_count_kv(cache_heads)
+    writer.add_head_count(kv_heads * gqa_ratio)
+    writer.add_head_count_kv(kv_heads)
     writer.add_key_length(head_size)
     writer.add_value_length(head_size)
     writer.add_layer_norm_rms_eps(1e-5)
@@ -77,10 +86,10 @@ def random_model(
     for layer in ("blk.0", "blk.1"):
         for name in norms:
             writer.add_tensor(f"{layer}.{name}.weight", np.ones(width, np.float32))
-        matrix(f"{layer}.attn_q", cache_heads * sharing * head_size, width)
-        matrix(f"{layer}.attn_k", cache_heads * head_size, width)
-        matrix(f"{layer}.attn_v", cache_heads * head_size, width, scale=value_scale)
-        matrix(f"{layer}.attn_output", width, cache_heads * sharing * head_size, scale=1 / value_scale)
+        matrix(f"{layer}.attn_q", kv_heads * gqa_ratio * head_size, width)
+        matrix(f"{layer}.attn_k", kv_heads * head_size, width)
+        matrix(f"{layer}.attn_v", kv_heads * head_size, width, scale=value_scale)
+        matrix(f"{layer}.attn_output", width, kv_heads * gqa_ratio * head_size, scale=1 / value_scale)
         for name, shape in {"gate": (2 * width, width), "up": (2 * width, width), "down": (width, 2 * width)}.items():
             if experts:
                 matrix(f"{layer}.ffn_{name}_exps", experts, *shape, kind=expert_weights)
@@ -105,9 +114,10 @@ def opened(path, name="auto", cache_tokens=256, threads=1, **settings):
     )
 
 
-def read(model, tokens, chunks=(128,), start=0, sequence=0, outputs=True):
-    """The logits of `tokens`, read in steps of each size in `chunks` in turn."""
-    logits, done = [], 0
+def forward(model, tokens, chunks=(128,), start=0, sequence=0, outputs=True):
+    """Returns the logits of `tokens`, run in steps whose sizes cycle through `chunks`."""
+    logits = []
+    done = 0
     while done < len(tokens):
         part = tokens[done : done + chunks[len(logits) % len(chunks)]]
         positions = range(start + done, start + done + len(part))
@@ -116,39 +126,41 @@ def read(model, tokens, chunks=(128,), start=0, sequence=0, outputs=True):
     return np.concatenate(logits)
 
 
-def read_in_trees(model, tokens, start):
-    """The logits of tokens[start:], each step a tree with two wrong branches, beside rows of another sequence.
+def forward_in_trees(model, tokens, start):
+    """Returns the logits of tokens[start:]. Each step is a tree with two wrong branches, beside another sequence.
 
-    Dropping the wrong branches and the other sequence leaves holes, so the cells end up out of position order.
+    Rolling those back leaves holes, so the KV cache ends up out of position order.
     """
-    rng, logits, stranger = random.Random(0), [], 0
+    rng = random.Random(0)
+    logits = []
+    other_length = 0
     while start < len(tokens):
         depth = min(rng.randint(1, 5), len(tokens) - start)
         branches = [[(tokens[start + i], start + i, [0], True) for i in range(1, depth)]]
         for sequence in (1, 2):
             model.copy(0, sequence, start)
             branches.append([(rng.randrange(250), start + i, [sequence], False) for i in range(1, rng.randint(1, 4))])
-        branches.append([(rng.randrange(250), stranger + i, [3], False) for i in range(rng.randint(0, 3))])
-        stranger += len(branches[-1])
+        branches.append([(rng.randrange(250), other_length + i, [3], False) for i in range(rng.randint(0, 3))])
+        other_length += len(branches[-1])
         rows = [(tokens[start], start, [0, 1, 2], True)]
         while any(branches):
             rows.append(rng.choice([branch for branch in branches if branch]).pop(0))
         logits.append(model.decode(*zip(*rows, strict=True)).copy())
         model.remove(1, 0)
         model.remove(2, 0)
-        stranger = rng.randint(stranger // 2, stranger)
-        model.remove(3, stranger)
+        other_length = rng.randint(other_length // 2, other_length)
+        model.remove(3, other_length)
         start += depth
     return np.concatenate(logits)
 
 
-def scramble_and_read(model, tokens):
-    """Reads `tokens` into sequence 0 with their first part in later cells than their second."""
+def prefill_scrambled(model, tokens):
+    """Prefills `tokens` into sequence 0, so that their first part lies later in the KV cache than their second."""
     third = len(tokens) // 3
-    read(model, random_tokens(third), sequence=4, outputs=False)
-    read(model, tokens[:third], chunks=(37, 100), outputs=False)
+    forward(model, random_tokens(third), sequence=4, outputs=False)
+    forward(model, tokens[:third], chunks=(37, 100), outputs=False)
     model.remove(4, 5)
-    read(model, tokens[third:], chunks=(37, 100), start=third, outputs=False)
+    forward(model, tokens[third:], chunks=(37, 100), start=third, outputs=False)
 
 
 def assert_same_bits(logits, expected):

@@ -1,7 +1,7 @@
-// Runs one of the kernel's ops without llama.cpp, so that it can be built for another CPU.
+// Runs one of the kernel's ops without llama.cpp, so that it can be cross-compiled for another CPU.
 //
-// Standard input has the op's tensors, output first: each is its type, shape, strides and byte count, and the bytes.
-// Standard output gets the result, and after a product, its weights unpacked again.
+// Standard input holds the op's tensors, output first. Each is its type, shape, strides and byte count, then its bytes.
+// Standard output gets the result. After a matmul it also gets the weights, unpacked again.
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -21,12 +21,12 @@ static tensor *read_tensor(void) {
 
 static void write_tensor(const tensor *x) { fwrite(x->data, x->nb[3], x->ne[3], stdout); }
 
-static bool run_product(struct workspace *workspace, tensor *op) {
+static bool run_matmul(struct workspace *workspace, tensor *op) {
     tensor *weights = op->src[0], file = *weights;
     int64_t blocks = file.nb[1] / file.nb[0], count = file.ne[1] * blocks;
     weights->data = calloc(1, layout_of(format_of(file.type), &file).bytes);
     for (int64_t i = 0; i < count; i++) pack(weights, i / blocks, i % blocks, (char *)file.data + i * file.nb[0]);
-    if (!product(workspace, op)) return false;
+    if (!matmul(workspace, op)) return false;
     memset(file.data, 0x55, count * file.nb[0]);
     for (int64_t i = 0; i < count; i++) unpack(weights, i / blocks, i % blocks, (char *)file.data + i * file.nb[0]);
     write_tensor(op);
@@ -34,12 +34,12 @@ static bool run_product(struct workspace *workspace, tensor *op) {
     return true;
 }
 
-// Arguments: THREADS for a product, THREADS SCALE CAP for attention.
+// Arguments: THREADS for a matmul, or THREADS SCALE SOFTCAP for attention.
 int main(int count, char **arguments) {
     struct workspace workspace = {.threads = atoi(arguments[1])};
     tensor *op = read_tensor();
     for (int i = 0; (op->src[i] = read_tensor()); i++) continue;
-    if (count == 2) return !run_product(&workspace, op);
+    if (count == 2) return !run_matmul(&workspace, op);
     memcpy(op->op_params, (float[]){atof(arguments[2]), 0, atof(arguments[3])}, 3 * sizeof(float));
     if (!attention(&workspace, op)) return 1;
     write_tensor(op);

@@ -4,8 +4,9 @@ import numpy as np
 
 
 def reference_logits(model, tokens):
-    """`model` is as `tiny_model` gives it."""
-    config, weights = model["config.json"], model["model.safetensors"]
+    """Returns the logits at every position. `model` maps file names to their contents, as `tiny_model` returns it."""
+    config = model["config.json"]
+    weights = model["model.safetensors"]
 
     def linear(x, name):
         return x @ weights[f"{name}.weight"].T.astype(np.float64) + weights.get(f"{name}.bias", 0)
@@ -20,7 +21,9 @@ def reference_logits(model, tokens):
         angle = np.arange(len(x))[:, None, None] * [_frequency(config, i / a.shape[-1]) for i in range(a.shape[-1])]
         return np.concatenate([a * np.cos(angle) - b * np.sin(angle), b * np.cos(angle) + a * np.sin(angle)], -1)
 
-    n, heads, kv_heads = len(tokens), config["num_attention_heads"], config["num_key_value_heads"]
+    n = len(tokens)
+    heads = config["num_attention_heads"]
+    kv_heads = config["num_key_value_heads"]
     x = weights["model.embed_tokens.weight"][list(tokens)].astype(np.float64)
     for layer in (f"model.layers.{i}" for i in range(config["num_hidden_layers"])):
         h = norm(x, f"{layer}.input_layernorm")
@@ -44,7 +47,8 @@ def _frequency(config, fraction):
     frequency = rope["rope_theta"] ** -fraction
     if rope.get("rope_type") != "llama3":
         return frequency
-    wavelength, trained = 2 * np.pi / frequency, rope["original_max_position_embeddings"]
+    wavelength = 2 * np.pi / frequency
+    trained = rope["original_max_position_embeddings"]
     if wavelength < trained / rope["high_freq_factor"]:
         return frequency
     if wavelength > trained / rope["low_freq_factor"]:

@@ -14,12 +14,12 @@ from edgespec.models.llamacpp import kernel
 from edgespec.models.llamacpp.llama import Llama
 from edgespec.schedulers.baselines import Fixed
 from edgespec.server.startup import TargetSettings, load_target
-from edgespec.sim.phone import PhoneDrafter as PhoneModel
+from edgespec.sim.phone import PhoneDrafter
 from tests.conftest import listening
 from tests.fakes import DRAFTER_CURVE, FLAT_CURVE, World, plain, request
 from tests.tiny import WINDOW, tiny_model
 
-# Whether the kernel makes it exact, and how many rows it can undo.
+# Whether the kernel makes it exact, and how many tokens it can roll back.
 KINDS = {
     "llama": (True, None),
     "qwen3": (True, None),
@@ -28,7 +28,7 @@ KINDS = {
     "qwen35": (False, 4),
     "mamba": (False, 0),
 }
-CELLS = 256
+CONTEXT = 256
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +38,7 @@ def models(tmp_path_factory):
 
 
 class Oracle:
-    """Offers each of `tokens` beside a wrong one, which at every fifth position it prefers."""
+    """A drafter that knows the reply. It drafts the right token and a wrong one, which wins at every fifth position."""
 
     context = 2048
 
@@ -63,22 +63,22 @@ def expected_logprobs(path, tokens, start):
 @pytest.mark.parametrize("choice", ["auto", "stock"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_drafted_batched_and_later_replies_have_the_models_own_probabilities(models, kind, choice):
-    loaded = load_target(models[kind], kind, TargetSettings(threads=1, cache_tokens=CELLS, kernel=choice))
+    loaded = load_target(models[kind], kind, TargetSettings(threads=1, cache_tokens=CONTEXT, kernel=choice))
     exact, max_rollback_tokens = KINDS[kind]
     with closing(loaded.llama) as llama:
         assert llama.max_rollback_tokens == max_rollback_tokens
         assert loaded.model.exact == (exact and choice == "auto" and bool(kernel.runnable()))
         assert ("decodes plainly" in " ".join(loaded.summary)) == (max_rollback_tokens == 0)
         text = np.random.default_rng(1).integers(3, 30000, 4 * WINDOW).tolist()
-        # Two share a step. The third goes back to a prefix whose cells the window left long ago.
+        # Two share a step. The third goes back to a prefix that left the sliding window long ago.
         prompts = [text, text[::-1][:21], [*text[: 2 * WINDOW], 7, 8, 9]]
-        asked = [request(n, each, 36, 0.7, logprobs=0, credential=b"%d" % (n % 2)) for n, each in enumerate(prompts)]
-        alone = [plain(llama, each) for each in asked]
+        requests = [request(n, each, 36, 0.7, logprobs=0, credential=b"%d" % (n % 2)) for n, each in enumerate(prompts)]
+        alone = [plain(llama, each) for each in requests]
         world = World(
             llama,
             loaded.template.vocabulary,
             curve=FLAT_CURVE,
-            context=CELLS,
+            context=CONTEXT,
             max_rollback_tokens=max_rollback_tokens,
             policy=Fixed(),
         )
@@ -86,8 +86,8 @@ def test_drafted_batched_and_later_replies_have_the_models_own_probabilities(mod
         for group in ([0, 1], [2]):
             for n in group:
                 phone = world.phone(link="rtt=1ms")
-                phone._model = PhoneModel(Oracle(prompts[n] + alone[n]), DRAFTER_CURVE, None, None)
-                records.append(phone.ask(asked[n]))
+                phone._model = PhoneDrafter(Oracle(prompts[n] + alone[n]), DRAFTER_CURVE, None, None)
+                records.append(phone.ask(requests[n]))
             world.clock.run()
     for prompt, tokens, record in zip(prompts, alone, records, strict=True):
         got = [each.chosen.logprob for _, commit in record.commits for each in commit.logprobs]
@@ -114,21 +114,21 @@ def test_a_recurrent_drafter_is_refused_by_name(models):
 
 @pytest.mark.parametrize("choice", ["auto", "stock"])
 def test_a_prefix_that_has_left_the_window_outlasts_other_replies(models, choice):
-    text = np.random.default_rng(2).integers(3, 30000, CELLS).tolist()
+    text = np.random.default_rng(2).integers(3, 30000, CONTEXT).tolist()
     with closing(
         Llama(models["gemma3"], cache_tokens=512, sequences=2, batch_rows=64, threads=1, kernel=choice)
     ) as llama:
 
-        def read(sequence, start, end):
+        def forward(sequence, start, end):
             flags = [position == end - 1 for position in range(start, end)]
             return llama.decode(text[start:end], range(start, end), [[sequence]] * len(flags), flags).copy()
 
-        read(1, 0, 4)
-        expected = read(0, 0, 2 * WINDOW + 1)
-        read(0, 2 * WINDOW + 1, 4 * WINDOW)
-        # llama.cpp's search for free cells starts at the hole that this leaves, and goes on through the other's cells.
+        forward(1, 0, 4)
+        expected = forward(0, 0, 2 * WINDOW + 1)
+        forward(0, 2 * WINDOW + 1, 4 * WINDOW)
+        # llama.cpp looks for room from the hole that this leaves, and goes on through the other sequence's tokens.
         llama.remove(1, 0)
-        for start in range(0, CELLS, 64):
-            read(1, start, start + 64)
+        for start in range(0, CONTEXT, 64):
+            forward(1, start, start + 64)
         llama.remove(0, 2 * WINDOW)
-        assert np.abs(read(0, 2 * WINDOW, 2 * WINDOW + 1) - expected).max() < 0.35
+        assert np.abs(forward(0, 2 * WINDOW, 2 * WINDOW + 1) - expected).max() < 0.35

@@ -1,4 +1,4 @@
-"""Whole models on the kernel: near stock's logits, and the same bits however they are read."""
+"""Whole models on the kernel: the logits are near stock's, and are the same bits however the rows are batched."""
 
 import ctypes
 import os
@@ -17,13 +17,13 @@ from edgespec.models.llamacpp.llama import lib, quiet
 from tests.models.kernel_models import (
     assert_same_bits,
     each_instruction_set,
+    forward,
+    forward_in_trees,
     needs_kernel,
     opened,
+    prefill_scrambled,
     random_model,
     random_tokens,
-    read,
-    read_in_trees,
-    scramble_and_read,
 )
 
 REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -39,7 +39,8 @@ def tokenize(model, text):
 
 def divergence(expected, logits):
     """Kullback-Leibler divergence of each row, in nats."""
-    p, q = log_softmax(expected, axis=1), log_softmax(logits, axis=1)
+    p = log_softmax(expected, axis=1)
+    q = log_softmax(logits, axis=1)
     return (np.exp(p) * (p - q)).sum(axis=1)
 
 
@@ -50,7 +51,7 @@ def stock(request):
     with opened(path, "stock") as model:
         assert (model.kernel, model.exact) == ("stock", False)
         tokens = tokenize(model, PROSE)[:64]
-        yield path, tokens, read(model, tokens)
+        yield path, tokens, forward(model, tokens)
 
 
 @each_instruction_set
@@ -58,7 +59,7 @@ def test_logits_match_stock(stock, name):
     path, tokens, expected = stock
     with opened(path, name) as model:
         assert (model.kernel, model.exact) == (name, True)
-        logits = read(model, tokens)
+        logits = forward(model, tokens)
     # Both round activations to 8 bits. Between batch shapes, stock differs from itself by up to 0.01 and 0.05.
     assert divergence(expected, logits).mean() < 0.02
     assert divergence(expected, logits).max() < 0.2
@@ -68,50 +69,54 @@ def test_logits_match_stock(stock, name):
 def test_logits_are_the_same_bits_in_steps_of_any_size_on_any_threads(stock, name):
     path, tokens, _ = stock
     with opened(path, name) as model:
-        expected = read(model, tokens[:40])
+        expected = forward(model, tokens[:40])
     with opened(path, name, cache_tokens=512, threads=3) as model:
-        assert_same_bits(read(model, tokens[:40], chunks=(1, 2, 3, 4, 5, 6, 19)), expected)
+        assert_same_bits(forward(model, tokens[:40], chunks=(1, 2, 3, 4, 5, 6, 19)), expected)
 
 
 def test_a_real_q4_k_m_file_is_covered_and_continues_a_list(tmp_path):
-    path, params = tmp_path / "model.gguf", lib.llama_model_quantize_default_params()
-    params.ftype, params.allow_requantize, params.nthread = lib.LLAMA_FTYPE_MOSTLY_Q4_K_M, True, 1
+    path = tmp_path / "model.gguf"
+    params = lib.llama_model_quantize_default_params()
+    params.ftype = lib.LLAMA_FTYPE_MOSTLY_Q4_K_M
+    params.allow_requantize = True
+    params.nthread = 1
     quiet()
     assert not lib.llama_model_quantize(bytes(pull(REPO, "Q8_0")), bytes(path), ctypes.byref(params))
     with opened(path) as model:
         assert model.exact
         tokens = tokenize(model, b"Monday, Tuesday, Wednesday, Thursday, Friday, Saturday")
-        assert read(model, tokens)[4:-1].argmax(axis=1).tolist() == tokens[5:]
+        assert forward(model, tokens)[4:-1].argmax(axis=1).tolist() == tokens[5:]
 
 
-def test_trees_in_scrambled_cells_give_the_bits_of_plain_decoding_past_600_tokens():
+def test_trees_in_a_scrambled_kv_cache_give_the_bits_of_plain_decoding_past_600_tokens():
     path = pull(REPO, "Q8_0")
     with opened(path, cache_tokens=768) as model:
         tokens = tokenize(model, PROSE)[:650]
-        read(model, tokens[:610], outputs=False)
-        expected = read(model, tokens[610:], chunks=(1,), start=610)
+        forward(model, tokens[:610], outputs=False)
+        expected = forward(model, tokens[610:], chunks=(1,), start=610)
     with opened(path, cache_tokens=1024, threads=3) as model:
-        scramble_and_read(model, tokens[:610])
-        assert_same_bits(read_in_trees(model, tokens, 610), expected)
+        prefill_scrambled(model, tokens[:610])
+        assert_same_bits(forward_in_trees(model, tokens, 610), expected)
 
 
 def assert_near(logits, reference, experts):
-    # A rounding can send a row to another expert, so there a few rows are let off.
+    # A rounding can send a row to another expert, so with experts a few rows may be far off.
     errors = np.linalg.norm(logits - reference, axis=1) / np.linalg.norm(reference, axis=1)
     assert (np.quantile(errors, 0.8) if experts else errors.mean()) < 0.04
 
 
 def assert_near_stock_and_exact(path, name, length, experts=False, cache_type="f16"):
-    tokens, start = random_tokens(length), length - 80
+    tokens = random_tokens(length)
+    start = length - 80
     with opened(path, "stock", cache_tokens=768, cache_type=cache_type) as model:
-        reference = read(model, tokens)
+        reference = forward(model, tokens)
     with opened(path, name, cache_tokens=768, cache_type=cache_type) as model:
         assert model.exact
-        expected = read(model, tokens)
+        expected = forward(model, tokens)
     assert_near(expected, reference, experts)
     with opened(path, name, cache_tokens=2048, threads=3, cache_type=cache_type) as model:
-        scramble_and_read(model, tokens[:start])
-        assert_same_bits(read_in_trees(model, tokens, start), expected[start:])
+        prefill_scrambled(model, tokens[:start])
+        assert_same_bits(forward_in_trees(model, tokens, start), expected[start:])
 
 
 @each_instruction_set
@@ -134,12 +139,12 @@ def test_each_format_matches_stock_and_is_exact_at_any_column_count(tmp_path, na
 @pytest.mark.parametrize(
     "shape",
     [
-        {"head_size": 64, "sharing": 7},
-        {"head_size": 64, "sharing": 1, "cache_heads": 10, "window": 100},
-        {"head_size": 128, "sharing": 8, "cache_heads": 1},
-        {"head_size": 128, "sharing": 4, "window": 33},
-        {"head_size": 256, "sharing": 2},
-        {"head_size": 256, "sharing": 4, "cache_heads": 1, "window": 512},
+        {"head_size": 64, "gqa_ratio": 7},
+        {"head_size": 64, "gqa_ratio": 1, "kv_heads": 10, "window": 100},
+        {"head_size": 128, "gqa_ratio": 8, "kv_heads": 1},
+        {"head_size": 128, "gqa_ratio": 4, "window": 33},
+        {"head_size": 256, "gqa_ratio": 2},
+        {"head_size": 256, "gqa_ratio": 4, "kv_heads": 1, "window": 512},
         {"value_scale": 300.0},
         {"value_scale": 0.01},
     ],
@@ -161,11 +166,12 @@ def test_an_8_bit_cache_matches_stock_and_is_exact(tmp_path, name, shape):
 
 
 def test_a_vocabulary_as_large_as_gemmas_matches_stock(tmp_path):
-    path, tokens = random_model(tmp_path, embedding="Q8_0", vocabulary=262208), [0, 128255, 151935, 262143, 262207]
+    path = random_model(tmp_path, embedding="Q8_0", vocabulary=262208)
+    tokens = [0, 128255, 151935, 262143, 262207]
     with opened(path, "stock") as plain, opened(path, threads=3) as model:
         assert model.exact
-        expected = read(plain, tokens)
-        assert np.abs(read(model, tokens) - expected).max() < 0.2 * expected.std()
+        expected = forward(plain, tokens)
+        assert np.abs(forward(model, tokens) - expected).max() < 0.2 * expected.std()
 
 
 @each_instruction_set
@@ -177,12 +183,12 @@ def test_replies_in_one_batch_get_the_bits_that_they_get_alone(tmp_path, name):
             for i, row in enumerate(zip(*replies, strict=True))
         ]
         for index, tokens in enumerate(replies):
-            assert_same_bits(np.stack(together)[:, index], read(model, tokens, sequence=4))
+            assert_same_bits(np.stack(together)[:, index], forward(model, tokens, sequence=4))
             model.remove(4, 0)
 
 
 @pytest.mark.parametrize(
-    ("shape", "left", "attention"),
+    ("shape", "on_stock", "attention"),
     [
         ({"embedding": "F16"}, "token_embd", False),
         # Stock repacks these, into a buffer that the kernel cannot read.
@@ -193,25 +199,26 @@ def test_replies_in_one_batch_get_the_bits_that_they_get_alone(tmp_path, name):
     ],
     ids=str,
 )
-def test_what_is_not_covered_runs_on_stock_and_is_counted_and_not_called_exact(tmp_path, shape, left, attention):
-    path, tokens = random_model(tmp_path, **shape), random_tokens(40)
+def test_unsupported_ops_fall_back_to_stock_and_the_model_is_not_called_exact(tmp_path, shape, on_stock, attention):
+    path = random_model(tmp_path, **shape)
+    tokens = random_tokens(40)
     before = kernel.load("auto").coverage()
     with opened(path, "stock") as plain, opened(path) as model:
         coverage = kernel.load("auto").coverage() - before
         assert (model.kernel, model.exact) == (kernel.runnable()[0], False)
-        assert_near(read(model, tokens), read(plain, tokens), experts="experts" in shape)
+        assert_near(forward(model, tokens), forward(plain, tokens), experts="experts" in shape)
     matrices = [tensor for tensor in gguf.GGUFReader(path).tensors if len(tensor.shape) > 1]
-    assert coverage.left_bytes == sum(tensor.n_bytes for tensor in matrices if left in tensor.name)
-    assert coverage.taken_bytes == sum(tensor.n_bytes for tensor in matrices if left not in tensor.name)
-    assert bool(coverage.left_attentions) == attention
+    assert coverage.stock_bytes == sum(tensor.n_bytes for tensor in matrices if on_stock in tensor.name)
+    assert coverage.kernel_bytes == sum(tensor.n_bytes for tensor in matrices if on_stock not in tensor.name)
+    assert bool(coverage.stock_attentions) == attention
 
 
 def test_weights_are_resident_once():
     path = pull(REPO, "Q8_0")
     script = f"""
 from pathlib import Path
-from edgespec.models import kernel
-from edgespec.models.llama import Llama
+from edgespec.models.llamacpp import kernel
+from edgespec.models.llamacpp.llama import Llama
 def resident(): return int(Path("/proc/self/statm").read_text().split()[1])
 kernel.load("auto")
 before = resident()

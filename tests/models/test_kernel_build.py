@@ -10,9 +10,9 @@ import pytest
 from edgespec.core.errors import UsageError
 from edgespec.models.llamacpp import kernel
 from edgespec.models.llamacpp.kernel import cpu
-from tests.models.kernel_models import needs_kernel, opened, random_model, read
+from tests.models.kernel_models import forward, needs_kernel, opened, random_model
 
-PRINT_LIBRARY = "from edgespec.models import kernel; print(kernel.load('auto').library._name)"
+PRINT_LIBRARY = "from edgespec.models.llamacpp import kernel; print(kernel.load('auto').library._name)"
 
 pytestmark = needs_kernel
 
@@ -24,7 +24,7 @@ def test_an_unknown_kernel_is_a_usage_error_that_lists_the_choices(tmp_path):
 
 @pytest.fixture
 def first_start(tmp_path, monkeypatch):
-    """An empty cache. Gives a function that makes a shell script the compiler, with $OUT and a $GOOD library."""
+    """Empties the cache. Gives a function that makes a shell script the compiler, with $OUT and a $GOOD library."""
     good = kernel.load("auto").library._name
     monkeypatch.setenv("EDGESPEC_CACHE", str(tmp_path / "cache"))
 
@@ -38,25 +38,26 @@ def first_start(tmp_path, monkeypatch):
     kernel.load.cache_clear()
 
 
-def notice_of_stock(folder, capfd):
+def fallback_notice(folder, capfd):
+    """Loads a model twice, checks that stock runs it, and returns the one line that was printed about that."""
     path = random_model(folder)
     for _ in range(2):
         with opened(path) as model:
             assert (model.kernel, model.exact) == ("stock", False)
-            assert np.isfinite(read(model, [1, 2, 3])).all()
+            assert np.isfinite(forward(model, [1, 2, 3])).all()
     (line,) = capfd.readouterr().err.splitlines()
     assert "using stock" in line
     return line
 
 
-def test_no_compiler_is_said_once_and_stock_runs(first_start, tmp_path, monkeypatch, capfd):
+def test_no_compiler_is_reported_once_and_stock_runs(first_start, tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("CC", str(tmp_path / "missing"))
-    assert "install gcc" in notice_of_stock(tmp_path, capfd)
+    assert "install gcc" in fallback_notice(tmp_path, capfd)
 
 
-def test_an_unknown_cpu_is_said_once_and_stock_runs(first_start, tmp_path, monkeypatch, capfd):
+def test_an_unknown_cpu_is_reported_once_and_stock_runs(first_start, tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(cpu, "_features", lambda: {"sse2"})
-    assert "AVX2" in notice_of_stock(tmp_path, capfd)
+    assert "AVX2" in fallback_notice(tmp_path, capfd)
 
 
 @pytest.mark.parametrize(
@@ -77,24 +78,24 @@ def test_arm_needs_linux_or_android_and_dot_products(monkeypatch, system, capabi
         assert kernel.runnable() == expected
 
 
-def test_another_binding_is_said_once_and_stock_runs(first_start, tmp_path, monkeypatch, capfd):
+def test_another_binding_is_reported_once_and_stock_runs(first_start, tmp_path, monkeypatch, capfd):
     monkeypatch.setattr("llama_cpp.__version__", "0.4.0")
-    assert "0.4.0" in notice_of_stock(tmp_path, capfd)
+    assert "0.4.0" in fallback_notice(tmp_path, capfd)
 
 
-def test_a_cache_that_cannot_be_written_is_said_once_and_stock_runs(first_start, tmp_path, capfd):
+def test_a_cache_that_cannot_be_written_is_reported_once_and_stock_runs(first_start, tmp_path, capfd):
     (tmp_path / "cache").write_text("a file, not a folder")
-    assert "EDGESPEC_CACHE" in notice_of_stock(tmp_path, capfd)
+    assert "EDGESPEC_CACHE" in fallback_notice(tmp_path, capfd)
 
 
 def test_a_miscompiled_kernel_fails_its_check_and_stock_runs(first_start, tmp_path, capfd):
     first_start("""exec cc "$@" -O0 '-D__builtin_convertvector(x,type)=(type){0}'""")
-    assert "disagrees with stock" in notice_of_stock(tmp_path, capfd)
+    assert "disagrees with stock" in fallback_notice(tmp_path, capfd)
 
 
 def test_a_compile_that_fails_halfway_leaves_nothing_for_the_next_start(first_start, tmp_path, capfd):
     first_start('head -c 5000 "$GOOD" > "$OUT"; echo "ld: error: No space left on device" >&2; exit 1')
-    assert "No space left" in notice_of_stock(tmp_path, capfd)
+    assert "No space left" in fallback_notice(tmp_path, capfd)
     first_start('cp "$GOOD" "$OUT"')
     assert kernel.load("auto")
 

@@ -16,25 +16,32 @@ from tests.models.kernel_models import assert_same_bits
 
 Type = gguf.GGMLQuantizationType
 ARM = "neon-dotprod"
-# Where each block has its halves, which must be finite. Its other bytes may be anything.
+# The offsets of each block's F16 fields, which must be finite. Its other bytes may be anything.
 HALVES_AT = {"Q4_0": [0], "Q5_0": [0], "Q8_0": [0], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
 
 
+# Compiling takes most of the time, so one build is a quick test: AVX2 on x86-64, and NEON on Arm.
+QUICK = ARM if ARM in kernel.runnable() else "avx2"
+LONG = [pytest.mark.long, pytest.mark.timeout(600)]
+
+
 @pytest.fixture(
-    scope="module",
-    params=[name if name in ("avx2", ARM) else pytest.param(name, marks=pytest.mark.long) for name in INSTRUCTION_SETS],
+    scope="module", params=[name if name == QUICK else pytest.param(name, marks=LONG) for name in INSTRUCTION_SETS]
 )
 def run(request, tmp_path_factory):
-    """A function from an op's tensors and arguments to the bytes that kernel_ops.c writes."""
-    compiler, emulator = "cc", []
+    """Compiles kernel_ops.c. Returns a function that runs it on an op's tensors and arguments, and gives its output."""
+    compiler = "cc"
+    emulator = []
     if request.param not in kernel.runnable():
         if request.param != ARM:
             pytest.skip(f"this CPU has no {request.param}")
-        compiler, emulator = "aarch64-linux-gnu-gcc", ["qemu-aarch64", "-cpu", "cortex-a76"]
+        compiler = "aarch64-linux-gnu-gcc"
+        emulator = ["qemu-aarch64", "-cpu", "cortex-a76"]
         if not (shutil.which(compiler) and shutil.which(emulator[0])):
             pytest.skip("Arm needs the packages gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user")
         emulator += ["-L", "/usr/aarch64-linux-gnu"]
-    program, source = tmp_path_factory.mktemp("ops") / "ops", Path(kernel.__file__).parent
+    program = tmp_path_factory.mktemp("ops") / "ops"
+    source = Path(kernel.__file__).parent
     # Dropping the functions that it does not call frees the program from ggml's libraries.
     command = [
         compiler,
@@ -51,7 +58,7 @@ def run(request, tmp_path_factory):
 
 
 def tensor(array, kind=Type.F32):
-    """The last axis of a quantised array is in bytes."""
+    """Serialises an array for kernel_ops.c. The last axis of a quantised array is in bytes."""
     array = np.ascontiguousarray(array)
     block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     row_bytes = array.shape[-1] * array.itemsize
@@ -60,7 +67,7 @@ def tensor(array, kind=Type.F32):
     return np.array([kind, *shape, *strides, array.nbytes], np.int64).tobytes() + array.tobytes()
 
 
-def product(run, weights, kind, x, threads=1):
+def matmul(run, weights, kind, x, threads=1):
     output = np.zeros((len(x), len(weights)), np.float32)
     result = run([tensor(output), tensor(weights, kind), tensor(x)], threads)
     assert result[output.nbytes :] == weights.tobytes()
@@ -68,8 +75,11 @@ def product(run, weights, kind, x, threads=1):
 
 
 @pytest.mark.parametrize("name", HALVES_AT)
-def test_products_match_numpy_at_the_extremes_and_are_the_same_bits_in_any_tile(run, name):
-    rng, kind, columns, width = np.random.default_rng(0), Type[name], 67, 768
+def test_matmuls_match_numpy_at_the_extremes_and_are_the_same_bits_in_any_tile(run, name):
+    rng = np.random.default_rng(0)
+    kind = Type[name]
+    columns = 67
+    width = 768
     block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     blocks = rng.integers(256, size=(columns, width // block, block_bytes), dtype=np.uint8)
     blocks[:4] = np.reshape([0x00, 0xFF, 0x80, 0x7F], (4, 1, 1))
@@ -78,53 +88,61 @@ def test_products_match_numpy_at_the_extremes_and_are_the_same_bits_in_any_tile(
     for at in HALVES_AT[name]:
         blocks[..., at : at + 2] = rng.normal(0, 0.01, (*blocks.shape[:2], 1)).astype(np.float16).view(np.uint8)
     weights = blocks.reshape(columns, -1)
-    # Whole numbers that reach 127 in every part, so that rounding them to 8 bits loses nothing.
+    # Whole numbers that reach 127 in every sub-block, so that rounding them to 8 bits loses nothing.
     x = rng.integers(-127, 128, (21, width))
-    x[:, ::16], x[0], x[1], x[2] = 127, 127, -127, 0
+    x[:, ::16] = 127
+    x[0] = 127
+    x[1] = -127
+    x[2] = 0
     x = (x * rng.uniform(0.1, 10, (len(x), width // 32)).repeat(32, axis=1)).astype(np.float32)
 
-    together = product(run, weights, kind, x)
+    together = matmul(run, weights, kind, x)
     plain = gguf.dequantize(weights, kind).astype(np.float64)
     assert (np.abs(together - x @ plain.T) <= 1e-5 * np.abs(x) @ np.abs(plain.T)).all()
-    apart = [product(run, weights, kind, rows, threads=2) for rows in np.split(x, [1, 3, 6, 10, 15])]
+    apart = [matmul(run, weights, kind, rows, threads=2) for rows in np.split(x, [1, 3, 6, 10, 15])]
     assert_same_bits(np.concatenate(apart), together)
 
 
-def attention(run, q, k, v, kind, mask, cap, threads=1):
-    """q is by row and head, k and v by head and cell."""
+def attention(run, q, k, v, kind, mask, softcap, threads=1):
+    """q is [row, head, dimension]. k and v are [KV head, KV cache entry, dimension]."""
     tensors = [tensor(np.zeros_like(q)), tensor(q.swapaxes(0, 1)), tensor(k, kind), tensor(v, kind)]
-    result = run([*tensors, tensor(mask, Type.F16)], threads, 0.25, cap)
+    result = run([*tensors, tensor(mask, Type.F16)], threads, 0.25, softcap)
     return np.frombuffer(result, np.float32).reshape(q.shape)
 
 
 @pytest.mark.parametrize(
-    ("size", "sharing", "cache", "cap"),
+    ("head_size", "gqa_ratio", "cache", "softcap"),
     [(64, 7, "F16", 0), (64, 2, "Q8_0", 5), (128, 4, "F16", 50), (128, 8, "Q8_0", 0), (256, 2, "F16", 0)],
 )
-def test_attention_matches_numpy_and_is_the_same_bits_in_any_cell_order(run, size, sharing, cache, cap):
-    rng, kind, rows, cells = np.random.default_rng(0), Type[cache], 19, 112
-    q = rng.standard_normal((rows, 2 * sharing, size), np.float32)
-    k, v = (gguf.quantize(rng.standard_normal((2, cells, size), np.float32), kind) for _ in range(2))
-    age = np.arange(cells - rows, cells)[:, None] - np.arange(cells)
+def test_attention_matches_numpy_and_is_the_same_bits_in_any_cache_order(run, head_size, gqa_ratio, cache, softcap):
+    rng = np.random.default_rng(0)
+    kind = Type[cache]
+    rows = 19
+    kv_length = 112
+    q = rng.standard_normal((rows, 2 * gqa_ratio, head_size), np.float32)
+    k, v = (gguf.quantize(rng.standard_normal((2, kv_length, head_size), np.float32), kind) for _ in range(2))
+    age = np.arange(kv_length - rows, kv_length)[:, None] - np.arange(kv_length)
     mask = np.where((age >= 0) & (age < 70), 0, -np.inf).astype(np.float16)
 
-    together = attention(run, q, k, v, kind, mask, cap)
-    keys, values = (gguf.dequantize(x, kind).astype(np.float64).repeat(sharing, axis=0) for x in (k, v))
+    together = attention(run, q, k, v, kind, mask, softcap)
+    keys, values = (gguf.dequantize(x, kind).astype(np.float64).repeat(gqa_ratio, axis=0) for x in (k, v))
     scores = 0.25 * np.einsum("rhd,hcd->rhc", q, keys)
-    weights = softmax((cap * np.tanh(scores / cap) if cap else scores) + mask[:, None], axis=2)
+    weights = softmax((softcap * np.tanh(scores / softcap) if softcap else scores) + mask[:, None], axis=2)
     assert np.abs(together - np.einsum("rhc,hcd->rhd", weights, values)).max() < 1e-4
-    order = rng.permutation(cells)
+    order = rng.permutation(kv_length)
     for part in (slice(0, 1), slice(5, 12)):
-        apart = attention(run, q[part], k[:, order], v[:, order], kind, mask[part, order], cap, threads=2)
+        apart = attention(run, q[part], k[:, order], v[:, order], kind, mask[part, order], softcap, threads=2)
         assert_same_bits(apart, together[part])
 
 
-def test_terms_halfway_between_two_steps_of_the_grid_add_up_alike_in_any_order(run):
-    rng, cells = np.random.default_rng(0), 64
+def test_rounding_ties_in_fixed_point_attention_give_the_same_bits_in_any_cache_order(run):
+    rng = np.random.default_rng(0)
+    kv_length = 64
     # Equal scores and this largest value make each weight a power of two.
-    v = (rng.integers(1024, size=(1, cells, 64)) * 2.0**-18).astype(np.float16)
+    v = (rng.integers(1024, size=(1, kv_length, 64)) * 2.0**-18).astype(np.float16)
     v[0, 0, 0] = 31 / 4
-    q, mask = np.zeros((1, 1, 64), np.float32), np.zeros((1, cells), np.float16)
-    first, second = (attention(run, q, v, v[:, rng.permutation(cells)], Type.F16, mask, 0) for _ in range(2))
+    q = np.zeros((1, 1, 64), np.float32)
+    mask = np.zeros((1, kv_length), np.float16)
+    first, second = (attention(run, q, v, v[:, rng.permutation(kv_length)], Type.F16, mask, 0) for _ in range(2))
     assert_same_bits(first, second)
     assert np.allclose(first, v.mean(axis=1, dtype=np.float64), atol=1e-5)

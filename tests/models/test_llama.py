@@ -1,3 +1,5 @@
+"""`Llama` on a real model: its forward pass, its KV cache, and the errors for bad arguments and bad files."""
+
 import gguf
 import numpy as np
 import pytest
@@ -29,7 +31,7 @@ def model(loaded):
     return loaded
 
 
-def read(model, tokens, start=0, sequence=0):
+def forward(model, tokens, start=0, sequence=0):
     rows = len(tokens)
     return model.decode(tokens, range(start, start + rows), [[sequence]] * rows, [True] * rows).copy()
 
@@ -37,7 +39,7 @@ def read(model, tokens, start=0, sequence=0):
 def test_the_model_knows_the_capital_of_france(model, path):
     pieces = gguf.GGUFReader(path).fields["tokenizer.ggml.tokens"].contents()
     assert "".join(pieces[token] for token in TOKENS) == "TheĠcapitalĠofĠFranceĠis"
-    assert pieces[read(model, TOKENS)[-1].argmax()] == "ĠParis"
+    assert pieces[forward(model, TOKENS)[-1].argmax()] == "ĠParis"
     assert model.vocabulary_size == len(pieces)
 
 
@@ -47,19 +49,19 @@ def test_metadata_comes_from_the_file(model):
 
 
 def test_only_flagged_rows_come_back_and_in_order(model):
-    every = read(model, TOKENS)
+    every = forward(model, TOKENS)
     some = model.decode(TOKENS, range(5), [[1]] * 5, [False, True, False, False, True])
     assert some.argmax(axis=1).tolist() == every[[1, 4]].argmax(axis=1).tolist()
     assert model.decode(TOKENS, range(5), [[2]] * 5, [False] * 5).shape == (0, model.vocabulary_size)
 
 
-def test_a_copied_prefix_and_a_cut_sequence_continue_like_the_original(model):
-    read(model, TOKENS[:4])
-    expected = read(model, TOKENS[4:], start=4)
+def test_a_copied_prefix_and_a_rolled_back_sequence_continue_like_the_original(model):
+    forward(model, TOKENS[:4])
+    expected = forward(model, TOKENS[4:], start=4)
     model.copy(0, 1, 4)
     model.remove(0, 4)
     for sequence in (0, 1):
-        np.testing.assert_allclose(read(model, TOKENS[4:], 4, sequence), expected, atol=1e-3)
+        np.testing.assert_allclose(forward(model, TOKENS[4:], 4, sequence), expected, atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +83,7 @@ def test_a_copied_prefix_and_a_cut_sequence_continue_like_the_original(model):
 def test_a_bad_step_is_an_error_and_the_model_still_works(model, step):
     with pytest.raises(EdgespecError):
         model.decode(*step)
-    assert np.isfinite(read(model, TOKENS)).all()
+    assert np.isfinite(forward(model, TOKENS)).all()
 
 
 def test_a_bad_sequence_id_is_an_error(model):
@@ -91,13 +93,13 @@ def test_a_bad_sequence_id_is_an_error(model):
         model.copy(0, -1, 3)
 
 
-def test_a_full_cache_is_an_error_until_cells_are_freed(model):
+def test_a_full_cache_is_an_error_until_tokens_are_removed(model):
     for start in range(0, 256, 64):
         model.decode([1] * 64, range(start, start + 64), [[0]] * 64, [False] * 64)
     with pytest.raises(EdgespecError, match="cache is full"):
-        read(model, TOKENS, sequence=1)
+        forward(model, TOKENS, sequence=1)
     model.remove(0, 200)
-    assert len(read(model, TOKENS, sequence=1)) == 5
+    assert len(forward(model, TOKENS, sequence=1)) == 5
 
 
 def test_a_closed_model_is_an_error(path):
@@ -105,7 +107,7 @@ def test_a_closed_model_is_an_error(path):
     model.close()
     model.close()
     with pytest.raises(EdgespecError, match="closed"):
-        read(model, TOKENS)
+        forward(model, TOKENS)
 
 
 @pytest.mark.parametrize("setting", [{"sequences": 0}, {"sequences": 257}, {"cache_tokens": 0}, {"threads": 0}])
@@ -147,14 +149,14 @@ def test_a_gguf_that_holds_no_model_is_a_usage_error(tmp_path):
     assert "cannot load" in refusal(tmp_path / "empty.gguf")
 
 
-def test_a_working_vocabulary_has_the_same_logits_and_leaves_the_rest_out(model):
+def test_a_pruned_vocabulary_keeps_the_logits_of_its_blocks_and_skips_the_rest(model):
     prefix = [*range(100, 130), 40_000]
-    whole = read(model, prefix).copy()
+    whole = forward(model, prefix).copy()
     scored = []
-    for focus in (prefix, range(20_000, 49_000, 500), ()):
+    for pruned_for in (prefix, range(20_000, 49_000, 500), ()):
         model.remove(0, 0)
-        model.focus(focus)
-        logits = read(model, prefix)
+        model.prune_vocabulary(pruned_for)
+        logits = forward(model, prefix)
         scored.append(np.flatnonzero((logits == whole).ravel()[-49_152:]).tolist())
     if model.kernel != "stock":
         assert scored[0] == [*range(16_384), *range(40_000, 40_032)]

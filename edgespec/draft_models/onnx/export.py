@@ -1,4 +1,7 @@
-"""Turns a Hugging Face folder of safetensors into quantised ONNX graphs, a few rows at a time."""
+"""Exports a Hugging Face folder of safetensors as quantised ONNX graphs.
+
+Weights are read and quantised a few rows at a time, so the float model is never in memory.
+"""
 
 import math
 import shutil
@@ -14,15 +17,14 @@ from tqdm import tqdm
 from edgespec.core.errors import needs_extra
 from edgespec.core.messages import HORIZON
 from edgespec.draft_models.onnx.layout import (
+    CONFIG_FILES,
+    DECODE_GRAPH,
     MAX_CONTEXT,
-    PROMPT,
-    SETTINGS,
-    SPARE_CELLS,
-    STATIC_CELLS,
+    STATIC_CACHE_TOKENS,
+    STATIC_DRAFT_TOKENS,
     STATIC_ROWS,
-    STEP,
-    TREE,
-    WEIGHTS,
+    TREE_GRAPH,
+    WEIGHTS_FILE,
 )
 from edgespec.draft_models.onnx.tokenizer_json import read_vocabulary
 from edgespec.hub import checkpoint
@@ -37,30 +39,26 @@ _ALIGN_BYTES = 64
 
 
 def check(folder: Path, model: str, precision: str) -> int:
-    """Refuses what `export` would, as far as the small files tell, and returns about the bytes of the weights."""
+    """Checks from the JSON files alone that the model can be exported. Returns roughly its weights' exported bytes."""
     with _refusing(model):
-        shapes = _describe(folder).shapes()
+        shapes = _read_config(folder).shapes()
+    # The scales add one bit for each weight.
     return sum(math.prod(shape) * (_bits(name, precision) + 1) // 8 for name, shape in shapes.items())
 
 
 def export(folder: Path, model: str, precision: str, out: Path) -> Path:
-    """Writes the graphs of the model in `folder`, their shared weights and its settings. Returns the folder `out`."""
+    """Writes the graphs of the model in `folder`, their shared weights and its JSON files. Returns `out`."""
     with _refusing(model):
-        network = _describe(folder)
-        weights = checkpoint.find_weights(folder, network)
+        config = _read_config(folder)
+        weights = checkpoint.find_weights(folder, config)
         shutil.rmtree(out, ignore_errors=True)
         out.mkdir()
-        with (out / WEIGHTS).open("wb") as file:
-            tensors = _write_rotation(file, network)
+        with (out / WEIGHTS_FILE).open("wb") as file:
+            tensors = _write_rope_tables(file, config)
             for weight in tqdm(weights.values(), f"exporting to {precision}", unit=" tensors"):
                 tensors += _write_weight(file, weight, _bits(weight.name, precision))
-    named = {tensor.name: tensor for tensor in tensors}
-    cells = min(STATIC_CELLS, network.context + SPARE_CELLS)
-    (out / TREE).write_bytes(growing_graph(network, named).SerializeToString())
-    for name in (STEP, PROMPT):
-        graph = static_graph(network, named, STATIC_ROWS[name], cells, logits=name == STEP)
-        (out / name).write_bytes(graph.SerializeToString())
-    for name in SETTINGS:
+    _write_graphs(out, config, {tensor.name: tensor for tensor in tensors})
+    for name in CONFIG_FILES:
         if (folder / name).exists():
             shutil.copyfile(folder / name, out / name)
     return out
@@ -70,59 +68,81 @@ def _refusing(model: str) -> AbstractContextManager[None]:
     return checkpoint.refusing(f"export {model}", "use a ready ONNX export of it, or a GGUF")
 
 
-def _describe(folder: Path) -> ModelConfig:
+def _read_config(folder: Path) -> ModelConfig:
+    """Reads the model's configuration. Raises Unfit if its architecture or its tokenizer cannot be exported."""
     architectures = [checkpoint.LLAMA, checkpoint.QWEN2, checkpoint.QWEN3]
-    network = checkpoint.read_network(checkpoint.read_json(folder / "config.json"), architectures, ["llama3"])
-    for shape in network.shapes().values():
+    config = checkpoint.read_network(checkpoint.read_json(folder / "config.json"), architectures, ["llama3"])
+    for shape in config.shapes().values():
         if len(shape) == 2 and shape[1] % BLOCK:
             raise Unfit(f"rows of {shape[1]} weights do not fill whole blocks of {BLOCK}")
-    # GroupQueryAttention insists.
-    if network.head_size % 8:
-        raise Unfit(f"its head size, {network.head_size}, is not a multiple of 8")
-    read_vocabulary(folder, network.vocabulary_size)
-    return network
+    # GroupQueryAttention requires this.
+    if config.head_size % 8:
+        raise Unfit(f"its head size, {config.head_size}, is not a multiple of 8")
+    read_vocabulary(folder, config.vocabulary_size)
+    return config
+
+
+def _write_graphs(out: Path, config: ModelConfig, tensors: dict[str, TensorProto]) -> None:
+    (out / TREE_GRAPH).write_bytes(growing_graph(config, tensors).SerializeToString())
+    cache_tokens = min(STATIC_CACHE_TOKENS, config.context + STATIC_DRAFT_TOKENS)
+    for name, rows in STATIC_ROWS.items():
+        graph = static_graph(config, tensors, rows, cache_tokens, logits=name == DECODE_GRAPH)
+        (out / name).write_bytes(graph.SerializeToString())
 
 
 def _bits(name: str, precision: str) -> int:
+    """Returns the bits of a weight. The embedding and the output head keep 8 at any precision."""
     return 4 if precision == "int4" and name not in (EMBEDDING, HEAD) else 8
 
 
-def _write_rotation(file: BinaryIO, network: ModelConfig) -> list[TensorProto]:
-    """Tables, since an NPU's float16 could not hold the angles."""
-    radians = network.rope_theta ** -(np.arange(0, network.head_size, 2) / network.head_size)
-    if network.llama3_scaling:
-        # Slow rotations are slowed by `factor`, quick ones are kept, and those between are blended.
-        factor, low, high, trained = network.llama3_scaling
-        kept = np.clip((trained * radians / (2 * np.pi) - low) / (high - low), 0, 1)
-        radians *= kept + (1 - kept) / factor
-    angles = np.outer(np.arange(min(network.context, MAX_CONTEXT + HORIZON)), radians)
-    return [_write(file, each.__name__, [each(angles).astype(np.float32)]) for each in (np.cos, np.sin)]
+def _write_rope_tables(file: BinaryIO, config: ModelConfig) -> list[TensorProto]:
+    """Writes RoPE's cosines and sines as tables, because an NPU's float16 is too coarse to hold the angles."""
+    frequencies = config.rope_theta ** -(np.arange(0, config.head_size, 2) / config.head_size)
+    if config.llama3_scaling:
+        # Llama 3 divides the low frequencies by `factor`, keeps the high ones, and blends those between.
+        factor, low, high, trained_context = config.llama3_scaling
+        blend = np.clip((trained_context * frequencies / (2 * np.pi) - low) / (high - low), 0, 1)
+        frequencies *= blend + (1 - blend) / factor
+    angles = np.outer(np.arange(min(config.context, MAX_CONTEXT + HORIZON)), frequencies)
+    return [
+        _write_tensor(file, "cos", [np.cos(angles).astype(np.float32)]),
+        _write_tensor(file, "sin", [np.sin(angles).astype(np.float32)]),
+    ]
 
 
 def _write_weight(file: BinaryIO, weight: Weight, bits: int) -> list[TensorProto]:
+    """Writes a vector as floats, or a matrix as quantised codes and their scales."""
     if len(weight.shape) == 1:
-        return [_write(file, weight.name, (rows[0] for rows in weight.chunks()))]
+        return [_write_tensor(file, weight.name, (rows[0] for rows in weight.chunks()))]
     codes, scales = zip(*(_quantise(rows, bits) for rows in weight.chunks()), strict=True)
-    return [_write(file, weight.name, codes), _write(file, f"{weight.name}.scales", scales)]
+    return [_write_tensor(file, weight.name, codes), _write_tensor(file, f"{weight.name}.scales", scales)]
 
 
 def _quantise(rows: NDArray[np.float32], bits: int) -> tuple[NDArray[Any], NDArray[Any]]:
-    """weight = scale * (code - middle), with a scale for each block. Two 4-bit codes share a byte, the first low."""
-    blocks, middle = rows.reshape(len(rows), -1, BLOCK), 1 << (bits - 1)
-    # The largest weight takes code 0, whatever its sign, since that end reaches one step further.
-    scales = np.take_along_axis(blocks, np.abs(blocks).argmax(2, keepdims=True), 2) / -middle
-    codes = (np.rint(blocks / np.where(scales, scales, 1)) + middle).clip(0, 2 * middle - 1).astype(np.uint8)
-    return codes if bits == 8 else codes[..., ::2] | codes[..., 1::2] << 4, scales[..., 0]
+    """Returns the codes, and a scale for each block, such that weight = scale * (code - zero point)."""
+    blocks = rows.reshape(len(rows), -1, BLOCK)
+    zero_point = 1 << (bits - 1)
+    # The weight of largest magnitude gets code 0, whatever its sign, because that end reaches one step further.
+    extremes = np.take_along_axis(blocks, np.abs(blocks).argmax(2, keepdims=True), 2)
+    scales = extremes / -zero_point
+    divisors = np.where(scales, scales, 1)
+    codes = (np.rint(blocks / divisors) + zero_point).clip(0, 2 * zero_point - 1).astype(np.uint8)
+    if bits == 4:
+        # Two codes share a byte, with the first in its low nibble.
+        return codes[..., ::2] | (codes[..., 1::2] << 4), scales[..., 0]
+    return codes, scales[..., 0]
 
 
-def _write(file: BinaryIO, name: str, chunks: Iterable[NDArray[Any]]) -> TensorProto:
+def _write_tensor(file: BinaryIO, name: str, chunks: Iterable[NDArray[Any]]) -> TensorProto:
+    """Appends a tensor to the weights file, chunk by chunk. Returns a reference to it as ONNX external data."""
     file.write(bytes(-file.tell() % _ALIGN_BYTES))
-    offset, rows = file.tell(), 0
+    offset = file.tell()
+    rows = 0
     for chunk in chunks:
         file.write(chunk.tobytes())
         rows += len(chunk)
     tensor = TensorProto(name=name, dims=[rows, *chunk.shape[1:]], data_location=TensorProto.EXTERNAL)
     tensor.data_type = helper.np_dtype_to_tensor_dtype(chunk.dtype)
-    for key, value in {"location": WEIGHTS, "offset": offset, "length": file.tell() - offset}.items():
+    for key, value in {"location": WEIGHTS_FILE, "offset": offset, "length": file.tell() - offset}.items():
         tensor.external_data.add(key=key, value=str(value))
     return tensor

@@ -1,4 +1,8 @@
-"""Finds the graph for a model's name: on disk, in the cache, by exporting, or ready on the hub."""
+"""Resolves a model's name to an ONNX graph on disk, and exports or downloads one if it must.
+
+A model with safetensors is exported by edgespec, whose graphs can draft trees. A "ready" graph is one that another
+exporter made, and that the model's folder or repository already holds.
+"""
 
 import hashlib
 import re
@@ -10,7 +14,7 @@ from pathlib import Path, PurePosixPath
 from edgespec.config.paths import user_path
 from edgespec.config.store import build_once, cache_dir
 from edgespec.core.errors import UsageError
-from edgespec.draft_models.onnx.layout import SETTINGS, STEP, TREE
+from edgespec.draft_models.onnx.layout import CONFIG_FILES, DECODE_GRAPH, TREE_GRAPH
 from edgespec.hub import api
 from edgespec.hub.repository import (
     Repository,
@@ -22,69 +26,79 @@ from edgespec.hub.repository import (
 )
 
 DEFAULT_PRECISION = "int8"
-# What ready exports call each precision, best first.
-_READY = {"int8": ("model_int8", "model_quantized", "model_uint8"), "int4": ("model_q4", "model_q4f16")}
+# The usual file stems of ready graphs at each precision, best first.
+_READY_STEMS = {"int8": ("model_int8", "model_quantized", "model_uint8"), "int4": ("model_q4", "model_q4f16")}
 # Only names of this form become paths, so that a hub cannot choose where a file lands.
-_GRAPH = re.compile(r"(?:onnx/)?(\w[\w.-]{0,95})\.onnx", re.ASCII)
-_DATA = r"(?:[._]data(?:_\d{1,3})?)?"
+_GRAPH_NAME = re.compile(r"(?:onnx/)?(\w[\w.-]{0,95})\.onnx", re.ASCII)
+# What a graph's external data files add to its name. It also matches nothing, for the graph itself.
+_DATA_SUFFIX = r"(?:[._]data(?:_\d{1,3})?)?"
 
 
-def find_graph(model: str, *, ready: bool = True) -> Path:
-    """`model` is a graph's path, `FOLDER[:TAG]` or `owner/repo[:TAG]`. Without `ready`, only an export will do."""
+def find_graph(model: str, *, allow_ready: bool = True) -> Path:
+    """Returns the graph for `model`, which is a graph's path, `FOLDER[:TAG]` or `owner/repo[:TAG]`.
+
+    A tag is a precision, or the file stem of a ready graph. Without `allow_ready`, a ready graph is not chosen.
+    """
     try:
         path = user_path(model)
         if path.is_file():
             return path
         if model and path.is_dir():
-            return _in_folder(path, "", ready)
+            return _in_folder(path, "", allow_ready)
         stem, _, tag = model.rpartition(":")
         if stem and user_path(stem).is_dir():
-            return _in_folder(user_path(stem), tag.lower(), ready)
+            return _in_folder(user_path(stem), tag.lower(), allow_ready)
         if repo := parse_repository(model):
-            return _in_folder(_from_hub(repo, ready), "", ready)
+            return _in_folder(_from_hub(repo, allow_ready), "", allow_ready)
     except (OSError, RuntimeError) as error:
         raise UsageError(f"cannot look for the model {model!r}: {error}; check the path and its permissions") from None
     raise UsageError(f"there is no model {model!r}; give a .onnx file, a folder, or owner/repo[:int8|int4]")
 
 
 def find_static(model: str) -> Path:
-    """The folder with the fixed-shape graphs."""
-    folder = find_graph(model, ready=False).parent
-    if not (folder / STEP).exists():
-        raise _not_static(model)
+    """Returns the folder of an export that has the static-shape graphs for QNN."""
+    folder = find_graph(model, allow_ready=False).parent
+    if not (folder / DECODE_GRAPH).exists():
+        raise _not_static_error(model)
     return folder
 
 
 def path_key(paths: Iterable[Path], *more: object) -> str:
-    """A name in the cache that changes when any of the files does."""
-    facts = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-    return hashlib.sha256(repr([facts, more]).encode()).hexdigest()[:16]
+    """Returns a cache key that changes whenever one of the files does, or one of the values in `more`."""
+    stamps = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    return hashlib.sha256(repr([stamps, more]).encode()).hexdigest()[:16]
 
 
-def _in_folder(folder: Path, tag: str, ready: bool) -> Path:
-    if (folder / TREE).exists():
+def _in_folder(folder: Path, tag: str, allow_ready: bool) -> Path:
+    if (folder / TREE_GRAPH).exists():
         if tag:
             raise UsageError(f"{folder} is an export already, at one precision; leave out :{tag}")
-        return folder / TREE
+        return folder / TREE_GRAPH
+    tag = tag or DEFAULT_PRECISION
     names = [path.relative_to(folder).as_posix() for path in (*folder.glob("*"), *folder.glob("onnx/*"))]
-    if chosen := _choose(str(folder), names, tag or DEFAULT_PRECISION, ready):
-        return folder / chosen
-    from edgespec.draft_models.onnx.export import export  # Running a graph must not need the package that this does.
+    if ready_graph := _choose_ready_graph(str(folder), names, tag, allow_ready):
+        return folder / ready_graph
 
-    sources = [*sorted(folder.glob("*.safetensors")), *(folder / name for name in SETTINGS if name in names)]
-    entry = cache_dir() / "exports" / path_key(sources, precision := tag or DEFAULT_PRECISION)
-    return build_once(entry, lambda scratch: export(folder, str(folder), precision, scratch / "export")) / TREE
+    # The exporter needs the onnx package. It is imported late, so that running a graph does not.
+    from edgespec.draft_models.onnx.export import export
+
+    sources = [*sorted(folder.glob("*.safetensors")), *(folder / name for name in CONFIG_FILES if name in names)]
+    entry = cache_dir() / "exports" / path_key(sources, tag)
+    return build_once(entry, lambda scratch: export(folder, str(folder), tag, scratch / "export")) / TREE_GRAPH
 
 
-def _from_hub(repo: Repository, ready: bool) -> Path:
+def _from_hub(repo: Repository, allow_ready: bool) -> Path:
+    """Returns the folder in the cache that holds the repository's graph, and fills it on first use."""
     tag = repo.tag.lower() or DEFAULT_PRECISION
     entry = repo.folder / f"{tag}.export"
     if entry.exists():
         return entry
-    files = list_files(repo.name, [each.stem for each in repo.folder.glob("*.export")])
-    if chosen := _choose(repo.name, [file.name for file in files], tag, ready):
-        print(f"taking the ready export {chosen} of {repo.name}", file=sys.stderr)
-        return build_once(entry, lambda scratch: _fetch(chosen, files, scratch))
+    cached_tags = [path.stem for path in repo.folder.glob("*.export")]
+    files = list_files(repo.name, cached_tags)
+    if ready_graph := _choose_ready_graph(repo.name, [file.name for file in files], tag, allow_ready):
+        print(f"taking the ready export {ready_graph} of {repo.name}", file=sys.stderr)
+        return build_once(entry, lambda scratch: _download_ready_graph(ready_graph, files, scratch))
+
     from edgespec.draft_models.onnx.export import check, export
 
     return build_from_safetensors(
@@ -96,27 +110,35 @@ def _from_hub(repo: Repository, ready: bool) -> Path:
     )
 
 
-def _choose(model: str, names: list[str], tag: str, ready: bool) -> str | None:
-    """The ready graph among `names` that `tag` means, or None if the model is to be exported."""
-    graphs = {graph[1].lower(): name for name in sorted(names) if (graph := _GRAPH.fullmatch(name))}
-    exportable = any(name.endswith(".safetensors") for name in names)
-    if exportable and tag in _READY:
+def _choose_ready_graph(model: str, names: list[str], tag: str, allow_ready: bool) -> str | None:
+    """Returns the ready graph that `tag` selects among the files `names`, or None if the model should be exported."""
+    is_precision = tag in _READY_STEMS
+    has_safetensors = any(name.endswith(".safetensors") for name in names)
+    if has_safetensors and is_precision:
         return None
-    if not (graphs or exportable):
+
+    matches = (_GRAPH_NAME.fullmatch(name) for name in sorted(names))
+    graph_by_stem = {match[1].lower(): match[0] for match in matches if match}
+    if not (graph_by_stem or has_safetensors):
         raise UsageError(f"{model} has neither safetensors nor an ONNX graph, at its top or in onnx/; pick another")
-    if not ready and graphs:
-        raise _not_static(model)
-    only = list(graphs) if len(graphs) == 1 and tag in _READY else []
-    for stem in (*_READY.get(tag, [tag]), *only):
-        if stem in graphs:
-            return graphs[stem]
-    tags = [*(_READY if exportable else ()), *graphs]
+    if graph_by_stem and not allow_ready:
+        raise _not_static_error(model)
+    for stem in _READY_STEMS.get(tag, [tag]):
+        if stem in graph_by_stem:
+            return graph_by_stem[stem]
+    # A model's only graph serves for any precision.
+    if is_precision and len(graph_by_stem) == 1:
+        return next(iter(graph_by_stem.values()))
+
+    tags = [*_READY_STEMS, *graph_by_stem] if has_safetensors else list(graph_by_stem)
     raise UsageError(f"{model} has no {tag} export; write {model}:TAG with one of {', '.join(tags)}")
 
 
-def _fetch(graph: str, files: list[api.File], scratch: Path) -> Path:
+def _download_ready_graph(graph: str, files: list[api.File], scratch: Path) -> Path:
+    """Downloads a ready graph, its external data and the model's JSON files into one folder."""
     folder = revision_folder(scratch, files[0].revision)
-    wanted = [file for file in files if file.name in SETTINGS or re.fullmatch(re.escape(graph) + _DATA, file.name)]
+    graph_files = re.compile(re.escape(graph) + _DATA_SUFFIX)
+    wanted = [file for file in files if file.name in CONFIG_FILES or graph_files.fullmatch(file.name)]
     if not any(file.name == "tokenizer.json" for file in wanted):
         shutil.rmtree(scratch)
         raise UsageError(f"{files[0].repo} has no tokenizer.json; pick another repository")
@@ -124,5 +146,5 @@ def _fetch(graph: str, files: list[api.File], scratch: Path) -> Path:
     return folder
 
 
-def _not_static(model: str) -> UsageError:
+def _not_static_error(model: str) -> UsageError:
     return UsageError(f"QNN cannot run a ready export such as {model}; name a model with safetensors, at int8 or int4")

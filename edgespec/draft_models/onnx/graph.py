@@ -1,7 +1,9 @@
-"""A decoder as an ONNX graph. Rows bring their positions and a mask, so they may form a tree.
+"""Builds the ONNX graphs of a Llama or Qwen decoder. Rows come with their positions and a mask, so they can be a tree.
 
-Input `tokens` and `positions` are [1, rows], and `mask` is added to the attention scores. A cache tensor, `past.N`, is
-[1, key-value heads, cells, head size]: keys for even N and values for odd N, layer by layer.
+The inputs `tokens` and `positions` are [1, rows], and `mask` is added to the attention scores. Each KV cache tensor
+`past.N` is [1, KV heads, cache tokens, head size]. Layer L has its keys in N = 2L, and its values in N = 2L + 1.
+
+The names of inputs, outputs and dimensions are a stored format, because exports stay in the user's cache.
 """
 
 import math
@@ -13,139 +15,172 @@ from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, num
 
 from edgespec.hub.checkpoint import EMBEDDING, HEAD, ModelConfig
 
+# The weights that share one quantisation scale.
 BLOCK = 32
-_HALF, _FLOAT, _INT = TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.INT32
+_HALF = TensorProto.FLOAT16
+_FLOAT = TensorProto.FLOAT
+_INT = TensorProto.INT32
 
 
-def growing_graph(network: ModelConfig, weights: Mapping[str, TensorProto]) -> ModelProto:
-    """For the CPU. Any number of rows go after the cells in use, and `present.N` is bound to the memory of `past.N`.
+def growing_graph(config: ModelConfig, weights: Mapping[str, TensorProto]) -> ModelProto:
+    """Builds the graph for the CPU, which takes any number of rows and appends them to the KV cache in place.
 
-    `mask` is [1, 1, rows, cells in use + rows], and `logits` has the rows that `wanted` lists.
+    The caller binds `present.N` to the memory of `past.N`. `mask` is [1, 1, rows, cached tokens + rows]. `logits` has
+    only the rows whose indices are in the input `wanted`.
     """
-    graph = _Graph(network, weights, "rows", "used")
-    used = graph.op("Cast", graph.op("Shape", "mask", start=3), to=_INT)
-    lengths = graph.op("Sub", used, graph.constant([1], np.int32)), graph.op("Squeeze", used)
-    for layer in range(network.layers):
-        cache = 1, network.kv_heads, "cells", network.head_size
-        past = [graph.input(f"past.{2 * layer + part}", _FLOAT, cache) for part in (0, 1)]
-        present = [graph.output(f"present.{2 * layer + part}", _FLOAT, cache) for part in (0, 1)]
-        mixed = graph.op(
+    graph = _GraphBuilder(config, weights, rows="rows", kv_length="used")
+    kv_length = graph.op("Cast", graph.op("Shape", "mask", start=3), to=_INT)
+    seqlens_k = graph.op("Sub", kv_length, graph.constant([1], np.int32))
+    total_sequence_length = graph.op("Squeeze", kv_length)
+    cache_shape = (1, config.kv_heads, "cells", config.head_size)
+    for layer in range(config.layers):
+        indices = (2 * layer, 2 * layer + 1)
+        past = [graph.input(f"past.{index}", _FLOAT, cache_shape) for index in indices]
+        present = [graph.output(f"present.{index}", _FLOAT, cache_shape) for index in indices]
+        attention = graph.op(
             "com.microsoft.GroupQueryAttention",
-            *(*graph.project(layer), *past, *lengths, "", "", "", "mask"),
+            *graph.project_qkv(layer),
+            *past,
+            seqlens_k,
+            total_sequence_length,
+            # The op's own RoPE inputs are left empty: cos_cache, sin_cache and position_ids.
+            *("", "", ""),
+            "mask",
             outputs=[f"mixed.{layer}", *present],
-            num_heads=network.heads,
-            kv_num_heads=network.kv_heads,
+            num_heads=config.heads,
+            kv_num_heads=config.kv_heads,
         )
-        graph.finish(layer, mixed)
-    graph.state = graph.op("Gather", graph.state, graph.input("wanted", _INT, ["outputs"]), axis=1)
-    graph.head("outputs")
-    return graph.model()
+        graph.finish_layer(layer, attention)
+    graph.residual = graph.op("Gather", graph.residual, graph.input("wanted", _INT, ["outputs"]), axis=1)
+    graph.add_output_head("outputs")
+    return graph.build()
 
 
 def static_graph(
-    network: ModelConfig, weights: Mapping[str, TensorProto], rows: int, cells: int, *, logits: bool
+    config: ModelConfig, weights: Mapping[str, TensorProto], rows: int, cache_tokens: int, *, logits: bool
 ) -> ModelProto:
-    """For an NPU. `present.N` holds only the new rows, and `mask` is [1, 1, rows, cells + rows]."""
-    graph, size = _Graph(network, weights, rows, cells + rows), network.head_size
+    """Builds a graph for an NPU, which needs static shapes and standard ops.
 
-    def by_head(name: str, heads: int) -> str:
-        return graph.op("Transpose", graph.reshape(name, 1, rows, heads, size), perm=[0, 2, 1, 3])
+    `present.N` holds only the new rows, which the caller copies into the cache. `mask` is
+    [1, 1, rows, cache_tokens + rows].
+    """
+    kv_length = cache_tokens + rows
+    head_size = config.head_size
+    graph = _GraphBuilder(config, weights, rows, kv_length)
 
-    def with_past(name: str, index: int) -> str:
-        past = graph.input(f"past.{index}", _HALF, [1, network.kv_heads, cells, size])
-        present = graph.output(f"present.{index}", _HALF, [1, network.kv_heads, rows, size])
-        graph.op("Cast", new := by_head(name, network.kv_heads), outputs=[present], to=_HALF)
-        return graph.op("Concat", graph.op("Cast", past, to=_FLOAT), new, axis=2)
+    def split_heads(tensor: str, heads: int) -> str:
+        return graph.op("Transpose", graph.reshape(tensor, 1, rows, heads, head_size), perm=[0, 2, 1, 3])
 
-    for layer in range(network.layers):
-        queries, keys, values = graph.project(layer)
-        keys, values = with_past(keys, 2 * layer), with_past(values, 2 * layer + 1)
-        # Scaling comes first, to stay within float16. The heads that share keys are stacked as rows.
-        queries = graph.op("Mul", queries, graph.constant(1 / math.sqrt(size), np.float32))
-        queries = graph.reshape(by_head(queries, network.heads), 1, network.kv_heads, -1, size)
+    def append_to_past(tensor: str, index: int) -> str:
+        past = graph.input(f"past.{index}", _HALF, [1, config.kv_heads, cache_tokens, head_size])
+        present = graph.output(f"present.{index}", _HALF, [1, config.kv_heads, rows, head_size])
+        new_rows = split_heads(tensor, config.kv_heads)
+        graph.op("Cast", new_rows, outputs=[present], to=_HALF)
+        return graph.op("Concat", graph.op("Cast", past, to=_FLOAT), new_rows, axis=2)
+
+    for layer in range(config.layers):
+        queries, keys, values = graph.project_qkv(layer)
+        keys = append_to_past(keys, 2 * layer)
+        values = append_to_past(values, 2 * layer + 1)
+        # The queries are scaled before the matmul, so that the scores stay within float16.
+        queries = graph.op("Mul", queries, graph.constant(1 / math.sqrt(head_size), np.float32))
+        # Query heads that share a KV head are stacked as rows of one matmul.
+        queries = graph.reshape(split_heads(queries, config.heads), 1, config.kv_heads, -1, head_size)
         scores = graph.op("MatMul", queries, graph.op("Transpose", keys, perm=[0, 1, 3, 2]))
-        shares = graph.op("Softmax", graph.op("Add", graph.reshape(scores, 1, network.heads, rows, -1), "mask"))
-        mixed = graph.op("MatMul", graph.reshape(shares, 1, network.kv_heads, -1, cells + rows), values)
-        mixed = graph.op("Transpose", graph.reshape(mixed, 1, network.heads, rows, size), perm=[0, 2, 1, 3])
-        graph.finish(layer, graph.reshape(mixed, 1, rows, -1))
+        scores = graph.op("Add", graph.reshape(scores, 1, config.heads, rows, -1), "mask")
+        probabilities = graph.reshape(graph.op("Softmax", scores), 1, config.kv_heads, -1, kv_length)
+        attention = graph.op("MatMul", probabilities, values)
+        attention = graph.op("Transpose", graph.reshape(attention, 1, config.heads, rows, head_size), perm=[0, 2, 1, 3])
+        graph.finish_layer(layer, graph.reshape(attention, 1, rows, -1))
     if logits:
-        graph.head(rows)
-    return graph.model()
+        graph.add_output_head(rows)
+    return graph.build()
 
 
-class _Graph:
-    """Everything but attention. `state` names the residual stream, [1, rows, width]."""
+class _GraphBuilder:
+    """Builds every part of a decoder but attention. Its methods take and return the names of tensors.
+
+    `residual` names the residual stream so far, which is [1, rows, width].
+    """
 
     def __init__(
-        self, network: ModelConfig, weights: Mapping[str, TensorProto], rows: int | str, seen: int | str
+        self, config: ModelConfig, weights: Mapping[str, TensorProto], rows: int | str, kv_length: int | str
     ) -> None:
-        self._network, self._tensors = network, dict(weights)
+        self._config = config
+        self._tensors = dict(weights)
         self._nodes: list[NodeProto] = []
         self._inputs: list[ValueInfoProto] = []
         self._outputs: list[ValueInfoProto] = []
-        tokens, positions = self.input("tokens", _INT, [1, rows]), self.input("positions", _INT, [1, rows])
-        self.input("mask", _FLOAT, [1, 1, rows, seen])
-        self._rotation = [self.op("Gather", table, positions) for table in ("cos", "sin")]
-        # QNN gathers bytes only between these two. Both providers fold them away.
-        middle = self.constant(1, np.float32), self.constant(128, np.uint8)
-        codes = self.op("Gather", self.op("DequantizeLinear", self._view(EMBEDDING, network.width), *middle), tokens)
-        codes = self.op("DequantizeLinear", self.op("QuantizeLinear", codes, *middle), *middle)
-        codes = self.reshape(codes, 1, -1, network.width // BLOCK, BLOCK)
-        scales = self.op("Gather", self._view(f"{EMBEDDING}.scales", network.width // BLOCK), tokens)
-        scales = self.reshape(scales, 1, -1, network.width // BLOCK, 1)
-        self.state = self.reshape(self.op("Mul", codes, scales), 1, -1, network.width)
+        tokens = self.input("tokens", _INT, [1, rows])
+        positions = self.input("positions", _INT, [1, rows])
+        self.input("mask", _FLOAT, [1, 1, rows, kv_length])
+        self._cos = self.op("Gather", "cos", positions)
+        self._sin = self.op("Gather", "sin", positions)
+        self.residual = self._embed(tokens)
 
-    def project(self, layer: int) -> tuple[str, str, str]:
-        """Queries, keys and values, each [1, rows, its heads * head size]."""
-        network, name = self._network, f"model.layers.{layer}.self_attn"
-        normed = self._norm(self.state, f"model.layers.{layer}.input_layernorm")
+    def project_qkv(self, layer: int) -> tuple[str, str, str]:
+        """Returns a layer's queries, keys and values, after RoPE. Each is [1, rows, its heads * head size]."""
+        config = self._config
+        prefix = f"model.layers.{layer}.self_attn"
+        normed = self._norm(self.residual, f"model.layers.{layer}.input_layernorm")
 
-        def rotated(part: str, heads: int) -> str:
-            rows = self._linear(normed, f"{name}.{part}_proj")
-            if f"{name}.{part}_norm.weight" in self._tensors:
-                rows = self._norm(self.reshape(rows, 1, -1, network.head_size), f"{name}.{part}_norm")
-                rows = self.reshape(rows, 1, -1, heads * network.head_size)
-            return self.op("RotaryEmbedding", rows, *self._rotation, num_heads=heads)
+        def project_with_rope(letter: str, heads: int) -> str:
+            tensor = self._linear(normed, f"{prefix}.{letter}_proj")
+            # Qwen3 normalises each head.
+            if f"{prefix}.{letter}_norm.weight" in self._tensors:
+                tensor = self._norm(self.reshape(tensor, 1, -1, config.head_size), f"{prefix}.{letter}_norm")
+                tensor = self.reshape(tensor, 1, -1, heads * config.head_size)
+            return self.op("RotaryEmbedding", tensor, self._cos, self._sin, num_heads=heads)
 
-        return rotated("q", network.heads), rotated("k", network.kv_heads), self._linear(normed, f"{name}.v_proj")
+        queries = project_with_rope("q", config.heads)
+        keys = project_with_rope("k", config.kv_heads)
+        values = self._linear(normed, f"{prefix}.v_proj")
+        return queries, keys, values
 
-    def finish(self, layer: int, mixed: str) -> None:
-        name = f"model.layers.{layer}"
-        state = self.op("Add", self.state, self._linear(mixed, f"{name}.self_attn.o_proj"))
-        normed = self._norm(state, f"{name}.post_attention_layernorm")
-        gate, up = (self._linear(normed, f"{name}.mlp.{part}_proj") for part in ("gate", "up"))
-        hidden = self.op("Mul", self.op("Mul", gate, self.op("Sigmoid", gate)), up)
-        self.state = self.op("Add", state, self._linear(hidden, f"{name}.mlp.down_proj"))
+    def finish_layer(self, layer: int, attention: str) -> None:
+        """Adds a layer's output projection, and then its SwiGLU feed-forward network, to the residual stream."""
+        prefix = f"model.layers.{layer}"
+        residual = self.op("Add", self.residual, self._linear(attention, f"{prefix}.self_attn.o_proj"))
+        normed = self._norm(residual, f"{prefix}.post_attention_layernorm")
+        gate = self._linear(normed, f"{prefix}.mlp.gate_proj")
+        up = self._linear(normed, f"{prefix}.mlp.up_proj")
+        silu = self.op("Mul", gate, self.op("Sigmoid", gate))
+        hidden = self.op("Mul", silu, up)
+        self.residual = self.op("Add", residual, self._linear(hidden, f"{prefix}.mlp.down_proj"))
 
-    def head(self, rows: int | str) -> None:
-        name = (EMBEDDING if self._network.tied else HEAD).removesuffix(".weight")
-        self._linear(self._norm(self.state, "model.norm"), name)
-        self._nodes[-1].output[0] = self.output("logits", _FLOAT, [1, rows, self._network.vocabulary_size])
+    def add_output_head(self, rows: int | str) -> None:
+        weight = EMBEDDING if self._config.tied else HEAD
+        self._linear(self._norm(self.residual, "model.norm"), weight.removesuffix(".weight"))
+        self._nodes[-1].output[0] = self.output("logits", _FLOAT, [1, rows, self._config.vocabulary_size])
 
-    def model(self) -> ModelProto:
-        """Leaves out what no output needs."""
-        needed, nodes = {output.name for output in self._outputs}, []
+    def build(self) -> ModelProto:
+        """Returns the model, without the nodes and weights that no output depends on."""
+        needed = {output.name for output in self._outputs}
+        nodes = []
         for node in reversed(self._nodes):
             if needed.intersection(node.output):
                 needed.update(node.input)
                 nodes.append(node)
+        nodes.reverse()
         tensors = [tensor for name, tensor in self._tensors.items() if name in needed]
-        graph = helper.make_graph(nodes[::-1], "edgespec", self._inputs, self._outputs, tensors)
+        graph = helper.make_graph(nodes, "edgespec", self._inputs, self._outputs, tensors)
         opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=11, producer_name="edgespec")
 
-    def op(self, kind: str, *inputs: str, outputs: Sequence[str] = (), **attributes: Any) -> str:
-        domain, _, kind = kind.rpartition(".")
-        name = f"{kind}.{len(self._nodes)}"
-        self._nodes.append(helper.make_node(kind, inputs, outputs or [name], name, domain=domain, **attributes))
-        return outputs[0] if outputs else name
+    def op(self, qualified_type: str, *inputs: str, outputs: Sequence[str] = (), **attributes: Any) -> str:
+        """Adds a node of the type "[DOMAIN.]OP", and returns its first output."""
+        domain, _, op_type = qualified_type.rpartition(".")
+        name = f"{op_type}.{len(self._nodes)}"
+        outputs = outputs or [name]
+        self._nodes.append(helper.make_node(op_type, inputs, outputs, name, domain=domain, **attributes))
+        return outputs[0]
 
-    def input(self, name: str, kind: int, shape: Sequence[int | str]) -> str:
-        self._inputs.append(helper.make_tensor_value_info(name, kind, shape))
+    def input(self, name: str, element_type: int, shape: Sequence[int | str]) -> str:
+        self._inputs.append(helper.make_tensor_value_info(name, element_type, shape))
         return name
 
-    def output(self, name: str, kind: int, shape: Sequence[int | str]) -> str:
-        self._outputs.append(helper.make_tensor_value_info(name, kind, shape))
+    def output(self, name: str, element_type: int, shape: Sequence[int | str]) -> str:
+        self._outputs.append(helper.make_tensor_value_info(name, element_type, shape))
         return name
 
     def constant(self, value: float | Sequence[int], dtype: type) -> str:
@@ -153,28 +188,50 @@ class _Graph:
         self._tensors[name] = numpy_helper.from_array(np.array(value, dtype), name)
         return name
 
-    def reshape(self, name: str, *shape: int) -> str:
-        return self.op("Reshape", name, self.constant(shape, np.int64))
+    def reshape(self, tensor: str, *shape: int) -> str:
+        return self.op("Reshape", tensor, self.constant(shape, np.int64))
 
-    def _view(self, name: str, width: int) -> str:
-        """The same bytes as a matrix. The runtime repacks a tied head, and can then let go of the original."""
-        view = self._tensors[f"{name}.rows"] = TensorProto()
+    def _embed(self, tokens: str) -> str:
+        """Looks the tokens up in the 8-bit embedding, and dequantises only their rows."""
+        width = self._config.width
+        blocks = width // BLOCK
+        scale_and_zero = (self.constant(1, np.float32), self.constant(128, np.uint8))
+        # QNN can gather bytes only between a DequantizeLinear and a QuantizeLinear. Both providers fold that pair away.
+        table = self.op("DequantizeLinear", self._matrix_view(EMBEDDING, width), *scale_and_zero)
+        codes = self.op("QuantizeLinear", self.op("Gather", table, tokens), *scale_and_zero)
+        values = self.reshape(self.op("DequantizeLinear", codes, *scale_and_zero), 1, -1, blocks, BLOCK)
+        scales = self.op("Gather", self._matrix_view(f"{EMBEDDING}.scales", blocks), tokens)
+        scales = self.reshape(scales, 1, -1, blocks, 1)
+        return self.reshape(self.op("Mul", values, scales), 1, -1, width)
+
+    def _matrix_view(self, name: str, width: int) -> str:
+        """Declares a second tensor over the same stored bytes, shaped as a matrix.
+
+        A tied output head is then the original's only user, so the runtime can free the original once it is repacked.
+        """
+        view = TensorProto()
         view.CopyFrom(self._tensors[name])
-        view.name, view.dims[:] = f"{name}.rows", [view.dims[0], width]
+        view.name = f"{name}.rows"
+        view.dims[:] = [view.dims[0], width]
+        self._tensors[view.name] = view
         return view.name
 
-    def _norm(self, rows: str, name: str) -> str:
-        return self.op("RMSNormalization", rows, f"{name}.weight", epsilon=self._network.norm_epsilon)
+    def _norm(self, tensor: str, module: str) -> str:
+        return self.op("RMSNormalization", tensor, f"{module}.weight", epsilon=self._config.norm_epsilon)
 
-    def _linear(self, rows: str, name: str) -> str:
-        outputs, blocks, block_bytes = self._tensors[f"{name}.weight"].dims
-        rows = self.op(
+    def _linear(self, tensor: str, module: str) -> str:
+        columns, blocks, block_bytes = self._tensors[f"{module}.weight"].dims
+        result = self.op(
             "com.microsoft.MatMulNBits",
-            *(rows, f"{name}.weight", f"{name}.weight.scales"),
+            tensor,
+            f"{module}.weight",
+            f"{module}.weight.scales",
             K=blocks * BLOCK,
-            N=outputs,
+            N=columns,
             bits=8 * block_bytes // BLOCK,
             block_size=BLOCK,
-            accuracy_level=4,  # The CPU rounds activations to int8, as llama.cpp does.
+            accuracy_level=4,  # The CPU quantises activations to int8, as llama.cpp does.
         )
-        return self.op("Add", rows, f"{name}.bias") if f"{name}.bias" in self._tensors else rows
+        if f"{module}.bias" in self._tensors:
+            return self.op("Add", result, f"{module}.bias")
+        return result

@@ -1,14 +1,20 @@
-"""The files of an export, and its fixed sizes."""
+"""The files of an ONNX export, and the sizes that are fixed when it is made. They are a stored format."""
 
 from edgespec.core.messages import HORIZON
 
-WEIGHTS = "weights.data"
-SETTINGS = ("config.json", "genai_config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
-# The graph for the CPU, and the two for QNN.
-TREE, STEP, PROMPT = "tree.onnx", "step.onnx", "prompt.onnx"
-STATIC_ROWS = {STEP: 8, PROMPT: 64}
-STATIC_CELLS = 2048
-# The part of a fixed cache that is kept for drafts.
-SPARE_CELLS = 2 * HORIZON
-# The rotary tables are made for no more.
+# All three graphs share one file of weights.
+WEIGHTS_FILE = "weights.data"
+# Copied from the model's folder, where it has them.
+CONFIG_FILES = ("config.json", "genai_config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
+# The graph for the CPU, with dynamic shapes.
+TREE_GRAPH = "tree.onnx"
+# The graphs for QNN, with static shapes. The prefill graph computes no logits.
+DECODE_GRAPH = "step.onnx"
+PREFILL_GRAPH = "prompt.onnx"
+
+STATIC_ROWS = {DECODE_GRAPH: 8, PREFILL_GRAPH: 64}
+STATIC_CACHE_TOKENS = 2048
+# The part of a static KV cache that is kept for drafted tokens.
+STATIC_DRAFT_TOKENS = 2 * HORIZON
+# The RoPE tables cover no longer a context than this.
 MAX_CONTEXT = 8192

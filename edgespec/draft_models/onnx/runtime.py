@@ -1,4 +1,4 @@
-"""ONNX Runtime, set up for a battery: no telemetry, no idle spinning, and failures as one-line errors."""
+"""Sets ONNX Runtime up for a device on a battery: no telemetry, no idle spinning, and errors of one line."""
 
 import mmap
 import os
@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from edgespec.core.errors import EdgespecError, UsageError, needs_extra
 
-# It is read when the library loads.
+# The library reads this as it loads, so it must be set before the import.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 with needs_extra("onnx"):
     import onnxruntime as ort  # type: ignore[import-untyped]
@@ -21,10 +21,12 @@ with needs_extra("onnx"):
 __all__ = ["ort"]
 
 ort.disable_telemetry_events()
-# Every failure is also raised.
+# Log only fatal errors. The others are raised as exceptions too.
 ort.set_default_logger_severity(4)
 
-_DAMAGED = "give a whole ONNX model with its data files, or if it is in the cache, delete its folder and pull again"
+_DAMAGED_ADVICE = (
+    "give a whole ONNX model with its data files, or if it is in the cache, delete its folder and pull again"
+)
 
 Session = Any
 
@@ -32,22 +34,23 @@ Session = Any
 def session_options(threads: int) -> Any:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
-    # Workers spin within a pass, and sleep between passes.
+    # Worker threads spin within a pass, and sleep between passes.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    # It would keep a plan for each cache length, and never use one twice.
+    # Memory patterns would store a plan for each length of the KV cache, and never use one twice.
     options.enable_mem_pattern = False
     return options
 
 
-def open_session(path: Path, options: Any, advice: str = _DAMAGED) -> Session:
-    """Runs on the CPU, unless `options` holds another provider."""
+def open_session(path: Path, options: Any, advice: str = _DAMAGED_ADVICE) -> Session:
+    """Loads a graph. It runs on the CPU, unless `options` holds another provider."""
     providers = None if options.has_providers() else ["CPUExecutionProvider"]
-    with failing(f"cannot load {path}", advice):
+    with as_usage_error(f"cannot load {path}", advice):
         return ort.InferenceSession(path, options, providers, enable_fallback=False)
 
 
 @contextmanager
-def failing(what: str, advice: str) -> Iterator[None]:
+def as_usage_error(what: str, advice: str) -> Iterator[None]:
+    """Turns any error from ONNX Runtime into a UsageError that reads "WHAT: CAUSE; ADVICE"."""
     try:
         yield
     except EdgespecError:
@@ -58,12 +61,15 @@ def failing(what: str, advice: str) -> Iterator[None]:
 
 
 def bind_in_place(binding: Any, past: str, present: str, tensor: NDArray[Any]) -> None:
-    """The caller keeps `tensor` alive."""
-    memory = "cpu", 0, tensor.dtype, tensor.shape, tensor.ctypes.data
+    """Binds `tensor` as both the input `past` and the output `present`. The caller must keep it alive."""
+    memory = ("cpu", 0, tensor.dtype, tensor.shape, tensor.ctypes.data)
     binding.bind_input(past, *memory)
     binding.bind_output(present, *memory)
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """Takes memory only where it is written. numpy's own would ask for huge pages, and so take nearly all of it."""
+    """Returns zeros that take memory only where they are written.
+
+    `np.zeros` asks for huge pages, so the first token of each head would make nearly the whole KV cache resident.
+    """
     return np.frombuffer(mmap.mmap(-1, prod(shape) * np.dtype(dtype).itemsize), dtype).reshape(shape)

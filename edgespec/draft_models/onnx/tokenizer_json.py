@@ -1,4 +1,4 @@
-"""A vocabulary from tokenizer.json, with each token's bytes as llama.cpp gives them for the same model."""
+"""Reads a vocabulary from tokenizer.json. Each token gets the same bytes that llama.cpp gives it for that model."""
 
 import re
 from pathlib import Path
@@ -13,23 +13,32 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 def read_vocabulary(folder: Path, size: int) -> tuple[Vocabulary, list[int]]:
-    """Also returns the ids below `size` that are only padding."""
+    """Returns the vocabulary of `size` ids, and the ids that are only padding."""
     tokenizer = read_json(folder / "tokenizer.json")
     model = tokenizer["model"]
     byte_level = any(step["type"] == "ByteLevel" for step in steps(tokenizer.get("pre_tokenizer"), "pretokenizers"))
     if model.get("type", "BPE") != "BPE" or not (byte_level or model.get("byte_fallback")):
         raise Unfit("its tokenizer is neither byte-level BPE nor SentencePiece BPE")
     tokens = read_tokens(tokenizer, size)
-    pieces, ordinary = [b""] * size, [b""] * size
+    pieces = [b""] * size
+    ordinary = [b""] * size
     for token, (text, kind) in tokens.items():
         if kind == "ordinary":
-            piece = text.translate(_TO_LATIN_1).encode("latin-1") if byte_level else _sentence_piece(text)
-            pieces[token] = ordinary[token] = piece
+            piece = _byte_level_bytes(text) if byte_level else _sentencepiece_bytes(text)
+            pieces[token] = piece
+            ordinary[token] = piece
         elif kind == "added":
             pieces[token] = text.encode()
     ends = frozenset(special_ids(folder, tokens, "eos"))
-    return Vocabulary(pieces, ordinary, ends), [token for token in range(size) if token not in tokens]
+    padding = [token for token in range(size) if token not in tokens]
+    return Vocabulary(pieces, ordinary, ends), padding
 
 
-def _sentence_piece(text: str) -> bytes:
-    return bytes.fromhex(byte[1]) if (byte := _BYTE_TOKEN.fullmatch(text)) else text.replace("▁", " ").encode()
+def _byte_level_bytes(text: str) -> bytes:
+    return text.translate(_TO_LATIN_1).encode("latin-1")
+
+
+def _sentencepiece_bytes(text: str) -> bytes:
+    if byte_token := _BYTE_TOKEN.fullmatch(text):
+        return bytes.fromhex(byte_token[1])
+    return text.replace("▁", " ").encode()

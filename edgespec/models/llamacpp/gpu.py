@@ -1,4 +1,4 @@
-"""The GPUs that llama.cpp can use, how much of a model fits on them, and how to reach one that it cannot use."""
+"""Lists the GPUs that llama.cpp can use, works out how many layers fit on them, and advises on one that it cannot."""
 
 import ctypes
 import platform
@@ -10,10 +10,14 @@ from typing import Any, NamedTuple
 
 import llama_cpp
 
-# In the order of ggml's enum.
+# The kinds of device, in the order of ggml_backend_dev_type.
 _KINDS = ("cpu", "gpu", "integrated gpu")
-# Left on each GPU, for the driver and for a step's intermediate results.
+# Memory left free on each GPU, for the driver and for a step's compute buffers.
 RESERVE_BYTES = 1 << 30
+# PCI vendor ids.
+_NVIDIA = "0x10de"
+_AMD = "0x1002"
+_INTEL = "0x8086"
 
 
 class Processor(NamedTuple):
@@ -23,41 +27,50 @@ class Processor(NamedTuple):
 
 
 def processors() -> list[Processor]:
+    """Returns the CPU and the GPUs that this build of llama.cpp sees."""
     llama_cpp.llama_backend_init()
     found = []
-    for index in range(_ggml("dev_count", ctypes.c_size_t)()):
-        device = ctypes.c_void_p(_ggml("dev_get", ctypes.c_void_p)(ctypes.c_size_t(index)))
-        if (kind := _ggml("dev_type", ctypes.c_int)(device)) < len(_KINDS):
-            free, total = ctypes.c_size_t(), ctypes.c_size_t()
-            _ggml("dev_memory", None)(device, ctypes.byref(free), ctypes.byref(total))
-            name = _ggml("dev_description", ctypes.c_char_p)(device).decode(errors="replace").strip()
-            found.append(Processor(_KINDS[kind], name, free.value))
+    for index in range(_ggml_function("dev_count", ctypes.c_size_t)()):
+        device = ctypes.c_void_p(_ggml_function("dev_get", ctypes.c_void_p)(ctypes.c_size_t(index)))
+        kind = _ggml_function("dev_type", ctypes.c_int)(device)
+        if kind >= len(_KINDS):
+            continue
+        free_bytes = ctypes.c_size_t()
+        total_bytes = ctypes.c_size_t()
+        _ggml_function("dev_memory", None)(device, ctypes.byref(free_bytes), ctypes.byref(total_bytes))
+        name = _ggml_function("dev_description", ctypes.c_char_p)(device).decode(errors="replace").strip()
+        found.append(Processor(_KINDS[kind], name, free_bytes.value))
     return found
 
 
 def gpus() -> list[Processor]:
-    """As llama.cpp chooses: an integrated one only if there is no other."""
+    """Returns the GPUs that llama.cpp will use. It takes an integrated GPU only if there is no discrete one."""
     found = processors()
-    return [each for each in found if each.kind == "gpu"] or [each for each in found if each.kind == "integrated gpu"]
+    discrete = [processor for processor in found if processor.kind == "gpu"]
+    integrated = [processor for processor in found if processor.kind == "integrated gpu"]
+    return discrete or integrated
 
 
 def spare_bytes(devices: Sequence[Processor]) -> int:
-    return sum(max(0, each.free_bytes - RESERVE_BYTES) for each in devices)
+    return sum(max(0, device.free_bytes - RESERVE_BYTES) for device in devices)
 
 
 def layers_that_fit(devices: Sequence[Processor], layers: int, size_bytes: int) -> int:
-    """Of `layers` and the head, which take `size_bytes` together with their cache."""
+    """Returns how many layers to offload. `size_bytes` is the size of the whole model and its KV cache.
+
+    As in llama.cpp, the output head counts as one more layer.
+    """
     return min(layers + 1, (layers + 1) * spare_bytes(devices) // size_bytes)
 
 
 def install_advice(root: Path = Path("/")) -> str | None:
-    """For a machine that has a GPU which this build of llama.cpp does not see."""
+    """Returns how to rebuild llama.cpp for this machine's GPU, or None if it has none. Call it if `gpus` is empty."""
     vendors = {path.read_text().strip() for path in root.glob("sys/class/drm/renderD*/device/vendor")}
-    if shutil.which("nvidia-smi") or "0x10de" in vendors:
+    if shutil.which("nvidia-smi") or _NVIDIA in vendors:
         backend, needs = "CUDA", "the CUDA toolkit"
     elif sys.platform == "darwin" and platform.machine() == "arm64":
         backend, needs = "METAL", "Xcode's command line tools"
-    elif vendors & {"0x1002", "0x8086"}:
+    elif vendors & {_AMD, _INTEL}:
         backend, needs = "VULKAN", "the Vulkan SDK"
     else:
         return None
@@ -68,9 +81,11 @@ def install_advice(root: Path = Path("/")) -> str | None:
     )
 
 
-def _ggml(name: str, returns: Any) -> Any:
-    """From the copies of ggml that llama.cpp has loaded. Only Windows does not search a library's dependencies."""
+def _ggml_function(name: str, return_type: Any) -> Any:
+    """Returns `ggml_backend_NAME`, from the copy of ggml that llama.cpp has loaded."""
+    symbol = f"ggml_backend_{name}"
+    # Windows alone does not look for a symbol in a library's dependencies.
     libraries = map(ctypes.CDLL, ("ggml", "ggml-base")) if sys.platform == "win32" else [llama_cpp.llama_cpp._lib]
-    function = next(each[f"ggml_backend_{name}"] for each in libraries if hasattr(each, f"ggml_backend_{name}"))
-    function.restype = returns
+    function = next(library[symbol] for library in libraries if hasattr(library, symbol))
+    function.restype = return_type
     return function

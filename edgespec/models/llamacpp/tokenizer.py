@@ -10,37 +10,46 @@ from edgespec.chat.vocabulary import Vocabulary
 from edgespec.models.llamacpp.llama import Llama
 
 _ORDINARY = lib.LLAMA_TOKEN_ATTR_NORMAL | lib.LLAMA_TOKEN_ATTR_BYTE
-# Those that llama.cpp matches in a prompt only when it is asked to parse special tokens.
+# Control tokens are those that llama.cpp matches in a prompt only when it is asked to parse special tokens.
 _CONTROL = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
-# Some vocabularies split text with std::regex, which recurses for each character of a word.
-_STACK_PER_BYTE = 1024
-_SHORT_BYTES = 1024
+# Some vocabularies split text with std::regex, which recurses once for each character of a word. So a text that is not
+# short is tokenized on a thread with a stack in proportion to it.
+_MAX_SHORT_TEXT_BYTES = 1024
+_BASE_STACK_MB = 8
+_STACK_BYTES_PER_TEXT_BYTE = 1024
 
 
 @dataclass(frozen=True)
 class LlamaTokenizer:
+    """`controls` maps each control token's spelling to its id. `padding` lists the ids that only pad the embedding."""
+
     model: Llama
     vocabulary: Vocabulary
     controls: dict[str, int]
     padding: list[int]
 
     def encode(self, text: str) -> list[int]:
-        """Never yields a control token, whatever the text spells. Safe beside the thread that runs the model."""
+        """Tokenizes plain text. It never yields a control token, even if the text spells one.
+
+        It is safe to call while another thread runs the model.
+        """
         data = text.encode()
-        if len(data) <= _SHORT_BYTES:
+        if len(data) <= _MAX_SHORT_TEXT_BYTES:
             return self._encode(data)
-        return on_deep_stack(lambda: self._encode(data), 8 + len(data) * _STACK_PER_BYTE // 2**20)
+        stack_mb = _BASE_STACK_MB + len(data) * _STACK_BYTES_PER_TEXT_BYTE // 2**20
+        return on_deep_stack(lambda: self._encode(data), stack_mb)
 
     def _encode(self, data: bytes) -> list[int]:
         tokens = (lib.llama_token * (len(data) + 8))()
         count: int = lib.llama_tokenize(self.model.vocab, data, len(data), tokens, len(tokens), False, False)
+        # A negative count is the size of buffer that llama.cpp needs.
         if count < 0:
             tokens = (lib.llama_token * -count)()
             count = lib.llama_tokenize(self.model.vocab, data, len(data), tokens, len(tokens), False, False)
         return list(tokens[:count])
 
     def strips_after(self, token: int) -> bool:
-        """Whether the token swallows the white space that follows it."""
+        """Returns whether the token absorbs the white space that follows it."""
         return bool(lib.llama_vocab_get_attr(self.model.vocab, token) & lib.LLAMA_TOKEN_ATTR_RSTRIP)
 
     @property
@@ -53,22 +62,31 @@ class LlamaTokenizer:
 
     def template_variables(self) -> dict[str, str]:
         vocab = self.model.vocab
-        named = {"bos_token": lib.llama_vocab_bos(vocab), "eos_token": lib.llama_vocab_eos(vocab)}
-        return {name: _spelling(self.model, token) if token >= 0 else "" for name, token in named.items()}
+        special = {"bos_token": lib.llama_vocab_bos(vocab), "eos_token": lib.llama_vocab_eos(vocab)}
+        return {name: _spelling(self.model, token) if token >= 0 else "" for name, token in special.items()}
 
 
 def read_tokenizer(model: Llama) -> LlamaTokenizer:
-    pieces, ordinary, ends, controls, padding = [], [], set(), {}, []
+    pieces = []
+    ordinary = []
+    ends = set()
+    controls = {}
+    padding = []
     buffer = ctypes.create_string_buffer(256)
     for token in range(model.vocabulary_size):
-        while (size := lib.llama_token_to_piece(model.vocab, token, buffer, len(buffer), 0, False)) < 0:
+        size = lib.llama_token_to_piece(model.vocab, token, buffer, len(buffer), 0, False)
+        if size < 0:
             buffer = ctypes.create_string_buffer(-size)
-        kind = lib.llama_vocab_get_attr(model.vocab, token)
-        pieces.append(buffer.raw[:size])
-        ordinary.append(pieces[-1] if kind & _ORDINARY else b"")
-        if kind & _CONTROL and (spelling := _spelling(model, token)):
-            controls[spelling] = token
-        if kind & lib.LLAMA_TOKEN_ATTR_UNUSED:
+            size = lib.llama_token_to_piece(model.vocab, token, buffer, len(buffer), 0, False)
+        piece = buffer.raw[:size]
+        attributes = lib.llama_vocab_get_attr(model.vocab, token)
+        pieces.append(piece)
+        ordinary.append(piece if attributes & _ORDINARY else b"")
+        if attributes & _CONTROL:
+            spelling = _spelling(model, token)
+            if spelling:
+                controls[spelling] = token
+        if attributes & lib.LLAMA_TOKEN_ATTR_UNUSED:
             padding.append(token)
         if lib.llama_vocab_is_eog(model.vocab, token):
             ends.add(token)

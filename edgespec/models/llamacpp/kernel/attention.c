@@ -1,30 +1,37 @@
-// Attention over a row's own cells, with a result that does not depend on where they lie in the cache.
+// FLASH_ATTN_EXT, with a result that depends neither on the batch nor on the order of the KV cache.
 //
-// A score is computed the same way in any lane. A maximum is exact. The two sums over cells, of weights and of
-// weighted values, round each term to a fixed grid and add integers, so their order does not matter either.
+// An entry is one token's keys and values in the KV cache. Token trees and shared prefixes leave entries out of
+// position order, and that would reorder a floating-point sum. So `attend` works in three passes, none of which depends
+// on order:
+//
+//   1. It computes the scores, each in the same way in any lane, and their maximum, which is exact.
+//   2. It turns the scores into softmax weights, rounds those to a fixed-point grid, and sums them as integers.
+//   3. It rounds each weighted value to a second fixed-point grid, and sums those as integers too.
+//
+// A row visits only the entries that its mask allows, so its cost follows its own context and not the cache's size.
 
 #include <math.h>
 
 #include "kernel.h"
 
-#define MASKED 0xfc00    // Minus infinity, as a half.
-#define SPAN 64          // Head sizes are multiples of this.
-#define GROUP_ROWS 16    // Rows that read the cache together.
-#define GROUP_SLACK 64   // The most cells that a row visits only for the sake of the others in its group.
-#define GROUP_HEADS 32   // Cache heads read together: they are neighbours in memory.
+#define MASKED 0xfc00  // Minus infinity in F16.
+#define SPAN 64  // Head sizes are multiples of this.
+#define GROUP_ROWS 16  // The most rows that share one read of the KV cache.
+#define GROUP_SLACK 64  // The most entries that a row visits only because others in its group need them.
+#define GROUP_HEADS 32  // The most KV heads that are read together. They are adjacent in memory.
 
 typedef uint64_t longs __attribute__((vector_size(4 * LANES), aligned(8)));
 
-// A Q8_0 cache is a run of these.
-struct byte_block {
+// A Q8_0 KV cache is an array of these.
+struct block_q8_0 {
     half scale;
     int8_t values[32];
 };
 
 struct job {
-    const tensor *q, *k, *v, *mask, *cell_ids, *output;
-    float scale, cap;  // A score is scale * dot, or with a soft cap, cap * tanh(scale * dot / cap).
-    int64_t size, sharing;  // Floats in a head; query heads for each cache head.
+    const tensor *q, *k, *v, *mask, *kv_indices, *output;
+    float scale, softcap;  // A score is scale * dot, or softcap * tanh(scale * dot / softcap).
+    int64_t head_size, gqa_ratio;  // gqa_ratio is the number of query heads for each KV head.
     char *scratch;
     size_t thread_bytes;
 };
@@ -34,21 +41,22 @@ struct query {
     const float *q;
     float *output;
     const floats *bias;  // The row's mask, by chunk.
-    floats top, peak;    // By lane: the highest score, and the bits of the largest |value|.
-    longs weight;        // By pair of lanes: the sum of weights, in units of 2^-30.
-    float gain;          // Grid steps for a value of 1 at a weight of 1.
+    floats max_score, peak;  // For each lane: the highest score, and the bits of the largest |value|.
+    longs weight;  // For each pair of lanes: the sum of softmax weights, in units of 2^-30.
+    float gain;  // The fixed-point scale: grid steps for a value of 1 at a weight of 1.
 };
 
-// Neighbouring rows that see nearly the same cells, such as a tree or part of a prompt. A chunk is LANES cells.
+// Consecutive rows that attend to nearly the same entries, such as a token tree or part of a prefill. Their entries are
+// processed in chunks of LANES. `slice` indexes the outermost dimension of q.
 struct group {
     int64_t slice, first, rows, chunks;
-    uint16_t *seen, *seen_by_row;  // A bit for each column of the mask.
-    int32_t *cells;
-    floats *bias;    // [row][chunk]
+    uint16_t *visible, *row_visible;  // A bit for each column of the mask.
+    int32_t *entries;
+    floats *bias;  // [row][chunk]
     floats *scores;  // [chunk][query]
-    words *sums;     // [query][size / LANES]
+    words *sums;  // [query][head_size / LANES]
     struct query *queries;
-    floats *widened;  // One head of one chunk: [span][cell][SPAN / LANES].
+    floats *dequantized;  // One head of one chunk, as F32: [span][entry][SPAN / LANES].
 };
 
 INLINE const half *mask_row(const struct job *job, int64_t slice, int64_t row) {
@@ -56,69 +64,76 @@ INLINE const half *mask_row(const struct job *job, int64_t slice, int64_t row) {
     return (const half *)((const char *)mask->data + slice % mask->ne[3] * mask->nb[3] + row * mask->nb[1]);
 }
 
-// Takes rows from `group->first` on while they see nearly the same cells.
+// Adds rows to the group, from `group->first` on, for as long as they attend to nearly the same entries.
 static void choose_rows(const struct job *job, struct group *group) {
     int64_t length = job->mask->ne[0] / 16, fewest = INT64_MAX;
-    memset(group->seen, 0, length * sizeof *group->seen);
+    memset(group->visible, 0, length * sizeof *group->visible);
     for (group->rows = 0; group->rows < MIN(GROUP_ROWS, job->q->ne[1] - group->first); group->rows++) {
         const half *mask = mask_row(job, group->slice, group->first + group->rows);
-        int64_t own = 0, together = 0;
+        int64_t row_count = 0, union_count = 0;
         for (int64_t i = 0; i < length; i++) {
-            group->seen_by_row[i] = differing(mask + 16 * i, MASKED);
-            own += __builtin_popcount(group->seen_by_row[i]);
-            together += __builtin_popcount(group->seen_by_row[i] | group->seen[i]);
+            group->row_visible[i] = not_equal_mask(mask + 16 * i, MASKED);
+            row_count += __builtin_popcount(group->row_visible[i]);
+            union_count += __builtin_popcount(group->row_visible[i] | group->visible[i]);
         }
-        fewest = MIN(fewest, own);
-        if (together > fewest + GROUP_SLACK) break;
-        for (int64_t i = 0; i < length; i++) group->seen[i] |= group->seen_by_row[i];
+        fewest = MIN(fewest, row_count);
+        if (union_count > fewest + GROUP_SLACK) break;
+        for (int64_t i = 0; i < length; i++) group->visible[i] |= group->row_visible[i];
     }
 }
 
-// Lists the group's cells and each row's mask over them. Masked copies of the first cell fill the last chunk.
-static void gather_cells(const struct job *job, struct group *group) {
-    int32_t *cells = group->cells;
+// Lists the group's entries, and each row's mask over them. The last chunk is padded with masked copies of the first
+// entry.
+static void gather_entries(const struct job *job, struct group *group) {
+    int32_t *entries = group->entries;
     int64_t count = 0;
     for (int64_t i = 0; i < job->mask->ne[0] / 16; i++)
-        for (unsigned bits = group->seen[i]; bits; bits &= bits - 1) cells[count++] = 16 * i + __builtin_ctz(bits);
+        for (unsigned bits = group->visible[i]; bits; bits &= bits - 1) entries[count++] = 16 * i + __builtin_ctz(bits);
     group->chunks = CEIL_DIV(count, LANES);
     int64_t padded = group->chunks * LANES;
     for (int64_t row = 0; row < group->rows; row++) {
         const half *mask = mask_row(job, group->slice, group->first + row);
         float *bias = (float *)(group->bias + row * group->chunks);
-        for (int64_t i = 0; i < padded; i++) bias[i] = i < count ? half_to_float(mask[cells[i]]) : -INFINITY;
+        for (int64_t i = 0; i < padded; i++) bias[i] = i < count ? half_to_float(mask[entries[i]]) : -INFINITY;
     }
-    if (job->cell_ids) {
-        const int32_t *ids = (const int32_t *)job->cell_ids->data + group->slice * job->cell_ids->ne[0];
-        for (int64_t i = 0; i < count; i++) cells[i] = MAX(ids[cells[i]], 0);  // Padding is negative, and masked.
+    if (job->kv_indices) {
+        const int32_t *ids = (const int32_t *)job->kv_indices->data + group->slice * job->kv_indices->ne[0];
+        for (int64_t i = 0; i < count; i++) entries[i] = MAX(ids[entries[i]], 0);  // Padding is negative, and masked.
     }
-    // One chunk more, for the prefetch.
-    for (int64_t i = count; i < padded + LANES; i++) cells[i] = count ? cells[0] : 0;
+    // Pad by one extra chunk, because the prefetch runs a chunk ahead.
+    for (int64_t i = count; i < padded + LANES; i++) entries[i] = count ? entries[0] : 0;
 }
 
-INLINE const void *head_at(const tensor *cache, int32_t cell, int64_t head) {
-    return (const char *)cache->data + cell * cache->nb[1] + head * cache->nb[2];
+INLINE const void *head_at(const tensor *cache, int32_t entry, int64_t head) {
+    return (const char *)cache->data + entry * cache->nb[1] + head * cache->nb[2];
 }
 
-// A chunk is used head by head, but memory is far quicker cell by cell. So the next chunk is fetched in that order,
-// one head of one cell for each that is used.
-struct fetch {
-    const int32_t *cell;
+// A chunk is consumed head by head, but memory is far quicker to read entry by entry. So the next chunk is prefetched
+// in memory order: one head of one entry for each that is consumed.
+struct prefetch_cursor {
+    const int32_t *entry;
     int64_t head, first, end;
 };
 
-INLINE void fetch_head(const tensor *cache, const struct fetch *next, int64_t size) {
-    const char *head = head_at(cache, *next->cell, next->head);
-    size_t span_bytes = cache->type == GGML_TYPE_F16 ? SPAN * sizeof(half) : SPAN / 32 * sizeof(struct byte_block);
-    for (int64_t span = 0; span < size; span += SPAN, head += span_bytes) prefetch(head), prefetch(head + CACHE_LINE);
+INLINE void prefetch_head(const tensor *cache, const struct prefetch_cursor *next, int64_t head_size) {
+    const char *head = head_at(cache, *next->entry, next->head);
+    size_t span_bytes = cache->type == GGML_TYPE_F16 ? SPAN * sizeof(half) : SPAN / 32 * sizeof(struct block_q8_0);
+    for (int64_t span = 0; span < head_size; span += SPAN, head += span_bytes) {
+        prefetch(head);
+        prefetch(head + CACHE_LINE);
+    }
 }
 
-INLINE void advance(struct fetch *next) {
-    if (++next->head == next->end) next->head = next->first, next->cell++;
+INLINE void advance(struct prefetch_cursor *next) {
+    if (++next->head == next->end) {
+        next->head = next->first;
+        next->entry++;
+    }
 }
 
-INLINE void widen(const tensor *cache, const void *head, int64_t size, floats *to) {
-    const struct byte_block *blocks = head;
-    for (int64_t span = 0; span < size; span += SPAN, blocks += SPAN / 32, to += SPAN)
+INLINE void dequantize(const tensor *cache, const void *head, int64_t head_size, floats *to) {
+    const struct block_q8_0 *blocks = head;
+    for (int64_t span = 0; span < head_size; span += SPAN, blocks += SPAN / 32, to += SPAN)
         if (cache->type == GGML_TYPE_F16)
             UNROLLED for (int d = 0; d < SPAN; d += LANES) to[d / LANES] = load_halves((const half *)head + span + d);
         else
@@ -126,71 +141,74 @@ INLINE void widen(const tensor *cache, const void *head, int64_t size, floats *t
                 to[d / LANES] = load_bytes(blocks[d / 32].values + d % 32) * half_to_float(blocks[d / 32].scale);
 }
 
-// Lane i of the result is the sum, or the maximum, of the lanes of x[i]. Every lane is paired up in the same order.
+// Lane i of the result is the sum, or the maximum, of the lanes of x[i]. Every x[i] is reduced in the same order.
 INLINE floats fold(floats x[LANES], bool maximum) {
     UNROLLED for (int level = 1; level <= __builtin_ctz(LANES); level++)
         UNROLLED for (int i = 0; i < LANES >> level; i++) {
             floats a = evens(x[2 * i], x[2 * i + 1], level), b = odds(x[2 * i], x[2 * i + 1], level);
-            if (maximum) x[i] = larger(a, b);
+            if (maximum) x[i] = vec_max(a, b);
             else x[i] = a + b;
         }
     return x[0];
 }
 
-INLINE floats dot_keys(const float *q, const floats *keys, int64_t size) {
+INLINE floats dot_keys(const float *q, const floats *keys, int64_t head_size) {
     floats dots[LANES];
     UNROLLED for (int i = 0; i < LANES; i++) dots[i] = splat(0);
-    for (int64_t span = 0; span < size; span += SPAN, keys += SPAN)
+    for (int64_t span = 0; span < head_size; span += SPAN, keys += SPAN)
         UNROLLED for (int d = 0; d < SPAN; d += LANES)
             UNROLLED for (int i = 0; i < LANES; i++)
-                dots[i] = fused(*(const floats *)(q + span + d), keys[(i * SPAN + d) / LANES], dots[i]);
+                dots[i] = fmadd(*(const floats *)(q + span + d), keys[(i * SPAN + d) / LANES], dots[i]);
     return fold(dots, false);
 }
 
-// The lanes' largest |value|, or |scale| in Q8_0, as a half in the top 16 bits. Positive numbers order as their bits do.
-INLINE floats peak_values(const tensor *cache, const void *head, int64_t size) {
-    const struct byte_block *blocks = head;
+// Returns each lane's largest |value|, or largest |scale| for Q8_0, as an F16 in the top 16 bits. Non-negative floats
+// compare as their bits do, so an integer maximum is enough.
+INLINE floats peak_values(const tensor *cache, const void *head, int64_t head_size) {
+    const struct block_q8_0 *blocks = head;
     words peak = {0};
-    for (int64_t span = 0; span < size; span += SPAN)
+    for (int64_t span = 0; span < head_size; span += SPAN)
         if (cache->type == GGML_TYPE_F16)
             UNROLLED for (int d = 0; d < SPAN; d += 2 * LANES)
-                peak = larger_halves(peak, *(const words *)((const half *)head + span + d) & 0x7fff7fff);
+                peak = vec_max_u16(peak, *(const words *)((const half *)head + span + d) & 0x7fff7fff);
         else
             UNROLLED for (int d = 0; d < SPAN; d += 32)
-                peak = larger_halves(peak, (words)splat_int(blocks[(span + d) / 32].scale & 0x7fff));
-    return (floats)larger_halves(peak, peak << 16);
+                peak = vec_max_u16(peak, (words)splat_int(blocks[(span + d) / 32].scale & 0x7fff));
+    return (floats)vec_max_u16(peak, peak << 16);
 }
 
-// e^x for x <= 0, within 2e-7 of it. Exactly 0 below -32, which is under both grids.
-INLINE floats exponential(floats x) {
+// Returns e^x for x <= 0, to within 2e-7. Below -32 it returns exactly 0, which both grids would round it to anyway.
+INLINE floats vec_exp(floats x) {
     static const float series[] = {1.535336188e-4f, 1.339887440e-3f, 9.618437357e-3f, 5.550332471e-2f,
                                    2.402264791e-1f, 6.931472028e-1f, 1};
-    floats power = larger(x, splat(-32)) * 1.442695041f, result = splat(series[0]);
-    ints whole = nearest(power);
-    UNROLLED for (int i = 1; i < 7; i++) result = fused(result, power - to_floats(whole), splat(series[i]));
+    floats power = vec_max(x, splat(-32)) * 1.442695041f, result = splat(series[0]);
+    ints whole = round_to_int(power);
+    UNROLLED for (int i = 1; i < 7; i++) result = fmadd(result, power - to_floats(whole), splat(series[i]));
     return (floats)(((words)result + ((words)whole << 23)) & (words)(x > -32));
 }
 
-INLINE floats soft_cap(floats x, float cap) {
-    floats decay = exponential(magnitude(x) * (-2 / cap)), capped = (1 - decay) / (1 + decay) * cap;
+INLINE floats apply_softcap(floats x, float softcap) {
+    floats decay = vec_exp(vec_abs(x) * (-2 / softcap)), capped = (1 - decay) / (1 + decay) * softcap;
     return (floats)((words)capped | ((words)x & 0x80000000));
 }
 
-// A chunk's sum starts at ORIGIN and stays within 2^22 of it, where floats are the integers. So a fused multiply-add
-// adds the integer nearest to its product, whatever the sum holds, unless that product lies halfway between two.
+// A chunk's sum starts at ORIGIN and stays within 2^22 of it. In that range the floats are exactly the integers. So a
+// fused multiply-add adds the integer nearest to weight * value, whatever the sum already holds. The one exception is a
+// tie, which rounds to even and so depends on the sum. `without_ties` rules that out.
 #define ORIGIN 0x1.8p23f
 
-// With its last bit set, a weight spans 24 bits. So does its product with any value, which under 2^22 is then never
-// halfway. The least weight adds nothing, and is not subnormal, which would be slow.
-INLINE floats without_ties(floats weights) { return (floats)((words)larger(weights, splat(0x1p-60f)) | 1); }
+// Sets each weight's lowest bit, so that it spans 24 bits. weight * value then spans at least 24 bits too, and below
+// 2^22 such a number is never halfway between two integers. The lower bound of 2^-60 is too small to add anything, and
+// avoids subnormals, which are slow.
+INLINE floats without_ties(floats weights) { return (floats)((words)vec_max(weights, splat(0x1p-60f)) | 1); }
 
-INLINE void add_values(words *sums, const float *weights, const floats *values, int64_t size) {
-    for (int64_t span = 0; span < size; span += SPAN, sums += SPAN / LANES, values += SPAN) {
+INLINE void add_values(words *sums, const float *weights, const floats *values, int64_t head_size) {
+    for (int64_t span = 0; span < head_size; span += SPAN, sums += SPAN / LANES, values += SPAN) {
         floats sum[SPAN / LANES];
         UNROLLED for (int d = 0; d < SPAN / LANES; d++) sum[d] = splat(ORIGIN);
         UNROLLED for (int i = 0; i < LANES; i++)
             UNROLLED for (int d = 0; d < SPAN / LANES; d++)
-                sum[d] = fused(values[i * SPAN / LANES + d], splat(weights[i]), sum[d]);
+                sum[d] = fmadd(values[i * SPAN / LANES + d], splat(weights[i]), sum[d]);
         UNROLLED for (int d = 0; d < SPAN / LANES; d++) sums[d] += (words)sum[d] - (words)splat(ORIGIN);
     }
 }
@@ -201,105 +219,114 @@ INLINE float total_weight(const struct query *query) {
     return sum * 0x1p-30f;
 }
 
-// The finest grid on which a chunk's sum stays under 2^22, and the whole sum under 2^31.
+// Chooses the finest grid on which a chunk's sum stays under 2^22, and the whole sum under 2^31.
 INLINE float choose_gain(const struct job *job, const struct query *query) {
-    float peak = half_to_float(((words)splat(largest(query->peak)))[0] >> 16) * (job->v->type == GGML_TYPE_F16 ? 1 : 128);
+    float peak = half_to_float(((words)splat(reduce_max(query->peak)))[0] >> 16) *
+                 (job->v->type == GGML_TYPE_F16 ? 1 : 128);
     float weight = MAX(total_weight(query), 1);
     return MIN(0x1.fp21f / MIN(weight, LANES), 0x1p30f / weight) / MAX(peak, 0x1p-24f);
 }
 
-// Attends with the group's rows to cache heads `head` up to `head + heads`.
-INLINE void attend(const struct job *job, const struct group *group, int64_t head, int64_t heads, int64_t size) {
+// Computes the group's attention for `heads` KV heads, starting at `head`.
+INLINE void attend(const struct job *job, const struct group *group, int64_t head, int64_t heads, int64_t head_size) {
     const tensor *q = job->q, *output = job->output;
-    int64_t each = group->rows * job->sharing, count = heads * each, vectors = size / LANES;
+    int64_t per_head = group->rows * job->gqa_ratio, count = heads * per_head, vectors = head_size / LANES;
     struct query *queries = group->queries, *next = queries;
-    for (int64_t h = head * job->sharing; h < (head + heads) * job->sharing; h++)
+    for (int64_t h = head * job->gqa_ratio; h < (head + heads) * job->gqa_ratio; h++)
         for (int64_t row = group->first; row < group->first + group->rows; row++)
             *next++ = (struct query){
                 .q = (const float *)((const char *)q->data + group->slice * q->nb[3] + h * q->nb[2] + row * q->nb[1]),
-                .output = (float *)((char *)output->data + group->slice * output->nb[3] + row * output->nb[2]) + h * size,
+                .output = (float *)((char *)output->data + group->slice * output->nb[3] + row * output->nb[2]) +
+                          h * head_size,
                 .bias = group->bias + (row - group->first) * group->chunks,
-                .top = splat(-INFINITY)};
+                .max_score = splat(-INFINITY)};
 
-    floats *widened = group->widened;
-    const tensor keys = *job->k, values = *job->v;  // Copies, which no store can alias.
-    struct fetch ahead = {group->cells + LANES, head, head, head + heads};
+    // Pass 1: the scores, their maximum, and the largest |value|.
+    floats *dequantized = group->dequantized;
+    const tensor keys = *job->k, values = *job->v;  // Local copies, so that no store can alias them.
+    struct prefetch_cursor ahead = {group->entries + LANES, head, head, head + heads};
     for (int64_t chunk = 0; chunk < group->chunks; chunk++)
         for (int64_t h = 0; h < heads; h++) {
-            const int32_t *cells = group->cells + chunk * LANES;
-            floats peaks_by_cell[LANES];
+            const int32_t *entries = group->entries + chunk * LANES;
+            floats entry_peaks[LANES];
             for (int i = 0; i < LANES; i++, advance(&ahead)) {
-                fetch_head(&keys, &ahead, size);
-                fetch_head(&values, &ahead, size);
-                widen(&keys, head_at(&keys, cells[i], head + h), size, widened + i * SPAN / LANES);
-                peaks_by_cell[i] = peak_values(&values, head_at(&values, cells[i], head + h), size);
+                prefetch_head(&keys, &ahead, head_size);
+                prefetch_head(&values, &ahead, head_size);
+                dequantize(&keys, head_at(&keys, entries[i], head + h), head_size, dequantized + i * SPAN / LANES);
+                entry_peaks[i] = peak_values(&values, head_at(&values, entries[i], head + h), head_size);
             }
-            floats peaks = fold(peaks_by_cell, true);
-            for (int64_t i = h * each; i < (h + 1) * each; i++) {
+            floats peaks = fold(entry_peaks, true);
+            for (int64_t i = h * per_head; i < (h + 1) * per_head; i++) {
                 struct query *query = queries + i;
-                floats bias = query->bias[chunk], score = dot_keys(query->q, widened, size) * job->scale;
-                if (job->cap) score = soft_cap(score, job->cap);
-                group->scores[chunk * count + i] = score += bias;
-                query->top = larger(query->top, score);
-                query->peak = larger(query->peak, (floats)((ints)peaks & (bias > -INFINITY)));
+                floats bias = query->bias[chunk];
+                floats score = dot_keys(query->q, dequantized, head_size) * job->scale;
+                if (job->softcap) score = apply_softcap(score, job->softcap);
+                score += bias;
+                group->scores[chunk * count + i] = score;
+                query->max_score = vec_max(query->max_score, score);
+                query->peak = vec_max(query->peak, (floats)((ints)peaks & (bias > -INFINITY)));
             }
         }
 
-    for (int64_t i = 0; i < count; i++) queries[i].top = splat(largest(queries[i].top));
+    // Pass 2: the softmax weights and their sum.
+    for (int64_t i = 0; i < count; i++) queries[i].max_score = splat(reduce_max(queries[i].max_score));
     for (int64_t chunk = 0; chunk < group->chunks; chunk++)
         for (int64_t i = 0; i < count; i++) {
             floats *score = group->scores + chunk * count + i;
-            *score = exponential(*score - queries[i].top);
-            longs pairs = (longs)nearest(*score * 0x1p30f);
+            *score = vec_exp(*score - queries[i].max_score);
+            longs pairs = (longs)round_to_int(*score * 0x1p30f);
             queries[i].weight += (pairs >> 32) + (pairs & 0xffffffff);
         }
 
+    // Pass 3: the weighted sum of values.
     for (int64_t i = 0; i < count; i++) queries[i].gain = choose_gain(job, queries + i);
-    ahead.cell = group->cells + LANES;
+    ahead.entry = group->entries + LANES;
     memset(group->sums, 0, count * vectors * sizeof(words));
     for (int64_t chunk = 0; chunk < group->chunks; chunk++)
         for (int64_t h = 0; h < heads; h++) {
             floats *weights = group->scores + chunk * count;
-            for (int64_t i = h * each; i < (h + 1) * each; i++) weights[i] = without_ties(weights[i] * queries[i].gain);
-            const int32_t *cells = group->cells + chunk * LANES;
+            for (int64_t i = h * per_head; i < (h + 1) * per_head; i++)
+                weights[i] = without_ties(weights[i] * queries[i].gain);
+            const int32_t *entries = group->entries + chunk * LANES;
             for (int i = 0; i < LANES; i++, advance(&ahead)) {
-                fetch_head(&values, &ahead, size);
-                widen(&values, head_at(&values, cells[i], head + h), size, widened + i * SPAN / LANES);
+                prefetch_head(&values, &ahead, head_size);
+                dequantize(&values, head_at(&values, entries[i], head + h), head_size, dequantized + i * SPAN / LANES);
             }
-            for (int64_t i = h * each; i < (h + 1) * each; i++)
-                add_values(group->sums + i * vectors, (const float *)(weights + i), widened, size);
+            for (int64_t i = h * per_head; i < (h + 1) * per_head; i++)
+                add_values(group->sums + i * vectors, (const float *)(weights + i), dequantized, head_size);
         }
 
     for (int64_t i = 0; i < count; i++) {
-        float weight = total_weight(queries + i), step = weight ? 1 / (weight * queries[i].gain) : 0;
+        float weight = total_weight(queries + i);
+        float step = weight ? 1 / (weight * queries[i].gain) : 0;
         for (int64_t d = 0; d < vectors; d++)
             ((floats *)queries[i].output)[d] = to_floats((ints)group->sums[i * vectors + d]) * step;
     }
 }
 
-INLINE void *take(uintptr_t *address, size_t bytes) {
-    void *taken = (void *)*address;
+INLINE void *bump_allocate(uintptr_t *address, size_t bytes) {
+    void *start = (void *)*address;
     *address += GGML_PAD(bytes, CACHE_LINE);
-    return taken;
+    return start;
 }
 
-// Lays a group's arrays out from `address` on, and returns where they end.
+// Lays out a group's arrays in scratch memory from `address` on, and returns where they end.
 static uintptr_t lay_out(const struct job *job, struct group *group, uintptr_t address) {
     size_t columns = job->mask->ne[0], rows = MIN(GROUP_ROWS, job->q->ne[1]);
-    size_t queries = rows * job->sharing * MIN(GROUP_HEADS, job->k->ne[2]);
-    group->seen = take(&address, columns / 8);
-    group->seen_by_row = take(&address, columns / 8);
-    group->cells = take(&address, (columns + LANES) * sizeof(int32_t));
-    group->queries = take(&address, queries * sizeof(struct query));
-    group->sums = take(&address, queries * job->size * sizeof(int32_t));
-    group->widened = take(&address, LANES * job->size * sizeof(float));
-    group->bias = take(&address, rows * columns * sizeof(float));
-    group->scores = take(&address, queries * columns * sizeof(float));
+    size_t queries = rows * job->gqa_ratio * MIN(GROUP_HEADS, job->k->ne[2]);
+    group->visible = bump_allocate(&address, columns / 8);
+    group->row_visible = bump_allocate(&address, columns / 8);
+    group->entries = bump_allocate(&address, (columns + LANES) * sizeof(int32_t));
+    group->queries = bump_allocate(&address, queries * sizeof(struct query));
+    group->sums = bump_allocate(&address, queries * job->head_size * sizeof(int32_t));
+    group->dequantized = bump_allocate(&address, LANES * job->head_size * sizeof(float));
+    group->bias = bump_allocate(&address, rows * columns * sizeof(float));
+    group->scores = bump_allocate(&address, queries * columns * sizeof(float));
     return address;
 }
 
-// Every thread finds the same groups, and takes its turn of their heads.
-static void work(const void *argument, int thread, int threads) {
+// Every thread forms the same groups, and the threads take turns at each group's KV heads.
+static void attend_groups(const void *argument, int thread, int threads) {
     const struct job *job = argument;
     struct group group;
     lay_out(job, &group, (uintptr_t)job->scratch + thread * job->thread_bytes);
@@ -307,16 +334,16 @@ static void work(const void *argument, int thread, int threads) {
     for (group.slice = 0; group.slice < job->q->ne[3]; group.slice++)
         for (group.first = 0; group.first < job->q->ne[1]; group.first += group.rows) {
             choose_rows(job, &group);
-            gather_cells(job, &group);
+            gather_entries(job, &group);
             for (int64_t head = 0; head < heads; head += step) {
                 if (turn++ % threads != thread) continue;
-                if (job->size == SPAN) attend(job, &group, head, MIN(step, heads - head), SPAN);
-                else attend(job, &group, head, MIN(step, heads - head), job->size);
+                if (job->head_size == SPAN) attend(job, &group, head, MIN(step, heads - head), SPAN);
+                else attend(job, &group, head, MIN(step, heads - head), job->head_size);
             }
         }
 }
 
-enum { SCALE, ALIBI, CAP };
+enum { SCALE, ALIBI, SOFTCAP };
 
 static float parameter(const tensor *op, int index) {
     float value;
@@ -324,27 +351,28 @@ static float parameter(const tensor *op, int index) {
     return value;
 }
 
-static bool covers_cache(const tensor *cache) {
-    return (cache->type == GGML_TYPE_F16 || cache->type == GGML_TYPE_Q8_0) && cache->nb[0] == ggml_type_size(cache->type) &&
+static bool supports_cache(const tensor *cache) {
+    return (cache->type == GGML_TYPE_F16 || cache->type == GGML_TYPE_Q8_0) &&
+           cache->nb[0] == ggml_type_size(cache->type) &&
            cache->ne[0] % SPAN == 0 && cache->ne[3] == 1;
 }
 
-bool covers_attention(const tensor *op) {
+bool supports_attention(const tensor *op) {
     const tensor *q = op->src[0], *k = op->src[1], *v = op->src[2], *mask = op->src[3], *sinks = op->src[4];
     return q->type == GGML_TYPE_F32 && q->nb[0] == sizeof(float) &&
-           covers_cache(k) && covers_cache(v) && ggml_are_same_shape(k, v) &&
+           supports_cache(k) && supports_cache(v) && ggml_are_same_shape(k, v) &&
            mask && mask->type == GGML_TYPE_F16 && mask->ne[0] % 16 == 0 && mask->ne[2] == 1 &&
            !sinks && parameter(op, ALIBI) == 0;
 }
 
 bool attention(struct workspace *workspace, tensor *op) {
-    struct job job = {.q = op->src[0], .k = op->src[1], .v = op->src[2], .mask = op->src[3], .cell_ids = op->src[5],
-                      .output = op, .scale = parameter(op, SCALE), .cap = parameter(op, CAP)};
-    job.size = job.k->ne[0];
-    job.sharing = job.q->ne[2] / job.k->ne[2];
+    struct job job = {.q = op->src[0], .k = op->src[1], .v = op->src[2], .mask = op->src[3], .kv_indices = op->src[5],
+                      .output = op, .scale = parameter(op, SCALE), .softcap = parameter(op, SOFTCAP)};
+    job.head_size = job.k->ne[0];
+    job.gqa_ratio = job.q->ne[2] / job.k->ne[2];
     job.thread_bytes = lay_out(&job, &(struct group){0}, 0);
-    if (!reserve(workspace, workspace->threads * job.thread_bytes)) return false;
+    if (!reserve_scratch(workspace, workspace->threads * job.thread_bytes)) return false;
     job.scratch = workspace->scratch;
-    in_parallel(workspace, work, &job);
+    in_parallel(workspace, attend_groups, &job);
     return true;
 }

@@ -1,4 +1,4 @@
-// The ggml back end: which ops the kernel takes, and how llama.cpp reaches it.
+// The ggml backend: how llama.cpp finds the kernel, which ops the kernel accepts, and their dispatch.
 
 #include <omp.h>
 #include <stdlib.h>
@@ -7,7 +7,7 @@
 #include "ggml_private.h"
 #include "kernel.h"
 
-bool reserve(struct workspace *workspace, size_t bytes) {
+bool reserve_scratch(struct workspace *workspace, size_t bytes) {
     if (bytes > workspace->scratch_bytes) {
         free(workspace->scratch);
         workspace->scratch = aligned_alloc(CACHE_LINE, GGML_PAD(bytes, CACHE_LINE));
@@ -16,7 +16,7 @@ bool reserve(struct workspace *workspace, size_t bytes) {
     return workspace->scratch;
 }
 
-// Stock ops use OpenMP too, so both share one pool of threads.
+// Stock ops use OpenMP too, so they share one thread pool with the kernel.
 void in_parallel(const struct workspace *workspace, void (*work)(const void *, int, int), const void *job) {
     if (workspace->threads == 1) {
         work(job, 0, 1);
@@ -27,29 +27,31 @@ void in_parallel(const struct workspace *workspace, void (*work)(const void *, i
 }
 
 #define HUGE_PAGE ((uintptr_t)2 << 20)
-#define COLLAPSE 25  // MADV_COLLAPSE, of Linux 6.1. Older kernels refuse it, and get there in the background.
+#define COLLAPSE 25  // MADV_COLLAPSE, from Linux 6.1. Older kernels refuse it, and collapse pages in the background.
 
-// A cell can fill a small page, and finding a page for each would take an eighth of attention's time.
+// Moves a KV cache to huge pages, the first time that it is used. One token's keys can fill a 4 kB page, and the TLB
+// misses would take an eighth of attention's time.
 static void use_huge_pages(struct workspace *workspace, ggml_backend_buffer_t cache) {
-    ggml_backend_buffer_t *place = workspace->caches + (workspace->caches[0] && workspace->caches[0] != cache);
-    if (!cache || *place) return;
-    *place = cache;
+    ggml_backend_buffer_t *record = workspace->caches + (workspace->caches[0] && workspace->caches[0] != cache);
+    if (!cache || *record) return;
+    *record = cache;
     uintptr_t base = (uintptr_t)ggml_backend_buffer_get_base(cache), start = GGML_PAD(base, HUGE_PAGE);
     uintptr_t end = (base + cache->size) & -HUGE_PAGE;
-    if (start < end && !madvise((void *)start, end - start, MADV_HUGEPAGE)) madvise((void *)start, end - start, COLLAPSE);
+    if (start < end && !madvise((void *)start, end - start, MADV_HUGEPAGE))
+        madvise((void *)start, end - start, COLLAPSE);
 }
 
-// False when out of memory.
-static bool run(struct workspace *workspace, tensor *op) {
+// Returns false when out of memory.
+static bool compute_op(struct workspace *workspace, tensor *op) {
     switch (op->op) {
     case GGML_OP_GET_ROWS:
-        lookup(op);
+        get_rows(op);
         return true;
     case GGML_OP_MUL_MAT:
-        if (is_packed(op->src[0])) return product(workspace, op);
-        router(workspace, op);
+        if (is_packed(op->src[0])) return matmul(workspace, op);
+        router_matmul(workspace, op);
         return true;
-    case GGML_OP_MUL_MAT_ID: return experts(workspace, op);
+    case GGML_OP_MUL_MAT_ID: return expert_matmul(workspace, op);
     case GGML_OP_FLASH_ATTN_EXT:
         use_huge_pages(workspace, op->src[1]->buffer);
         return attention(workspace, op);
@@ -60,43 +62,45 @@ static bool run(struct workspace *workspace, tensor *op) {
 static enum ggml_status compute(ggml_backend_t backend, struct ggml_cgraph *graph) {
     for (int i = 0, count = ggml_graph_n_nodes(graph); i < count; i++) {
         tensor *op = ggml_graph_node(graph, i);
-        if (op->flags & GGML_TENSOR_FLAG_COMPUTE && !ggml_is_empty(op) && !run(backend->context, op))
+        if (op->flags & GGML_TENSOR_FLAG_COMPUTE && !ggml_is_empty(op) && !compute_op(backend->context, op))
             return GGML_STATUS_ALLOC_FAILED;
     }
     return GGML_STATUS_SUCCESS;
 }
 
-// `Coverage` in __init__.py describes these.
+// Counts what runs on the kernel and what falls back to stock. `Coverage` in __init__.py describes the fields.
 static _Thread_local struct coverage {
-    int64_t taken_bytes, left_bytes, left_products, left_attentions;
+    int64_t kernel_bytes, stock_bytes, stock_matmuls, stock_attentions;
 } coverage;
 
-// llama.cpp offers each weight to the loading device once, and then each op of a context several times.
-static bool count_product(ggml_backend_dev_t device, const tensor *op, bool covered) {
-    if (device == &loading_device) *(covered ? &coverage.taken_bytes : &coverage.left_bytes) += ggml_nbytes(op->src[0]);
-    coverage.left_products += !covered;
-    return covered;
+// llama.cpp offers each weight to the loading device once, so bytes are counted there. It then offers each op of a
+// context several times.
+static bool count_matmul(ggml_backend_dev_t device, const tensor *op, bool supported) {
+    if (device == &loading_device)
+        *(supported ? &coverage.kernel_bytes : &coverage.stock_bytes) += ggml_nbytes(op->src[0]);
+    coverage.stock_matmuls += !supported;
+    return supported;
 }
 
-static bool count_attention(bool covered) {
-    coverage.left_attentions += !covered;
-    return covered;
+static bool count_attention(bool supported) {
+    coverage.stock_attentions += !supported;
+    return supported;
 }
 
-// llama.cpp writes the rotation around a quantised cache as a product. Stock runs it as a Hadamard transform of each
-// row by itself, which is the same bits in any batch.
+// llama.cpp rotates the vectors of a quantised KV cache, and expresses that as a MUL_MAT. Stock runs it as a Hadamard
+// transform of each row alone, which is already batch-invariant.
 static bool is_rotation(const tensor *op) { return op->op_params[1] == GGML_HINT_SRC0_IS_HADAMARD; }
 
 static bool supports_op(ggml_backend_dev_t device, const tensor *op) {
     switch (op->op) {
     case GGML_OP_MUL_MAT:
         if (is_rotation(op)) return false;
-        if (!covers_router(op)) return count_product(device, op, covers_product(op));
-        return count_product(device, op, true) && device != &loading_device;  // It is run, but not packed.
-    case GGML_OP_MUL_MAT_ID: return count_product(device, op, covers_experts(op));
-    case GGML_OP_FLASH_ATTN_EXT: return count_attention(covers_attention(op));
-    case GGML_OP_GET_ROWS: return covers_lookup(op);
-    // Packed weights, and views of them, must belong to some back end.
+        if (!supports_router(op)) return count_matmul(device, op, supports_matmul(op));
+        return count_matmul(device, op, true) && device != &loading_device;  // Supported, but not packed.
+    case GGML_OP_MUL_MAT_ID: return count_matmul(device, op, supports_experts(op));
+    case GGML_OP_FLASH_ATTN_EXT: return count_attention(supports_attention(op));
+    case GGML_OP_GET_ROWS: return supports_get_rows(op);
+    // ggml's scheduler needs some backend to claim packed weights, and views of them.
     case GGML_OP_NONE: return is_packed(op);
     case GGML_OP_VIEW:
     case GGML_OP_RESHAPE:
@@ -114,7 +118,9 @@ static struct ggml_backend_reg registration;
 static struct ggml_backend_device running_device;
 
 static const char *backend_name(ggml_backend_t backend) { return "edgespec"; }
-static void set_threads(ggml_backend_t backend, int threads) { ((struct workspace *)backend->context)->threads = threads; }
+static void set_threads(ggml_backend_t backend, int threads) {
+    ((struct workspace *)backend->context)->threads = threads;
+}
 
 static void close_backend(ggml_backend_t backend) {
     free(((struct workspace *)backend->context)->scratch);
@@ -126,12 +132,13 @@ static ggml_backend_t open_backend(ggml_backend_dev_t device, const char *parame
     struct {
         struct ggml_backend backend;
         struct workspace workspace;
-    } *both = malloc(sizeof *both);
-    if (!both) return NULL;
-    both->workspace = (struct workspace){.threads = 1};
-    both->backend = (struct ggml_backend){.guid = &guid, .name = backend_name, .free = close_backend, .compute = compute,
-                                          .device = &running_device, .context = &both->workspace};
-    return &both->backend;
+    } *allocation = malloc(sizeof *allocation);
+    if (!allocation) return NULL;
+    allocation->workspace = (struct workspace){.threads = 1};
+    allocation->backend = (struct ggml_backend){.guid = &guid, .name = backend_name, .free = close_backend,
+                                                .compute = compute, .device = &running_device,
+                                                .context = &allocation->workspace};
+    return &allocation->backend;
 }
 
 static const char *device_name(ggml_backend_dev_t device) { return "edgespec"; }
@@ -142,8 +149,9 @@ static void properties(ggml_backend_dev_t device, struct ggml_backend_dev_props 
     *to = (struct ggml_backend_dev_props){.name = "edgespec", .description = "edgespec", .type = type(device)};
 }
 
-// llama.cpp asks the registered device where to put weights, and a back end's device where to put activations.
-// With two devices, weights are packed, while activations share stock's buffer and are never copied.
+// llama.cpp asks the registered device where to put weights, and asks a backend's device where to put activations. So
+// the kernel has two devices. `loading_device` gets the weights packed. `running_device` keeps activations in the CPU
+// backend's buffer, so they are never copied between the two backends.
 static ggml_backend_buffer_type_t buffer_type(ggml_backend_dev_t device) {
     return device == &loading_device ? &packed_buffer_type : ggml_backend_cpu_buffer_type();
 }
@@ -166,7 +174,7 @@ static void *function(ggml_backend_reg_t self, const char *name) {
 
 static struct ggml_backend_reg registration = {BACKEND_API_VERSION, registration_name, device_count, device, function};
 
-// Models and contexts made between these two calls use the kernel, for as long as they live.
+// Models and contexts created between these two calls use the kernel for as long as they live.
 EXPORT void edgespec_attach(void) { ggml_backend_register(&registration); }
 EXPORT void edgespec_detach(void) { ggml_backend_unload(&registration); }
 

@@ -1,11 +1,14 @@
-// Runs each covered op on the kernel and on stock, with the same small random inputs.
+// The self-check at load. It runs each supported op on the kernel and on stock, with the same small random inputs, to
+// catch a miscompiled kernel before any model uses it.
 
 #include <math.h>
 
 #include "ggml_private.h"
 #include "kernel.h"
 
-enum { WIDTH = 512, COLUMNS = PANEL + 3, ROWS = TILE_ROWS + 3, HEAD = 64, CELLS = 48, SLICES = 2, EXPERTS = 3 };
+enum {
+    WIDTH = 512, COLUMNS = PANEL + 3, ROWS = TILE_ROWS + 3, HEAD_SIZE = 64, KV_LENGTH = 48, SLICES = 2, EXPERTS = 3
+};
 
 static uint32_t next_random(uint32_t *state) { return (*state = *state * 1664525 + 1013904223) >> 8; }
 
@@ -29,16 +32,21 @@ static bool run(struct ggml_context *context, ggml_backend_t backend, tensor *op
     return ggml_backend_supports_op(backend, op) && ggml_backend_graph_compute(backend, graph) == GGML_STATUS_SUCCESS;
 }
 
-// Stock rounds a K-quant's activations 256 to a scale, and attention's sums to halves, so the two differ by up to 0.6%.
-static bool agree(struct ggml_context *context, ggml_backend_t kernel, ggml_backend_t stock, tensor *ours, tensor *theirs) {
-    if (!run(context, kernel, ours) || !run(context, stock, theirs)) return false;
-    const float *a = ours->data, *b = theirs->data;
+// Stock quantises a K-quant's activations with one scale for every 256, and accumulates attention in F16. So the two
+// results may differ by up to 0.6%.
+static bool agree(struct ggml_context *context, ggml_backend_t kernel, ggml_backend_t stock, tensor *kernel_op,
+                  tensor *stock_op) {
+    if (!run(context, kernel, kernel_op) || !run(context, stock, stock_op)) return false;
+    const float *a = kernel_op->data, *b = stock_op->data;
     double error = 0, size = 0;
-    for (int64_t i = 0; i < ggml_nelements(ours); i++) error += (a[i] - b[i]) * (a[i] - b[i]), size += b[i] * b[i];
+    for (int64_t i = 0; i < ggml_nelements(kernel_op); i++) {
+        error += (a[i] - b[i]) * (a[i] - b[i]);
+        size += b[i] * b[i];
+    }
     return error < 2e-4 * size;
 }
 
-// A copy in a buffer of its own, which the caller frees.
+// Returns a packed copy of `plain` in a new buffer, which the caller frees.
 static tensor *packed_copy(struct ggml_context *context, const tensor *plain) {
     tensor *packed = ggml_dup_tensor(context, plain);
     size_t bytes = ggml_backend_buft_get_alloc_size(&packed_buffer_type, packed);
@@ -48,7 +56,8 @@ static tensor *packed_copy(struct ggml_context *context, const tensor *plain) {
     return packed;
 }
 
-static bool check_weights(struct ggml_context *context, ggml_backend_t kernel, ggml_backend_t stock, enum ggml_type type) {
+static bool check_weights(struct ggml_context *context, ggml_backend_t kernel, ggml_backend_t stock,
+                          enum ggml_type type) {
     uint32_t state = type;
     tensor *plain = randomised(ggml_new_tensor_2d(context, type, WIDTH, COLUMNS), &state);
     tensor *x = randomised(ggml_new_tensor_2d(context, GGML_TYPE_F32, WIDTH, ROWS), &state);
@@ -56,11 +65,12 @@ static bool check_weights(struct ggml_context *context, ggml_backend_t kernel, g
     tensor *packed = packed_copy(context, plain), *copy = ggml_dup_tensor(context, plain);
     if (!packed) return false;
     ggml_backend_tensor_get(packed, copy->data, 0, ggml_nbytes(plain));
-    bool good = !memcmp(copy->data, plain->data, ggml_nbytes(plain)) &&
-                agree(context, kernel, stock, ggml_mul_mat(context, packed, x), ggml_mul_mat(context, plain, x)) &&
-                agree(context, kernel, stock, ggml_get_rows(context, packed, tokens), ggml_get_rows(context, plain, tokens));
+    bool ok = !memcmp(copy->data, plain->data, ggml_nbytes(plain)) &&
+              agree(context, kernel, stock, ggml_mul_mat(context, packed, x), ggml_mul_mat(context, plain, x)) &&
+              agree(context, kernel, stock, ggml_get_rows(context, packed, tokens),
+                    ggml_get_rows(context, plain, tokens));
     ggml_backend_buffer_free(packed->buffer);
-    return good;
+    return ok;
 }
 
 static bool check_experts(struct ggml_context *context, ggml_backend_t kernel, ggml_backend_t stock) {
@@ -68,27 +78,28 @@ static bool check_experts(struct ggml_context *context, ggml_backend_t kernel, g
     tensor *gate = randomised(ggml_new_tensor_2d(context, GGML_TYPE_F32, WIDTH, EXPERTS), &state);
     tensor *plain = randomised(ggml_new_tensor_3d(context, GGML_TYPE_Q8_0, WIDTH, PANEL, EXPERTS), &state);
     tensor *x = randomised(ggml_new_tensor_3d(context, GGML_TYPE_F32, WIDTH, 1, ROWS), &state);
-    tensor *picks = ggml_new_tensor_2d(context, GGML_TYPE_I32, 2, ROWS), *packed = packed_copy(context, plain);
+    tensor *ids = ggml_new_tensor_2d(context, GGML_TYPE_I32, 2, ROWS), *packed = packed_copy(context, plain);
     if (!packed) return false;
-    for (int i = 0; i < 2 * ROWS; i++) ((int32_t *)picks->data)[i] = i % (EXPERTS + 1) - 1;
-    bool good = agree(context, kernel, stock, ggml_mul_mat(context, gate, x), ggml_mul_mat(context, gate, x)) &&
-                agree(context, kernel, stock, ggml_mul_mat_id(context, packed, x, picks),
-                      ggml_mul_mat_id(context, plain, x, picks));
+    for (int i = 0; i < 2 * ROWS; i++) ((int32_t *)ids->data)[i] = i % (EXPERTS + 1) - 1;
+    bool ok = agree(context, kernel, stock, ggml_mul_mat(context, gate, x), ggml_mul_mat(context, gate, x)) &&
+              agree(context, kernel, stock, ggml_mul_mat_id(context, packed, x, ids),
+                    ggml_mul_mat_id(context, plain, x, ids));
     ggml_backend_buffer_free(packed->buffer);
-    return good;
+    return ok;
 }
 
 static bool check_attention(struct ggml_context *context, ggml_backend_t kernel, ggml_backend_t stock, int size,
-                            enum ggml_type cache, float cap) {
+                            enum ggml_type cache, float softcap) {
     uint32_t state = size;
     tensor *q = randomised(ggml_new_tensor_4d(context, GGML_TYPE_F32, size, ROWS, 4, SLICES), &state);
-    tensor *k = randomised(ggml_new_tensor_3d(context, cache, size, 2 * CELLS, 2), &state);
+    tensor *k = randomised(ggml_new_tensor_3d(context, cache, size, 2 * KV_LENGTH, 2), &state);
     tensor *v = randomised(ggml_dup_tensor(context, k), &state);
-    tensor *cells = random_indices(ggml_new_tensor_2d(context, GGML_TYPE_I32, CELLS, SLICES), 2 * CELLS, &state);
-    tensor *mask = ggml_new_tensor_4d(context, GGML_TYPE_F16, CELLS, ROWS, 1, SLICES), *ops[2];
+    tensor *kv_indices =
+        random_indices(ggml_new_tensor_2d(context, GGML_TYPE_I32, KV_LENGTH, SLICES), 2 * KV_LENGTH, &state);
+    tensor *mask = ggml_new_tensor_4d(context, GGML_TYPE_F16, KV_LENGTH, ROWS, 1, SLICES), *ops[2];
     for (int64_t i = 0; i < ggml_nelements(mask); i++)
         ((half *)mask->data)[i] = ggml_fp32_to_fp16(next_random(&state) % 3 ? 0 : -INFINITY);
-    for (int i = 0; i < 2; i++) ops[i] = ggml_flash_attn_ext_rows(context, q, k, v, mask, cells, 0.5f, 0, cap);
+    for (int i = 0; i < 2; i++) ops[i] = ggml_flash_attn_ext_rows(context, q, k, v, mask, kv_indices, 0.5f, 0, softcap);
     return agree(context, kernel, stock, ops[0], ops[1]);
 }
 
@@ -101,11 +112,11 @@ EXPORT bool edgespec_check(void) {
         ((ggml_backend_set_n_threads_t)ggml_backend_reg_get_proc_address(cpu, "ggml_backend_set_n_threads"))(stock, 1);
     }
 #define CHECK(name, ...) && check_weights(context, kernel, stock, GGML_TYPE_##name)
-    bool good = kernel && stock EACH_FORMAT(CHECK) && check_experts(context, kernel, stock) &&
-                check_attention(context, kernel, stock, HEAD, GGML_TYPE_F16, 0) &&
-                check_attention(context, kernel, stock, 2 * HEAD, GGML_TYPE_Q8_0, 2);
+    bool ok = kernel && stock EACH_FORMAT(CHECK) && check_experts(context, kernel, stock) &&
+              check_attention(context, kernel, stock, HEAD_SIZE, GGML_TYPE_F16, 0) &&
+              check_attention(context, kernel, stock, 2 * HEAD_SIZE, GGML_TYPE_Q8_0, 2);
     ggml_backend_free(stock);
     ggml_backend_free(kernel);
     ggml_free(context);
-    return good;
+    return ok;
 }

@@ -6,12 +6,15 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+# From Linux's auxv.h and asm/hwcap.h. ASIMDDP is Arm's dot-product extension.
 _AT_HWCAP = 16
 _HWCAP_ASIMDDP = 1 << 20
 
 
 @dataclass(frozen=True)
 class InstructionSet:
+    """The CPU features that one build of the kernel needs, and the compiler flags that enable them."""
+
     features: tuple[str, ...]
     flags: tuple[str, ...]
 
@@ -32,22 +35,25 @@ INSTRUCTION_SETS = {
 
 
 def runnable() -> list[str]:
-    """The instruction sets that this CPU has, fastest first."""
+    """Returns the instruction sets that this CPU has, fastest first."""
     features = _features()
-    return [name for name, needed in INSTRUCTION_SETS.items() if features.issuperset(needed.features)]
+    return [name for name, build in INSTRUCTION_SETS.items() if features.issuperset(build.features)]
 
 
 def _features() -> set[str]:
-    if sys.platform not in ("linux", "android") or sys.maxsize < 2**32:
+    is_64_bit = sys.maxsize >= 2**32
+    if sys.platform not in ("linux", "android") or not is_64_bit:
         return set()
     if platform.machine() == "aarch64":
-        # Android may keep an app out of /proc.
+        # Android may deny an app access to /proc.
         return {"asimddp"} if _hardware_capabilities() & _HWCAP_ASIMDDP else set()
     try:
         with Path("/proc/cpuinfo").open() as lines:
-            return set(next((line for line in lines if line.startswith("flags")), "").replace("_", "").split())
+            flags = next((line for line in lines if line.startswith("flags")), "")
     except OSError:
         return set()
+    # Linux writes avx512_vnni where the compiler writes avx512vnni.
+    return set(flags.replace("_", "").split())
 
 
 def _hardware_capabilities() -> int:

@@ -1,17 +1,18 @@
-// The products of a mixture-of-experts layer: its router's, and those of the experts that each row picked.
+// The matmuls of a mixture-of-experts layer: the router's MUL_MAT, and the MUL_MAT_ID of the selected experts.
 
 #include <stdlib.h>
 
 #include "kernel.h"
 
 #define MAX_EXPERTS 512
-#define CHAINS 4  // Sums that do not wait for each other.
+#define ACCUMULATORS 4  // Independent accumulators hide the latency of a multiply-add.
 
-// A router is small and stays in floats, in stock's buffer. Stock would sum it differently in different batches.
-bool covers_router(const tensor *op) {
+// A router's weights are small, and stay as F32 in the CPU backend's buffer. The kernel runs it only because stock's
+// order of summation depends on the batch.
+bool supports_router(const tensor *op) {
     const tensor *weights = op->src[0];
     return weights->type == GGML_TYPE_F32 && weights->op == GGML_OP_NONE && ggml_is_matrix(weights) &&
-           weights->ne[0] % (CHAINS * LANES) == 0 && weights->ne[1] <= MAX_EXPERTS && takes_floats(op) &&
+           weights->ne[0] % (ACCUMULATORS * LANES) == 0 && weights->ne[1] <= MAX_EXPERTS && has_f32_activations(op) &&
            ggml_is_contiguous(op->src[1]);
 }
 
@@ -22,34 +23,35 @@ static void score_experts(const void *argument, int thread, int threads) {
         for (int64_t row = 0; row < rows; row++) {
             const floats *weights = (const floats *)op->src[0]->data + expert * vectors;
             const floats *x = (const floats *)op->src[1]->data + row * vectors;
-            floats sums[CHAINS] = {0};
-            for (int64_t i = 0; i < vectors; i += CHAINS)
-                UNROLLED for (int j = 0; j < CHAINS; j++) sums[j] = fused(weights[i + j], x[i + j], sums[j]);
-            UNROLLED for (int j = 1; j < CHAINS; j++) sums[0] += sums[j];
+            floats sums[ACCUMULATORS] = {0};
+            for (int64_t i = 0; i < vectors; i += ACCUMULATORS)
+                UNROLLED for (int j = 0; j < ACCUMULATORS; j++) sums[j] = fmadd(weights[i + j], x[i + j], sums[j]);
+            UNROLLED for (int j = 1; j < ACCUMULATORS; j++) sums[0] += sums[j];
             float score = 0;
             UNROLLED for (int lane = 0; lane < LANES; lane++) score += sums[0][lane];
             ((float *)op->data)[row * experts + expert] = score;
         }
 }
 
-void router(const struct workspace *workspace, tensor *op) { in_parallel(workspace, score_experts, op); }
+void router_matmul(const struct workspace *workspace, tensor *op) { in_parallel(workspace, score_experts, op); }
 
-bool covers_experts(const tensor *op) { return is_packed(op->src[0]) && takes_floats(op); }
+bool supports_experts(const tensor *op) { return is_packed(op->src[0]) && has_f32_activations(op); }
 
-// The output has a row for each pick of each token. An expert's weights are read once, for all that picked it.
-bool experts(struct workspace *workspace, tensor *op) {
-    const tensor *picks = op->src[2];
-    int32_t *rows = malloc(picks->ne[0] * picks->ne[1] * sizeof *rows);
-    bool done = rows;
-    memset(op->data, 0, ggml_nbytes(op));  // A pick of -1 gives zeros.
-    for (int64_t expert = 0; done && expert < op->src[0]->ne[2]; expert++) {
+// The output has one row for each expert that each token selected. The rows are gathered by expert, so that an expert's
+// weights are read once.
+bool expert_matmul(struct workspace *workspace, tensor *op) {
+    const tensor *ids = op->src[2];
+    int32_t *rows = malloc(ids->ne[0] * ids->ne[1] * sizeof *rows);
+    bool ok = rows;
+    memset(op->data, 0, ggml_nbytes(op));  // An expert id of -1 gives zeros.
+    for (int64_t expert = 0; ok && expert < op->src[0]->ne[2]; expert++) {
         int64_t count = 0;
-        for (int64_t token = 0; token < picks->ne[1]; token++)
-            for (int64_t i = 0; i < picks->ne[0]; i++)
-                if (*(const int32_t *)((const char *)picks->data + token * picks->nb[1] + i * picks->nb[0]) == expert)
-                    rows[count++] = token * picks->ne[0] + i;
-        done = !count || partial_product(workspace, op, expert, rows, count);
+        for (int64_t token = 0; token < ids->ne[1]; token++)
+            for (int64_t i = 0; i < ids->ne[0]; i++)
+                if (*(const int32_t *)((const char *)ids->data + token * ids->nb[1] + i * ids->nb[0]) == expert)
+                    rows[count++] = token * ids->ne[0] + i;
+        ok = !count || matmul_rows(workspace, op, expert, rows, count);
     }
     free(rows);
-    return done;
+    return ok;
 }

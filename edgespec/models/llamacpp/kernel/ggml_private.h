@@ -1,4 +1,4 @@
-// The layout of ggml's private back-end structs, version 3, which llama-cpp-python does not install.
+// The layout of ggml's private backend structs, version 3, which llama-cpp-python does not install.
 // `unused` stands for optional functions that the kernel leaves null.
 #pragma once
 

@@ -1,4 +1,7 @@
-// What the kernel's files share.
+// Declarations that the kernel's files share. __init__.py opens with the theory of operation.
+//
+// Each op has a `supports_` function, which says whether the kernel can run it, and a function that runs it. Those that
+// return a bool return false when out of memory.
 #pragma once
 
 #include <ggml-backend.h>
@@ -13,16 +16,16 @@ typedef struct ggml_tensor tensor;
 
 // backend.c
 
-// One for each llama.cpp context.
+// The state of one backend instance. Each llama.cpp context has its own.
 struct workspace {
     int threads;
     void *scratch;
     size_t scratch_bytes;
-    ggml_backend_buffer_t caches[2];  // Those that were given huge pages. Sliding windows have a cache of their own.
+    ggml_backend_buffer_t caches[2];  // KV buffers already on huge pages. Sliding-window layers have a second one.
 };
 
-// Makes `scratch` at least this large. False when out of memory.
-bool reserve(struct workspace *, size_t bytes);
+// Grows `scratch` to at least `bytes`.
+bool reserve_scratch(struct workspace *, size_t bytes);
 // Calls `work` once on each thread, and waits for them all.
 void in_parallel(const struct workspace *, void (*work)(const void *job, int thread, int threads), const void *job);
 extern struct ggml_backend_device loading_device;
@@ -31,25 +34,26 @@ extern struct ggml_backend_device loading_device;
 
 extern struct ggml_backend_buffer_type packed_buffer_type;
 bool is_packed(const tensor *);
-bool covers_lookup(const tensor *op);
-void lookup(tensor *op);
+bool supports_get_rows(const tensor *op);
+void get_rows(tensor *op);
 
-// product.c
+// matmul.c
 
-bool takes_floats(const tensor *op);
-bool covers_product(const tensor *op);
-bool product(struct workspace *, tensor *op);
-// Computes the listed rows of the output, or with no list the first `count`, with one of a stack of weight matrices.
-bool partial_product(struct workspace *, tensor *op, int64_t matrix, const int32_t *rows, int64_t count);
+bool has_f32_activations(const tensor *op);
+bool supports_matmul(const tensor *op);
+bool matmul(struct workspace *, tensor *op);
+// Computes the output rows listed in `rows`, or the first `count` if that is null. `matrix` selects one matrix from a
+// stack of experts.
+bool matmul_rows(struct workspace *, tensor *op, int64_t matrix, const int32_t *rows, int64_t count);
 
 // experts.c
 
-bool covers_router(const tensor *op);
-void router(const struct workspace *, tensor *op);
-bool covers_experts(const tensor *op);
-bool experts(struct workspace *, tensor *op);
+bool supports_router(const tensor *op);
+void router_matmul(const struct workspace *, tensor *op);
+bool supports_experts(const tensor *op);
+bool expert_matmul(struct workspace *, tensor *op);
 
 // attention.c
 
-bool covers_attention(const tensor *op);
+bool supports_attention(const tensor *op);
 bool attention(struct workspace *, tensor *op);

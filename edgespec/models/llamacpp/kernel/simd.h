@@ -1,4 +1,5 @@
-// All that differs between instruction sets. The other files use these primitives and C's vector operators.
+// SIMD primitives for AVX2, AVX-512 and NEON. This is the only file that depends on the instruction set. The others use
+// these primitives and GCC's vector operators.
 #pragma once
 
 #include <stdbool.h>
@@ -9,7 +10,8 @@
 #define UNROLLED _Pragma("GCC unroll 32")
 #define EACH_BYTE(x) ((x) * 0x01010101u)
 
-// A product keeps TILE_ROWS x TILE_VECTORS sums in registers, once as integers and once as floats.
+// LANES is the number of 32-bit lanes in a vector. A matmul tile keeps TILE_ROWS x TILE_VECTORS accumulators in
+// registers, once as integers and once as floats.
 #if defined(__aarch64__)
 #include <arm_neon.h>
 #define LANES 4
@@ -37,29 +39,29 @@ typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 INLINE floats to_floats(ints x) { return __builtin_convertvector(x, floats); }
-INLINE floats magnitude(floats x) { return (floats)((words)x & 0x7fffffff); }
-INLINE void prefetch(const void *x) { __builtin_prefetch(x, 0, 2); }  // Into the second-level cache.
+INLINE floats vec_abs(floats x) { return (floats)((words)x & 0x7fffffff); }
+INLINE void prefetch(const void *x) { __builtin_prefetch(x, 0, 2); }  // Into L2.
 
-// Most primitives do as they are named. The others:
-// - `dot` adds to each lane of a run the products of four weights, of up to DOT_BITS bits, and four signed bytes.
-//   `dot_finish` gives the run's sums. A weight of 8 bits is stored as its value plus BYTE_ZERO.
-// - Bit i of `differing` is set when x[i] differs from `value`, for 16 halves.
-// - `evens` and `odds` split the lanes of two vectors, so that their sum has one lane for each pair. Applied at
-//   levels 1 to log2(LANES), they fold LANES vectors into one, in order.
-// - `load_bytes` and `store_bytes` take one signed byte for each lane.
+// The primitives whose names do not say it all:
+// - `dot` multiplies four weights of up to DOT_BITS bits by four signed bytes in each lane, and adds the results to an
+//   accumulator. `dot_finish` turns the accumulator into 32-bit sums. An 8-bit weight is stored plus BYTE_ZERO.
+// - `not_equal_mask` compares 16 halves with `value`, and sets bit i if x[i] differs.
+// - `evens` and `odds` split the lanes of two vectors, so that adding the two results sums each pair of lanes. Applied
+//   at levels 1 to log2(LANES), they reduce LANES vectors to one, whose lane i comes from vector i.
+// - `load_bytes` and `store_bytes` move one signed byte for each lane.
 
 #ifdef __aarch64__
 
 INLINE floats splat(float x) { return (floats)vdupq_n_f32(x); }
 INLINE ints splat_int(int32_t x) { return (ints)vdupq_n_s32(x); }
-INLINE floats fused(floats a, floats b, floats c) {
+INLINE floats fmadd(floats a, floats b, floats c) {
     return (floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 }
-INLINE floats larger(floats a, floats b) { return (floats)vmaxnmq_f32((float32x4_t)a, (float32x4_t)b); }
-INLINE words larger_halves(words a, words b) { return (words)vmaxq_u16((uint16x8_t)a, (uint16x8_t)b); }
-INLINE ints nearest(floats x) { return (ints)vcvtnq_s32_f32((float32x4_t)x); }
-INLINE float largest(floats x) { return vmaxnmvq_f32((float32x4_t)x); }
-INLINE int32_t total(ints x) { return vaddvq_s32((int32x4_t)x); }
+INLINE floats vec_max(floats a, floats b) { return (floats)vmaxnmq_f32((float32x4_t)a, (float32x4_t)b); }
+INLINE words vec_max_u16(words a, words b) { return (words)vmaxq_u16((uint16x8_t)a, (uint16x8_t)b); }
+INLINE ints round_to_int(floats x) { return (ints)vcvtnq_s32_f32((float32x4_t)x); }
+INLINE float reduce_max(floats x) { return vmaxnmvq_f32((float32x4_t)x); }
+INLINE int32_t reduce_sum(ints x) { return vaddvq_s32((int32x4_t)x); }
 INLINE floats evens(floats a, floats b, int level) { return (floats)vuzp1q_f32((float32x4_t)a, (float32x4_t)b); }
 INLINE floats odds(floats a, floats b, int level) { return (floats)vuzp2q_f32((float32x4_t)a, (float32x4_t)b); }
 INLINE floats load_halves(const half *x) { return (floats)vcvt_f32_f16((float16x4_t)vld1_u16(x)); }
@@ -77,29 +79,29 @@ INLINE void store_bytes(int8_t *to, ints x) {
     memcpy(to, &bytes, 4);
 }
 
-INLINE uint16_t differing(const half *x, half value) {
+INLINE uint16_t not_equal_mask(const half *x, half value) {
     uint16x8_t bits = {1, 2, 4, 8, 16, 32, 64, 128}, values = vdupq_n_u16(value);
     return ~vaddvq_u16((vceqq_u16(vld1q_u16(x), values) & bits) | (vceqq_u16(vld1q_u16(x + 8), values) & bits << 8));
 }
 
 #define DOT_BITS 8
 #define BYTE_ZERO 0
-INLINE ints dot(ints run, words weights, ints x) {
-    return (ints)vdotq_s32((int32x4_t)run, (int8x16_t)weights, (int8x16_t)x);
+INLINE ints dot(ints acc, words weights, ints x) {
+    return (ints)vdotq_s32((int32x4_t)acc, (int8x16_t)weights, (int8x16_t)x);
 }
-INLINE ints dot_finish(ints run) { return run; }
+INLINE ints dot_finish(ints acc) { return acc; }
 
 #else
 
 INLINE floats splat(float x) { return X86(set1_ps)(x); }
 INLINE ints splat_int(int32_t x) { return (ints)X86(set1_epi32)(x); }
-INLINE floats fused(floats a, floats b, floats c) { return X86(fmadd_ps)(a, b, c); }
-INLINE floats larger(floats a, floats b) { return X86(max_ps)(a, b); }
-INLINE words larger_halves(words a, words b) { return (words)X86(max_epu16)((native)a, (native)b); }
-INLINE ints nearest(floats x) { return (ints)X86(cvtps_epi32)(x); }
+INLINE floats fmadd(floats a, floats b, floats c) { return X86(fmadd_ps)(a, b, c); }
+INLINE floats vec_max(floats a, floats b) { return X86(max_ps)(a, b); }
+INLINE words vec_max_u16(words a, words b) { return (words)X86(max_epu16)((native)a, (native)b); }
+INLINE ints round_to_int(floats x) { return (ints)X86(cvtps_epi32)(x); }
 INLINE float half_to_float(half x) { return _cvtsh_ss(x); }
 
-INLINE uint16_t differing(const half *x, half value) {
+INLINE uint16_t not_equal_mask(const half *x, half value) {
     __m256i same = _mm256_cmpeq_epi16(_mm256_loadu_si256((const __m256i *)x), _mm256_set1_epi16(value));
     return ~_mm_movemask_epi8(_mm_packs_epi16(_mm256_castsi256_si128(same), _mm256_extracti128_si256(same, 1)));
 }
@@ -107,28 +109,29 @@ INLINE uint16_t differing(const half *x, half value) {
 #define BYTE_ZERO 128
 #ifdef __AVX512VNNI__
 #define DOT_BITS 8
-INLINE ints dot(ints run, words weights, ints x) {
-    return (ints)_mm512_dpbusd_epi32((native)run, (native)weights, (native)x);
+INLINE ints dot(ints acc, words weights, ints x) {
+    return (ints)_mm512_dpbusd_epi32((native)acc, (native)weights, (native)x);
 }
-INLINE ints dot_finish(ints run) { return run; }
+INLINE ints dot_finish(ints acc) { return acc; }
 #else
-// A lane of the run is two sums of 16 bits, for half of a part each. They may wrap on the way, but end in range:
-// 16 * 16 * 127 for centred weights of up to 5 bits, and 8 * 32 * 127 for Q6_K's short parts, are under 2^15.
+// Without VNNI, each lane of the accumulator holds two 16-bit sums, each over half of a sub-block. They may wrap along
+// the way, but their final values fit: 16 * 16 * 127 for zero-centred weights of up to 5 bits, and 8 * 32 * 127 for
+// Q6_K's shorter sub-blocks, are both under 2^15.
 #define DOT_BITS 6
-INLINE ints dot(ints run, words weights, ints x) {
-    run = (ints)X86(add_epi16)((native)run, X86(maddubs_epi16)((native)weights, (native)x));
-    __asm__("" : "+v"(run));  // Or the compiler puts off the additions, and spills every product.
-    return run;
+INLINE ints dot(ints acc, words weights, ints x) {
+    acc = (ints)X86(add_epi16)((native)acc, X86(maddubs_epi16)((native)weights, (native)x));
+    __asm__("" : "+v"(acc));  // Stops the compiler from deferring the additions and spilling their operands.
+    return acc;
 }
-INLINE ints dot_finish(ints run) { return (ints)X86(madd_epi16)((native)run, X86(set1_epi16)(1)); }
+INLINE ints dot_finish(ints acc) { return (ints)X86(madd_epi16)((native)acc, X86(set1_epi16)(1)); }
 #endif
 
 #if LANES == 16
 INLINE floats load_halves(const half *x) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)x)); }
 INLINE floats load_bytes(const void *x) { return to_floats((ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(x))); }
 INLINE void store_bytes(int8_t *to, ints x) { _mm_storeu_si128((__m128i *)to, _mm512_cvtepi32_epi8((native)x)); }
-INLINE float largest(floats x) { return _mm512_reduce_max_ps(x); }
-INLINE int32_t total(ints x) { return _mm512_reduce_add_epi32((native)x); }
+INLINE float reduce_max(floats x) { return _mm512_reduce_max_ps(x); }
+INLINE int32_t reduce_sum(ints x) { return _mm512_reduce_add_epi32((native)x); }
 INLINE floats evens(floats a, floats b, int level) {
     return level < 3 ? _mm512_shuffle_ps(a, b, 0x88) : _mm512_shuffle_f32x4(a, b, 0x88);
 }
@@ -142,17 +145,17 @@ INLINE void store_bytes(int8_t *to, ints x) {
     __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((native)x), _mm256_extracti128_si256((native)x, 1));
     _mm_storel_epi64((__m128i *)to, _mm_packs_epi16(shorts, shorts));
 }
-INLINE float largest(floats x) {
-    x = larger(x, _mm256_permute2f128_ps(x, x, 1));
-    x = larger(x, _mm256_permute_ps(x, 0x4e));
-    return larger(x, _mm256_permute_ps(x, 0xb1))[0];
+INLINE float reduce_max(floats x) {
+    x = vec_max(x, _mm256_permute2f128_ps(x, x, 1));
+    x = vec_max(x, _mm256_permute_ps(x, 0x4e));
+    return vec_max(x, _mm256_permute_ps(x, 0xb1))[0];
 }
-INLINE int32_t total(ints x) {
+INLINE int32_t reduce_sum(ints x) {
     x += (ints)_mm256_permute2x128_si256((native)x, (native)x, 1);
     x += (ints)_mm256_shuffle_epi32((native)x, 0x4e);
     return x[0] + x[1];
 }
-// Crossing a vector's halves is slow, so it is left to the last level.
+// A shuffle across the two 128-bit halves is slow, so only the last level uses one.
 INLINE floats evens(floats a, floats b, int level) {
     return level < 3 ? _mm256_shuffle_ps(a, b, 0x88) : _mm256_permute2f128_ps(a, b, 0x20);
 }

@@ -1,4 +1,4 @@
-// The buffer that holds packed weights, in place of llama.cpp's own copy. format.h gives the layout.
+// The ggml buffer type that holds packed weights, in place of llama.cpp's own copy. format.h gives the layout.
 
 #include <sys/mman.h>
 
@@ -16,7 +16,7 @@ static void set(ggml_backend_buffer_t buffer, tensor *weights, const void *data,
         for (int64_t block = 0; block < blocks; block++, from += weights->nb[0]) pack(weights, column, block, from);
 }
 
-// llama.cpp copies weights out through this when a stock op needs them, or a view of them.
+// Unpacks weights. llama.cpp calls this when a stock op needs a packed tensor, or a view of one.
 static void get(ggml_backend_buffer_t buffer, const tensor *view, void *data, size_t offset, size_t size) {
     const tensor *weights = view->view_src ? view->view_src : view;
     size_t start = view->view_offs + offset, stride = weights->nb[0], blocks = blocks_in_column(weights);
@@ -44,7 +44,7 @@ static ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t si
 static const char *name(ggml_backend_buffer_type_t type) { return "edgespec"; }
 static size_t alignment(ggml_backend_buffer_type_t type) { return CACHE_LINE; }
 
-// A stack of experts is packed as one wide matrix, so each must fill its panels.
+// A stack of experts is packed as one wide matrix, so each expert must fill a whole number of panels.
 static bool can_pack(const tensor *weights) {
     return format_of(weights->type).bits && !weights->view_src && weights->ne[3] == 1 &&
            (weights->ne[2] == 1 || weights->ne[1] % PANEL == 0);
@@ -54,31 +54,31 @@ static size_t packed_bytes(ggml_backend_buffer_type_t type, const tensor *weight
     return can_pack(weights) ? layout_of(format_of(weights->type), weights).bytes : ggml_nbytes(weights);
 }
 
-struct ggml_backend_buffer_type packed_buffer_type = {
-    .name = name, .allocate = allocate, .alignment = alignment, .tensor_bytes = packed_bytes, .device = &loading_device};
+struct ggml_backend_buffer_type packed_buffer_type = {.name = name, .allocate = allocate, .alignment = alignment,
+                                                      .tensor_bytes = packed_bytes, .device = &loading_device};
 
-// While it loads a model, llama.cpp offers each weight in an empty buffer, so this also decides which are packed.
+// llama.cpp offers each weight in an empty buffer as it loads a model, so this also decides which weights get packed.
 bool is_packed(const tensor *weights) {
     return weights->buffer && weights->buffer->type == &packed_buffer_type && can_pack(weights);
 }
 
-// Looking tokens up in packed weights lets a tied embedding and output head share one copy.
-bool covers_lookup(const tensor *op) {
+// Running GET_ROWS on packed weights lets a tied embedding and output head share one copy.
+bool supports_get_rows(const tensor *op) {
     return is_packed(op->src[0]) && op->type == GGML_TYPE_F32 && ggml_is_vector(op->src[1]) &&
            ggml_is_contiguous(op->src[1]);
 }
 
-void lookup(tensor *op) {
+void get_rows(tensor *op) {
     const tensor *weights = op->src[0];
     const int32_t *tokens = op->src[1]->data;
-    ggml_to_float_t expand = ggml_get_type_traits(weights->type)->to_float;
-    int inputs = block_inputs(format_of(weights->type));
+    ggml_to_float_t dequantize = ggml_get_type_traits(weights->type)->to_float;
+    int inputs = block_size(format_of(weights->type));
     for (int64_t row = 0; row < op->ne[1]; row++) {
         GGML_ASSERT(tokens[row] >= 0 && tokens[row] < weights->ne[1]);
         for (int64_t block = 0; block < blocks_in_column(weights); block++) {
             _Alignas(CACHE_LINE) char values[MAX_FILE_BLOCK];
             unpack(weights, tokens[row], block, values);
-            expand(values, (float *)((char *)op->data + row * op->nb[1]) + block * inputs, inputs);
+            dequantize(values, (float *)((char *)op->data + row * op->nb[1]) + block * inputs, inputs);
         }
     }
 }
