@@ -1,4 +1,4 @@
-"""A drafter's model once it is loaded, whatever runs it."""
+"""A loaded draft model, as every runtime's `load` function returns it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,10 +12,10 @@ from edgespec.core.messages import Open
 class Backend:
     drafter: Drafter
     vocabulary: Vocabulary
-    # What really does the arithmetic, for people to read.
+    # The runtime and the hardware, for people to read, such as "ONNX Runtime, CPU".
     runs_on: str
     close: Callable[[], None]
-    # False if a pass can score only one path.
+    # False if a pass can score only one path, so that it should draft chains.
     trees: bool = True
-    # Gives a request its prompt's ids with no server's help, if the back end has a tokenizer.
+    # Tokenizes a request's prompt on the device, for replies with no server. None if the runtime has no tokenizer.
     encode: Callable[[Open], Open] | None = None
