@@ -1,4 +1,7 @@
-"""A folder with a server's certificate, its key, and the digests of the tokens that it accepts."""
+"""The credentials folder: a server's TLS certificate, its key, and the SHA-256 digests of the tokens that it accepts.
+
+A token is a device's password. `edgespec pair` shows it once, and it is never stored.
+"""
 
 import hashlib
 import logging
@@ -9,7 +12,7 @@ import ssl
 from pathlib import Path
 
 import tomli_w
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock
 
 from edgespec.config.files import read_text, stamp, write_whole
 from edgespec.config.paths import user_path
@@ -17,15 +20,19 @@ from edgespec.config.toml_file import read_toml
 from edgespec.core.errors import UsageError, suggest
 from edgespec.wire.address import is_loopback
 
+# The form of a device's name.
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 MAX_TOKENS = 5000
 _DIGEST = re.compile("[0-9a-fA-F]{64}")
+_PEM_CERTIFICATE = re.compile(f"{ssl.PEM_HEADER}.*?{ssl.PEM_FOOTER}", re.DOTALL)
 
 log = logging.getLogger("edgespec")
 
 
 def named_folder() -> Path | None:
-    return Path(name) if (name := os.environ.get("EDGESPEC_CREDENTIALS")) else None
+    """Returns the folder that EDGESPEC_CREDENTIALS names, if that is set."""
+    name = os.environ.get("EDGESPEC_CREDENTIALS")
+    return Path(name) if name else None
 
 
 def default_folder() -> Path:
@@ -33,15 +40,19 @@ def default_folder() -> Path:
 
 
 class Credentials:
+    """One credentials folder. A running server follows the changes that another process makes to its tokens."""
+
     def __init__(self, folder: Path) -> None:
-        self.folder = folder = user_path(folder)
-        self.certificate, self.key = folder / "certificate.pem", folder / "key.pem"
-        self._tokens = folder / "tokens.toml"
-        self._names: dict[str, str] = {}  # by digest
-        self._stamp: object = None
+        self.folder = user_path(folder)
+        self.certificate = self.folder / "certificate.pem"
+        self.key = self.folder / "key.pem"
+        self._tokens_file = self.folder / "tokens.toml"
+        # The tokens file as `identify` last read it, and its stamp at that time.
+        self._names_by_digest: dict[str, str] = {}
+        self._loaded_stamp: object = None
 
     def check(self) -> None:
-        """Fails unless TLS can be served, and the tokens read."""
+        """Raises a UsageError unless the certificate and the key can serve TLS, and the tokens file can be read."""
         if not self.certificate.exists():
             raise UsageError(f"{self.folder} has no certificate; run `edgespec pair NAME --credentials {self.folder}`")
         try:
@@ -53,71 +64,99 @@ class Credentials:
             ) from None
         self.digests()
 
+    def lock(self) -> BaseFileLock:
+        """Returns the lock that a process holds while it changes the folder."""
+        return FileLock(self.folder / "tokens.lock")
+
     def fingerprint(self) -> bytes:
-        found = re.search(f"{ssl.PEM_HEADER}.*?{ssl.PEM_FOOTER}", read_text(self.certificate), re.DOTALL)
-        return hashlib.sha256(ssl.PEM_cert_to_DER_cert(found[0]) if found else b"").digest()
+        """Returns the SHA-256 that devices pin. If the file holds a chain, it is that of the first certificate."""
+        match = _PEM_CERTIFICATE.search(read_text(self.certificate))
+        der = ssl.PEM_cert_to_DER_cert(match[0]) if match else b""
+        return hashlib.sha256(der).digest()
 
     def digests(self) -> dict[str, str]:
-        """By name."""
-        whole = read_toml(self._tokens) if self._tokens.exists() else {}
-        table = whole.get("tokens", {})
-        if not (isinstance(table, dict) and all(NAME.fullmatch(n) and isinstance(d, str) for n, d in table.items())):
-            raise UsageError(f'{self._tokens} is malformed; under [tokens], each line is NAME = "DIGEST"')
+        """Reads the tokens file, and returns the digest of each device's token, by the device's name."""
+        document = read_toml(self._tokens_file) if self._tokens_file.exists() else {}
+        table = document.get("tokens", {})
+        if not _is_token_table(table):
+            raise UsageError(f'{self._tokens_file} is malformed; under [tokens], each line is NAME = "DIGEST"')
         digests = {name: digest.strip().lower() for name, digest in table.items() if _DIGEST.fullmatch(digest.strip())}
-        # Not an error, which would leave a running daemon taking a token whose digest was blanked to revoke it.
-        if ignored := sorted((table.keys() - digests.keys()) | (whole.keys() - {"format", "tokens"})):
-            log.warning("%s has no SHA-256 under [tokens] for %.80r; pair it again", self._tokens, ignored[0])
+        # A bad entry is only a warning. After an error a running daemon keeps its old tokens, so it would go on
+        # accepting a token whose digest the operator had blanked in order to revoke it.
+        without_digest = table.keys() - digests.keys()
+        outside_table = document.keys() - {"format", "tokens"}
+        if ignored := without_digest | outside_table:
+            log.warning("%s has no SHA-256 under [tokens] for %.80r; pair it again", self._tokens_file, min(ignored))
         return digests
 
     def issue(self, name: str) -> str:
-        """A new token for `name`, which replaces any that it had."""
+        """Returns a new token for the device `name`. It replaces any token that the device had."""
         if not NAME.fullmatch(name):
             raise UsageError(f"cannot use the name {name[:80]!r}; give up to 64 of a-z, A-Z, 0-9, _, . and -")
         token = secrets.token_urlsafe(24)
-        self._change(name, _digest(token))
+        with self.lock():
+            self._write_digests(self.digests() | {name: _digest(token)})
         return token
 
     def revoke(self, name: str) -> None:
-        if name not in (names := self.digests()):
+        # Check before taking the lock, which would create a folder that was named by mistake.
+        names = self.digests().keys()
+        if name not in names:
             advice = suggest(name, names) if names else "check --credentials"
             raise UsageError(f"{name[:80]!r} has no token in {self.folder}; {advice}")
-        self._change(name, None)
+        with self.lock():
+            digests = self.digests()
+            digests.pop(name, None)
+            self._write_digests(digests)
 
     def identify(self, authorization: str) -> str | None:
-        """Whose token is in an Authorization header, by the file as it is now."""
-        scheme, _, token = authorization.partition(" ")
-        if not (now := stamp(self._tokens)):
+        """Returns the name of the device whose token is in an Authorization header, or None if it is not valid."""
+        current_stamp = stamp(self._tokens_file)
+        if current_stamp is None:
             return None
-        if now != self._stamp:
-            self._stamp = now
-            try:
-                self._names = {digest: name for name, digest in self.digests().items()}
-            except UsageError as error:
-                log.error("the tokens stay as they were: %s", error)
-        return self._names.get(_digest(token.strip())) if scheme.lower() == "bearer" else None
+        if current_stamp != self._loaded_stamp:
+            self._loaded_stamp = current_stamp
+            self._reload()
+        scheme, _, token = authorization.partition(" ")
+        if scheme.lower() != "bearer":
+            return None
+        return self._names_by_digest.get(_digest(token.strip()))
 
-    def _change(self, name: str, digest: str | None) -> None:
-        with FileLock(self.folder / "tokens.lock"):
-            table = {each: value for each, value in (self.digests() | {name: digest}).items() if value}
-            if len(table) > MAX_TOKENS:
-                raise UsageError(f"{self.folder} has {MAX_TOKENS} tokens, which is the limit; revoke some")
-            write_whole(self._tokens, tomli_w.dumps({"format": 1, "tokens": table}).encode())
+    def _reload(self) -> None:
+        try:
+            self._names_by_digest = {digest: name for name, digest in self.digests().items()}
+        except UsageError as error:
+            log.error("the tokens stay as they were: %s", error)
+
+    def _write_digests(self, digests: dict[str, str]) -> None:
+        if len(digests) > MAX_TOKENS:
+            raise UsageError(f"{self.folder} has {MAX_TOKENS} tokens, which is the limit; revoke some")
+        write_whole(self._tokens_file, tomli_w.dumps({"format": 1, "tokens": digests}).encode())
 
 
 def credentials_for(host: str, folder: Path | None, *, insecure: bool) -> Credentials | None:
-    """What to listen on `host` with. Only loopback, or the operator's word, does without."""
+    """Returns the credentials to listen on `host` with, or None to listen without TLS and tokens.
+
+    A server does without them only on loopback when no folder is given, or when the operator passes --insecure.
+    """
     if insecure and folder:
         raise UsageError("--insecure and --credentials contradict each other; leave one out")
     if insecure or (not folder and is_loopback(host)):
         return None
     credentials = Credentials(folder or default_folder())
-    if not (folder or credentials.certificate.exists()):
+    if not folder and not credentials.certificate.exists():
         raise UsageError(
             f"listening on {host} needs TLS and tokens; run `edgespec pair NAME` first, "
             "or pass --insecure on a network that you trust"
         )
     credentials.check()
     return credentials
+
+
+def _is_token_table(table: object) -> bool:
+    if not isinstance(table, dict):
+        return False
+    return all(NAME.fullmatch(name) and isinstance(digest, str) for name, digest in table.items())
 
 
 def _digest(token: str) -> str:

@@ -1,1 +1,1 @@
-"""The protocol as bytes: generated code, the codec and the transports."""
+"""The network: the protocol's generated code and its codec, addresses, MQTT, and an emulated link."""

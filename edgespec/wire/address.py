@@ -1,22 +1,36 @@
-"""HOST:PORT as people type it, and the URL that pairs a device with a server."""
+"""Parses and formats server addresses: HOST:PORT, and the `edgespec://` URL that `edgespec pair` prints."""
 
 import ipaddress
 import re
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from edgespec.core.errors import UsageError
 
 DEFAULT_ADDRESS = "127.0.0.1:7450"
 MAX_SERVERS = 64
 
-_ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?)):([0-9]{1,5})", re.ASCII)
-_URL = re.compile(r"edgespec://([\w-]{1,256})@([^/?]+)/?(?:\?certificate=([0-9a-f]{64}))?", re.ASCII | re.IGNORECASE)
+_ADDRESS = re.compile(
+    r"""
+    (?: \[ (?P<ipv6> [0-9a-fA-F:.]+ ) \]
+      | (?P<name> (?:[\w-]{1,63}\.)* [\w-]{1,63} \.? )
+    )
+    : (?P<port> [0-9]{1,5} )
+    """,
+    re.ASCII | re.VERBOSE,
+)
+_URL = re.compile(
+    r"edgespec://(?P<token>[\w-]{1,256})@(?P<address>[^/?]+)/?(?:\?certificate=(?P<pin>[0-9a-f]{64}))?",
+    re.ASCII | re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    """With a token, the connection uses TLS. It then trusts the certificate whose SHA-256 is `pin`, or else a CA."""
+    """A server to connect to.
+
+    With a token, the connection uses TLS. It then trusts only the certificate whose SHA-256 is `pin`. Without a pin,
+    it trusts the system's certificate authorities.
+    """
 
     host: str
     port: int
@@ -29,29 +43,30 @@ class Endpoint:
 
     @property
     def url(self) -> str:
-        return f"edgespec://{self.token}@{self.address}" + f"?certificate={self.pin.hex()}" * bool(self.pin)
+        query = f"?certificate={self.pin.hex()}" if self.pin else ""
+        return f"edgespec://{self.token}@{self.address}{query}"
 
 
 def parse_servers(text: str) -> list[Endpoint]:
-    """Addresses or URLs, with commas. An address after a URL shares its token and certificate."""
+    """Parses a comma-separated list of addresses and URLs. An address after a URL shares its token and its pin."""
     endpoints: list[Endpoint] = []
-    for each in text.split(",", MAX_SERVERS):
+    for entry in text.split(",", MAX_SERVERS):
         if len(endpoints) == MAX_SERVERS:
             raise UsageError(f"over {MAX_SERVERS} servers are listed; give fewer, or a load balancer")
-        token, pin = (endpoints[-1].token, endpoints[-1].pin) if endpoints else ("", b"")
-        if match := _URL.fullmatch(each.strip()):
-            token, each, pin = match[1], match[2], bytes.fromhex(match[3] or "")
-        elif "@" in each or each.strip().lower().startswith("edgespec:"):
-            raise UsageError("cannot read the server's URL; copy the whole line that `edgespec pair` printed")
-        endpoints.append(Endpoint(*parse_address(each), token, pin))
+        if "@" in entry or entry.strip().lower().startswith("edgespec:"):
+            endpoints.append(_parse_url(entry))
+            continue
+        host, port = parse_address(entry)
+        endpoints.append(replace(endpoints[-1], host=host, port=port) if endpoints else Endpoint(host, port))
     return endpoints
 
 
 def parse_address(text: str) -> tuple[str, int]:
+    """Returns the host and the port of HOST:PORT. An IPv6 host is written in brackets, and returned without them."""
     match = _ADDRESS.fullmatch(text.strip())
-    if not match or int(match[3]) > 65535:
+    if not match or int(match["port"]) > 65535:
         raise UsageError(f"cannot read the address {text!r}; write HOST:PORT, as in {DEFAULT_ADDRESS} or [::1]:7450")
-    return match[1] or match[2], int(match[3])
+    return match["ipv6"] or match["name"], int(match["port"])
 
 
 def format_address(host: str, port: int) -> str:
@@ -59,6 +74,16 @@ def format_address(host: str, port: int) -> str:
 
 
 def is_loopback(host: str) -> bool:
-    with suppress(ValueError):
+    try:
         return ipaddress.ip_address(host).is_loopback
-    return host.lower() == "localhost"
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _parse_url(text: str) -> Endpoint:
+    match = _URL.fullmatch(text.strip())
+    if not match:
+        # The message does not quote the URL, because it holds a token.
+        raise UsageError("cannot read the server's URL; copy the whole line that `edgespec pair` printed")
+    host, port = parse_address(match["address"])
+    return Endpoint(host, port, match["token"], bytes.fromhex(match["pin"] or ""))

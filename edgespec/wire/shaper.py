@@ -1,4 +1,4 @@
-"""Makes a real TCP connection behave like a modelled link, by relaying it in user space."""
+"""Gives a real TCP connection the delay, rate and loss of a `Link`, by relaying its bytes in user space."""
 
 import asyncio
 import random
@@ -8,26 +8,29 @@ from contextlib import asynccontextmanager, suppress
 
 from edgespec.wire.link import SEGMENT_BYTES, Link, Pipe
 
-# Segments in flight in one direction. Beyond them the relay stops reading, as a full TCP window would.
+# With this many segments in flight in one direction, the relay stops reading, as a full TCP window would.
 _WINDOW_SEGMENTS = 1024
-# How long, beyond a round trip, leaving waits for a server that reads slowly or not at all.
+# On exit, the relay waits one round trip and this much longer for the server to take the bytes that are in flight.
 _LINGER_S = 2.0
+
+# Segments on their way, each with the time at which it arrives.
+_InFlight = asyncio.Queue[tuple[float, bytes]]
 
 
 @asynccontextmanager
 async def shaped(host: str, port: int, link: Link) -> AsyncIterator[socket.socket]:
     """Connects to `host:port` and yields a non-blocking socket whose traffic reaches it over `link`.
 
-    The relay runs on the current event loop. Leaving closes the socket, so close any transport on it first.
+    The relay runs on the current event loop. The socket is closed on exit, so close any transport on it first.
     """
     with await _connect(host, port) as server:
-        client, relay = socket.socketpair()
-        with client, relay:
+        client, relay_end = socket.socketpair()
+        with client, relay_end:
             client.setblocking(False)
-            relay.setblocking(False)
+            relay_end.setblocking(False)
             up, down = link.pipes(random.getrandbits(64))
-            uplink = asyncio.create_task(_carry(relay, server, up))
-            downlink = asyncio.create_task(_carry(server, relay, down))
+            uplink = asyncio.create_task(_relay(relay_end, server, up))
+            downlink = asyncio.create_task(_relay(server, relay_end, down))
             try:
                 yield client
                 _end_writing(client)
@@ -40,6 +43,7 @@ async def shaped(host: str, port: int, link: Link) -> AsyncIterator[socket.socke
 
 
 async def _connect(host: str, port: int) -> socket.socket:
+    """Returns a connection to the first of the host's addresses that accepts one."""
     loop = asyncio.get_running_loop()
     failure = OSError(f"{host} has no address")
     for family, kind, protocol, _, address in await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM):
@@ -48,38 +52,44 @@ async def _connect(host: str, port: int) -> socket.socket:
                 attempt.setblocking(False)
                 attempt.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 await loop.sock_connect(attempt, address)
-                return attempt.dup()
+                return attempt.dup()  # The `with` closes the original, whether or not it connected.
         except OSError as error:
             failure = error
     raise failure
 
 
-async def _carry(source: socket.socket, sink: socket.socket, pipe: Pipe) -> None:
-    """Relays one direction to its end. An empty segment stands for the close, and travels like any other."""
-    loop = asyncio.get_running_loop()
-    in_flight: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue(_WINDOW_SEGMENTS)
-
-    async def read() -> None:
-        while True:
-            try:
-                segment = await loop.sock_recv(source, SEGMENT_BYTES)
-            except OSError:
-                segment = b""
-            await in_flight.put((pipe.arrival(len(segment), loop.time()), segment))
-            if not segment:
-                return
-
+async def _relay(source: socket.socket, sink: socket.socket, pipe: Pipe) -> None:
+    """Relays one direction until the source closes. The close travels as an empty segment, with the same delay."""
+    in_flight: _InFlight = asyncio.Queue(_WINDOW_SEGMENTS)
     async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(read())
-        while True:
-            arrival, segment = await in_flight.get()
-            await asyncio.sleep(arrival - loop.time())
-            if not segment:
-                _end_writing(sink)
-                return
-            # A sink that is gone takes nothing more. The source learns of it through the other direction.
-            with suppress(OSError):
-                await loop.sock_sendall(sink, segment)
+        tasks.create_task(_read_segments(source, pipe, in_flight))
+        await _deliver_segments(in_flight, sink)
+
+
+async def _read_segments(source: socket.socket, pipe: Pipe, in_flight: _InFlight) -> None:
+    loop = asyncio.get_running_loop()
+    while True:
+        try:
+            segment = await loop.sock_recv(source, SEGMENT_BYTES)
+        except OSError:
+            segment = b""
+        arrives_at = pipe.arrival(len(segment), loop.time())
+        await in_flight.put((arrives_at, segment))
+        if not segment:
+            return
+
+
+async def _deliver_segments(in_flight: _InFlight, sink: socket.socket) -> None:
+    loop = asyncio.get_running_loop()
+    while True:
+        arrives_at, segment = await in_flight.get()
+        await asyncio.sleep(arrives_at - loop.time())
+        if not segment:
+            _end_writing(sink)
+            return
+        # If the sink has gone, the segment is dropped. The source finds out when the other direction closes.
+        with suppress(OSError):
+            await loop.sock_sendall(sink, segment)
 
 
 def _end_writing(sock: socket.socket) -> None:

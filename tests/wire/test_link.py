@@ -11,7 +11,7 @@ from edgespec.wire.link import PRESETS, Link, parse_link
 
 
 def delays(link, size_bytes=100, count=40_000):
-    """How long messages take that are sent too far apart to meet."""
+    """Returns the delays of messages that are sent too far apart to queue behind each other."""
     pipe = link.pipes(0)[0]
     return np.array([pipe.arrival(size_bytes, n * 1e4) - n * 1e4 for n in range(count)])
 

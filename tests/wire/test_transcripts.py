@@ -28,16 +28,18 @@ class Spelling(Hashing):
 
 class Conversation:
     def __init__(self):
-        self.world, self.told = World(Spelling(), curve=FLAT_CURVE, policy=Fixed()), []
+        self.world = World(Spelling(), curve=FLAT_CURVE, policy=Fixed())
+        self.outgoing = []
 
     def send(self, up):
-        self.told += self.world.verifier.receive(0, codec.decode_up(up), 0)
+        self.outgoing += self.world.verifier.receive(0, codec.decode_up(up), 0)
 
     def answers(self):
         while batch := self.world.verifier.begin(0):
-            self.told += self.world.verifier.finish(self.world.run(batch), 0)
-        told, self.told = self.told, []
-        return [codec.encode_down(message) for _, message in told]
+            self.outgoing += self.world.verifier.finish(self.world.run(batch), 0)
+        answers = [codec.encode_down(message) for _, message in self.outgoing]
+        self.outgoing = []
+        return answers
 
 
 def assert_has(message, recorded):
