@@ -1,9 +1,9 @@
-"""The daemon on MQTT: it announces itself and its plans, and takes a radio controller's channel reports."""
+"""The daemon's side of MQTT: it publishes its load and its plans, and reads a radio controller's channel reports."""
 
 import asyncio
 import re
 import time
-from contextlib import closing, suppress
+from contextlib import closing
 
 from edgespec.core.errors import UsageError
 from edgespec.core.messages import Report
@@ -12,44 +12,72 @@ from edgespec.verifier.verifier import Verifier
 from edgespec.wire.mqtt import Json, MqttClient, number
 
 _PERIOD_S = 0.5
-_REPORT_LASTS_S = 10.0
+_MAX_REPORT_AGE_S = 10.0
 _PLAN_FIELDS = ("draft_length", "probability_floor", "uplink_share", "uplink_bps")
+_CHANNEL_FIELDS = ("uplink_bps", "snr")
 
 
 async def announce(broker: str, address: str, verifier: Verifier, calls: Calls, *, tls: bool) -> None:
-    name, model, counts = re.sub(r"[^\w.-]", "-", address), verifier.model, verifier.counts
-    fixed = {"address": address, "tls": tls, "model": model.name, "fingerprint": model.fingerprint.hex()}
-    said: dict[str, object] = {}
-    tokens, counted_at = 0, time.monotonic() - _PERIOD_S
-    with closing(MqttClient(broker, ["channels"], own=f"servers/{name}")) as board:
+    """Runs until it is cancelled. `address` is the one that devices should connect to."""
+    name = re.sub(r"[^\w.-]", "-", address)
+    status_topic = f"servers/{name}"
+    model = verifier.model
+    server = {"address": address, "tls": tls, "model": model.name, "fingerprint": model.fingerprint.hex()}
+    last_status: Json | None = None
+    last_plans: list[Json] | None = None
+    last_tokens = 0
+    last_time = time.monotonic() - _PERIOD_S
+    with closing(MqttClient(broker, ["channels"], retained_topic=status_topic)) as mqtt:
         while True:
-            rate = (counts.tokens - tokens) / (time.monotonic() - counted_at)
-            tokens, counted_at = counts.tokens, time.monotonic()
-            load = {"running": counts.running, "waiting": counts.waiting, "cache_usage": round(counts.cache_usage, 2)}
-            plans = [
-                {"device": call.device.name, "peer": call.peer} | {each: getattr(plan, each) for each in _PLAN_FIELDS}
-                for reply_id, plan in verifier.plans().items()
-                if (call := calls.open.get(reply_id))
-            ]
-            news: dict[str, Json] = {
-                "servers": fixed | load | {"tokens_per_s": round(rate, 1), "draining": calls.draining},
-                "plans": {"plans": plans},
-            }
-            for kind, value in news.items():
-                # Plans are not retained, so a controller that comes late must hear those that have not changed.
-                if said.get(kind) != value or value.get("plans"):
-                    board.publish(f"{kind}/{name}", value)
-                    said[kind] = value
-            calls.channels = _channels(board)
+            now = time.monotonic()
+            tokens_per_s = (verifier.counts.tokens - last_tokens) / (now - last_time)
+            last_tokens = verifier.counts.tokens
+            last_time = now
+
+            status = server | _current_load(verifier, calls, tokens_per_s)
+            if status != last_status:
+                mqtt.publish(status_topic, status)
+                last_status = status
+
+            # The broker does not retain plans, so they are repeated for a controller that connects late.
+            plans = _current_plans(verifier, calls)
+            if plans or plans != last_plans:
+                mqtt.publish(f"plans/{name}", {"plans": plans})
+                last_plans = plans
+
+            calls.channels = read_channels(mqtt)
             await asyncio.sleep(_PERIOD_S)
 
 
-def _channels(board: MqttClient) -> dict[str, dict[str, float]]:
-    """Those that are fresh, and that a device's own report could have held."""
+def read_channels(mqtt: MqttClient) -> dict[str, dict[str, float]]:
+    """Returns the controller's recent measurements, by device, except those that would be invalid in a Report."""
     channels = {}
-    for device, value in board.read("channels", _REPORT_LASTS_S).items():
-        fields = {name: number(value, name) for name in ("uplink_bps", "snr") if number(value, name)}
-        with suppress(UsageError):
-            Report(uplink_bps=fields.get("uplink_bps", 0), snr=fields.get("snr", 0))
-            channels[device] = fields
+    for device, payload in mqtt.read("channels", _MAX_REPORT_AGE_S).items():
+        values = {name: number(payload, name) for name in _CHANNEL_FIELDS}
+        try:
+            Report(uplink_bps=values["uplink_bps"], snr=values["snr"])
+        except UsageError:
+            continue
+        # A value of 0 means unknown, and must not override what the device reports.
+        channels[device] = {name: value for name, value in values.items() if value}
     return channels
+
+
+def _current_load(verifier: Verifier, calls: Calls, tokens_per_s: float) -> Json:
+    counts = verifier.counts
+    return {
+        "running": counts.running,
+        "waiting": counts.waiting,
+        "cache_usage": round(counts.cache_usage, 2),
+        "tokens_per_s": round(tokens_per_s, 1),
+        "draining": calls.draining,
+    }
+
+
+def _current_plans(verifier: Verifier, calls: Calls) -> list[Json]:
+    plans = []
+    for reply_id, plan in verifier.plans().items():
+        if call := calls.open.get(reply_id):
+            fields = {name: getattr(plan, name) for name in _PLAN_FIELDS}
+            plans.append({"device": call.caller.name, "peer": call.identity.peer} | fields)
+    return plans

@@ -1,40 +1,68 @@
-"""How much memory is free, and how large a cache it allows."""
+"""Measures free memory, and chooses the size of the KV cache from it."""
 
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from edgespec.core.errors import UsageError
 
-# Each change to the cache walks all of its cells, so a larger pool than is needed costs time as well.
+# llama.cpp scans the whole KV cache for each change to it, so a cache that is too large costs time as well as memory.
 _MAX_CONTEXTS = 8
 _MIN_TOKENS = 256
-# A container's limit, what it uses, and the name of the part of that which the system can take back.
-_CGROUPS = (
-    ("memory.max", "memory.current", "memory.stat", "inactive_file"),
-    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "total_inactive_file"),
+
+
+class _CgroupFiles(NamedTuple):
+    limit: str
+    usage: str
+    statistics: str
+    # The entry of `statistics` that gives the part of the usage which the system can reclaim.
+    reclaimable: str
+
+
+_CGROUP_V2 = _CgroupFiles("memory.max", "memory.current", "memory.stat", "inactive_file")
+_CGROUP_V1 = _CgroupFiles(
+    "memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "total_inactive_file"
 )
 
 
 def free_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    free = [psutil.virtual_memory().available]
-    for limit, used, statistics, reclaimable in _CGROUPS:
+    """Returns the memory that this process can still use. In a container, that is bounded by the container's limit."""
+    free = psutil.virtual_memory().available
+    for files in (_CGROUP_V2, _CGROUP_V1):
+        # The files may be missing, and a limit of "max" means that there is none.
         with suppress(OSError, ValueError, KeyError):
-            counts = dict(line.split() for line in (cgroup / statistics).read_text().splitlines())
-            free.append(int((cgroup / limit).read_text()) - int((cgroup / used).read_text()) + int(counts[reclaimable]))
-    return max(0, min(free))
+            free = min(free, _free_in_cgroup(cgroup, files))
+    return max(0, free)
 
 
-def cache_size(room: int, context: int, asked: int | None, *, shrink: bool) -> int:
-    """The pool's tokens, where free memory has `room` for so many: what was `asked`, or else a third of the room.
+def cache_size(free_tokens: int, context: int, requested: int | None, *, shrink: bool) -> int:
+    """Returns the size of the KV cache in tokens, when free memory has room for `free_tokens`.
 
-    The pool holds a whole `context`, unless memory is short and that may `shrink`.
+    The size is `requested`, if that is given. Otherwise it is a third of the room, but at most eight contexts and at
+    least one. If memory is short and the context may `shrink`, the cache takes three quarters of the room instead.
     """
-    least = asked or (min(context, _MIN_TOKENS) if shrink else context)
-    if least > room:
+    if requested:
+        minimum = requested
+    elif shrink:
+        minimum = min(context, _MIN_TOKENS)
+    else:
+        minimum = context
+    if minimum > free_tokens:
         raise UsageError(
-            f"a cache of {least} tokens does not fit in free memory, which has room for {room}; "
+            f"a cache of {minimum} tokens does not fit in free memory, which has room for {free_tokens}; "
             "lower --cache-tokens or --context, or pass --cache-type q8_0"
         )
-    return asked or max(least, min(context, room * 3 // 4), min(_MAX_CONTEXTS * context, room // 3))
+    if requested:
+        return requested
+    one_context = min(context, free_tokens * 3 // 4)
+    several_contexts = min(_MAX_CONTEXTS * context, free_tokens // 3)
+    return max(minimum, one_context, several_contexts)
+
+
+def _free_in_cgroup(cgroup: Path, files: _CgroupFiles) -> int:
+    limit = int((cgroup / files.limit).read_text())
+    usage = int((cgroup / files.usage).read_text())
+    statistics = dict(line.split() for line in (cgroup / files.statistics).read_text().splitlines())
+    return limit - usage + int(statistics[files.reclaimable])

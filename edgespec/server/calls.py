@@ -1,262 +1,306 @@
-"""Devices' calls: who is calling, what each may cost, and the carrying of messages to and from the verifier."""
+"""The life of a call, on any transport. A call carries the messages of one reply between a device and the verifier.
+
+A transport, such as the gRPC one in servicer.py, awaits `Calls.carry` once for each call. Two tasks then serve it:
+
+- The reader waits for the Open and prepares it on a worker thread. It then passes the device's hints, drafts and
+  reports to the verifier, no faster than the device's rate allows.
+- The writer is the task that awaits `carry`. It writes what `Calls.send` has put in the call's outbox. The verifier
+  therefore never waits for a slow device.
+
+The call ends when the writer has written the last commit, finds a Refusal in the outbox, or is cancelled. In each case
+the reply is cancelled in the verifier, which frees its KV cache.
+
+All of this runs on the daemon's event loop, except `_prepare`. It sees only the message objects of core/messages.py.
+"""
 
 import asyncio
-import hashlib
 import logging
-import re
 import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
-import grpc
-from google.protobuf.message import DecodeError
-
-from edgespec.core.errors import Refusal, UsageError
-from edgespec.core.messages import Cancel, Commit, Down, Hints, Open, Opened, Report, Up
+from edgespec.core.errors import CONTEXT_LENGTH_EXCEEDED, Refusal, UsageError
+from edgespec.core.messages import Cancel, Commit, Down, Hints, ModelInfo, Open, Opened, Report, Up
 from edgespec.core.prompt import count_characters
 from edgespec.credentials.folder import Credentials
+from edgespec.server.callers import Caller, Callers, Identity, unknown_token_refusal
 from edgespec.server.metrics import CallStats, Metrics
 from edgespec.verifier.reply import ServerReply
 from edgespec.verifier.verifier import Outgoing, Verifier
-from edgespec.wire import codec
-from edgespec.wire.v1 import edgespec_pb2 as pb
 
 OPEN_TIMEOUT_S = 60.0
-# A call whose device has read nothing for so long, or has so many messages to catch up on, is ended. It can resume.
+# A call is dropped if its device reads nothing for this long, or gets this many messages behind. It can be resumed.
 WRITE_TIMEOUT_S = 60.0
 MAX_UNREAD = 1024
-# A device's messages are read no faster than this. Any message counts as 8 hints more, and opening a call as 200.
-HINTS_PER_S = 20_000
-_BURST_S = 0.25
+# For pacing, opening a call costs as much as this many hints, and listing this many tokens costs as much as one hint.
+_OPEN_COST = 200
+_LISTED_TOKENS_PER_HINT = 8
 
-Context = grpc.aio.ServicerContext[Any, Any]
 log = logging.getLogger("edgespec")
 
 
-@dataclass
-class Caller:
-    name: str
-    calls: int = 0
-    # Until when its messages have used up its share of the daemon's time.
-    busy_until: float = 0.0
-    # Its requests are rendered and compiled one at a time.
-    preparing: asyncio.Lock = field(default_factory=asyncio.Lock)
+class CallBroken(Exception):
+    """The device went away during a read, so nobody is left to receive a Refusal."""
 
-    async def pace(self, hints: int) -> None:
-        now = time.monotonic()
-        self.busy_until = max(self.busy_until, now) + (8 + hints) / HINTS_PER_S
-        if self.busy_until > now + _BURST_S:
-            await asyncio.sleep(self.busy_until - now - _BURST_S)
+
+class Transport(Protocol):
+    """Moves the messages of one call. The transport reports a device that has gone by cancelling `Calls.carry`."""
+
+    @property
+    def can_cancel_read(self) -> bool:
+        """False during a read that must not be cancelled. Such a read has to end by itself once the call is over."""
+
+    async def read(self) -> Up | None:
+        """Returns the device's next message, or None if the device will send no more.
+
+        Raises a UsageError if the message is malformed, and CallBroken if the device has gone.
+        """
+
+    def write(self, message: Down) -> Awaitable[None]:
+        """Sends one message, and waits while the device is not reading. `carry` raises any error from here."""
+
+
+class Description(NamedTuple):
+    """What the daemon tells a device about its target, and the name by which it knows that device."""
+
+    model: ModelInfo
+    tokens: Sequence[bytes]
+    device: str
 
 
 @dataclass
 class Call:
-    device: Caller
-    authorization: str
-    peer: str
-    record: CallStats
+    reply_id: int
+    caller: Caller
+    identity: Identity
+    stats: CallStats
+    writer: "asyncio.Task[Any] | None" = field(default_factory=asyncio.current_task)
     outbox: asyncio.Queue[Down | Refusal] = field(default_factory=asyncio.Queue)
-    # Since when the message on its way has waited for the device to read.
+    # When the write that is in progress began, or None if there is none.
     writing_since: float | None = None
-    # gRPC leaks a read that is cancelled (grpc/grpc#43360). So one that is under way is left to end with the call.
-    reading: bool = False
-    over: bool = False
-    task: "asyncio.Task[Any] | None" = field(default_factory=asyncio.current_task)
 
 
 class Calls:
-    """`encode` renders a request. `max_calls` bounds one device's calls, whatever state they are in."""
+    """All of a daemon's open calls.
+
+    `tokenize` returns a request with token ids for its prompt. `max_calls` limits the calls of one device, including
+    those that have not sent their Open yet.
+    """
 
     def __init__(
         self,
         verifier: Verifier,
-        encode: Callable[[Open], Open],
+        tokenize: Callable[[Open], Open],
         metrics: Metrics,
         credentials: Credentials | None,
         max_calls: int,
     ) -> None:
+        # The open calls, by the id under which the verifier knows their replies.
         self.open: dict[int, Call] = {}
-        self.woken = asyncio.Event()
+        # Set whenever the verifier may have new work. The step loop waits for it while it is idle.
+        self.wakeup = asyncio.Event()
+        # While this is set, new calls are refused.
         self.draining = False
-        # By device: what a radio controller says of its channel, in place of its own report.
+        # A radio controller's measurements, by device. They override the same fields of the device's own reports.
         self.channels: dict[str, dict[str, Any]] = {}
         self._verifier = verifier
-        self._longest_piece = max(map(len, verifier.vocabulary.pieces))
-        self._encode = encode
+        self._tokenize = tokenize
         self._metrics = metrics
-        self._credentials = credentials
+        self._callers = Callers(credentials)
         self._max_calls = max_calls
-        self._devices: dict[str, Caller] = {}
-        self._ids = count()
+        self._longest_token_bytes = max(map(len, verifier.vocabulary.pieces))
+        self._reply_ids = count()
 
-    async def describe(self, request: pb.DescribeRequest, context: Context) -> pb.Description:
-        try:
-            device, _ = self._identify(context)
-        except Refusal as refusal:
-            _refuse(context, refusal)
-            return pb.Description()
-        tokens = self._verifier.vocabulary.ordinary if request.with_tokens else ()
-        await device.pace(len(tokens) // 8)
-        model = asdict(self._verifier.model)
-        return pb.Description(
-            version=codec.VERSION, features=codec.FEATURES, model=model, tokens=tokens, device=device.name
-        )
+    async def describe(self, identity: Identity, *, with_tokens: bool) -> Description:
+        """Raises a Refusal if the caller's token is not valid, or the daemon is stopping."""
+        caller = self._identify(identity)
+        tokens = self._verifier.vocabulary.ordinary if with_tokens else ()
+        await caller.pace(len(tokens) // _LISTED_TOKENS_PER_HINT)
+        return Description(self._verifier.model, tokens, caller.name)
 
-    async def reply(self, _: object, context: Context) -> None:
+    async def carry(self, identity: Identity, transport: Transport) -> Refusal | None:
+        """Serves one call from start to end. Returns the Refusal that ended it, or None if the reply is complete.
+
+        Cancelling the task that awaits this cancels the reply. That task is also cancelled from here if the device
+        stops reading, so give each call its own.
+        """
         try:
-            device, authorization = self._identify(context)
-            if device.calls >= self._max_calls:
-                raise Refusal(f"this device has {device.calls} calls open; try again in 1 s", "RESOURCE_EXHAUSTED", 1)
+            call = self._start(identity)
         except Refusal as refusal:
-            self._metrics.refused(refusal.status)
-            _refuse(context, refusal)
-            return
-        reply_id, device.calls = next(self._ids), device.calls + 1
-        call = self.open[reply_id] = Call(device, authorization, context.peer(), CallStats(time.monotonic()))
-        reader = asyncio.create_task(self._read(reply_id, call, context))
+            self._metrics.count_outcome(refusal.status)
+            # The traceback would form a cycle with the caller's frame, and keep the transport until a full collection.
+            return refusal.with_traceback(None)
+        reader = asyncio.create_task(self._read(call, transport))
         try:
-            while not isinstance(message := await call.outbox.get(), Refusal):
-                call.writing_since = time.monotonic()
-                await context.write(codec.encode_down(message))
-                call.writing_since = None
-                if isinstance(message, Commit) and message.finish_reason:
-                    return
-                if isinstance(message, Opened) and message.plan.alone:
-                    return
-            _refuse(context, message)
-        except grpc.aio.InternalError:
-            pass  # A write to a device that has just gone.
+            return await self._write(call, transport)
         finally:
-            call.over = True
-            if not call.reading:
+            if transport.can_cancel_read:
                 reader.cancel()
-            del self.open[reply_id]
-            device.calls -= 1
-            self._receive(reply_id, Cancel())
-            # A refusal's words may quote the request, so only its status is logged.
-            figures = self._metrics.ended(call.record, time.monotonic())
-            log.info("reply ended", extra={"fields": {"reply": reply_id, "device": device.name} | figures})
+            self._close(call)
 
     def send(self, outgoing: list[Outgoing]) -> None:
+        """Puts the verifier's messages in their calls' outboxes. It skips calls whose outcome is settled already."""
         now = time.monotonic()
         for reply_id, message in outgoing:
-            if (call := self.open.get(reply_id)) and not call.record.outcome:
-                self._metrics.sent(call.record, message, now)
-                call.outbox.put_nowait(message)
-                if call.outbox.qsize() > MAX_UNREAD:
-                    self._drop(reply_id)
+            call = self.open.get(reply_id)
+            if call is None or call.stats.outcome:
+                continue
+            self._metrics.record_message(call.stats, message, now)
+            call.outbox.put_nowait(message)
+            if call.outbox.qsize() > MAX_UNREAD:
+                self._drop(call)
 
-    def end(self, reply_id: int, refusal: Refusal) -> None:
-        self._receive(reply_id, Cancel())
-        self.send([(reply_id, refusal)])
+    def refuse(self, call: Call, refusal: Refusal) -> None:
+        """Cancels the call's reply, and ends the call with `refusal` after the messages that it has yet to write."""
+        self._pass_to_verifier(call, Cancel())
+        self.send([(call.reply_id, refusal)])
 
     def sweep(self) -> None:
-        """Ends the calls whose tokens have been revoked or whose devices do not read, and forgets idle devices."""
+        """Ends the calls whose devices have stopped reading or whose tokens are revoked, and forgets idle devices."""
         now = time.monotonic()
-        for reply_id, call in list(self.open.items()):
+        for call in list(self.open.values()):
             if call.writing_since and now > call.writing_since + WRITE_TIMEOUT_S:
-                self._drop(reply_id)
-            elif self._credentials and not self._credentials.identify(call.authorization):
-                self.end(reply_id, _unknown())
-        self._devices = {name: each for name, each in self._devices.items() if each.calls or each.busy_until > now - 1}
+                self._drop(call)
+            elif self._callers.is_revoked(call.identity):
+                self.refuse(call, unknown_token_refusal())
+        self._callers.forget_idle(now)
 
-    def _drop(self, reply_id: int) -> None:
-        """A status would wait behind what is unread, so the handler is cancelled."""
-        call = self.open[reply_id]
-        call.record.outcome = "unread"
-        self._receive(reply_id, Cancel())
-        if call.task:
-            call.task.cancel()
-
-    def _identify(self, context: Context) -> tuple[Caller, str]:
-        """With no tokens, a device is whoever it says it is."""
-        metadata = {key: str(value) for key, value in context.invocation_metadata() or ()}
-        authorization, claimed = metadata.get("authorization", ""), metadata.get(codec.CHAT_HEADER, context.peer())
-        name = self._credentials.identify(authorization) if self._credentials else re.sub(r"\W", "-", claimed)[:64]
-        if name is None:
-            raise _unknown()
+    def _identify(self, identity: Identity) -> Caller:
+        caller = self._callers.identify(identity)
         if self.draining:
-            raise stopping()
-        return self._devices.get(name) or self._devices.setdefault(name, Caller(name)), authorization
+            raise stopping_refusal()
+        return caller
 
-    async def _read(self, reply_id: int, call: Call, context: Context) -> None:
-        device = call.device
+    def _start(self, identity: Identity) -> Call:
+        caller = self._identify(identity)
+        if caller.open_calls >= self._max_calls:
+            reason = f"this device has {caller.open_calls} calls open; try again in 1 s"
+            raise Refusal(reason, "RESOURCE_EXHAUSTED", retry_after_s=1)
+        call = Call(next(self._reply_ids), caller, identity, CallStats(began_at=time.monotonic()))
+        self.open[call.reply_id] = call
+        caller.open_calls += 1
+        return call
+
+    def _close(self, call: Call) -> None:
+        if not call.stats.outcome:
+            call.stats.outcome = "abort"
+        del self.open[call.reply_id]
+        call.caller.open_calls -= 1
+        self._pass_to_verifier(call, Cancel())
+        self._metrics.count_outcome(call.stats.outcome)
+        # A refusal's message may quote the request, so the log has only its status.
+        fields = {"reply": call.reply_id, "device": call.caller.name} | call.stats.log_fields(time.monotonic())
+        log.info("reply ended", extra={"fields": fields})
+
+    def _drop(self, call: Call) -> None:
+        """Ends a call whose device is not reading. A Refusal would only wait in the outbox, so cancel the writer."""
+        call.stats.outcome = "unread"
+        self._pass_to_verifier(call, Cancel())
+        if call.writer:
+            call.writer.cancel()
+
+    async def _write(self, call: Call, transport: Transport) -> Refusal | None:
+        while True:
+            message = await call.outbox.get()
+            if isinstance(message, Refusal):
+                return message
+            call.writing_since = time.monotonic()
+            await transport.write(message)
+            call.writing_since = None
+            if isinstance(message, Commit) and message.finish_reason:
+                return None
+            if isinstance(message, Opened) and message.plan.alone:
+                return None
+
+    async def _read(self, call: Call, transport: Transport) -> None:
+        """The reader's task. An error in it ends this call, and no other."""
         try:
-            try:
-                async with asyncio.timeout(OPEN_TIMEOUT_S):
-                    request = await _next(call, context)
-            except TimeoutError:
-                request = None
-            if not isinstance(request, Open):
-                raise Refusal(f"a call must start with Open, within {OPEN_TIMEOUT_S:.0f} s; send that first")
-            await device.pace(200)
-            async with device.preparing:
-                message: Up | ServerReply | None = await asyncio.to_thread(self._prepare, request, device.name)
-            while message and not call.record.outcome:
-                self._receive(reply_id, message)
-                if isinstance(message := await _next(call, context), Open):
-                    raise Refusal("the reply is open already; start a new call for each reply")
-                message = self._corrected(message, device.name) if isinstance(message, Report) else message
-                await device.pace(len(message.hints) if isinstance(message, Hints) else 0)
-        except grpc.aio.BaseError:
-            pass  # A read that ended with its call.
+            await self._open_reply(call, await _read_open(transport))
+            await self._forward_messages(call, transport)
+        except CallBroken:
+            pass  # The transport ends a broken call itself.
+        except Refusal as refusal:
+            self.refuse(call, refusal)
         except UsageError as error:
-            self.end(reply_id, error if isinstance(error, Refusal) else Refusal(str(error), code=error.code))
-        except Exception as error:  # One request's fault must end its call, and no other.
-            log.error("a request failed", extra={"fields": {"reply": reply_id, "error": type(error).__name__}})
-            self.end(reply_id, Refusal("the server failed on this request; report this fault", "INTERNAL"))
+            self.refuse(call, Refusal(str(error), code=error.code))
+        except Exception as error:
+            log.error("a request failed", extra={"fields": {"reply": call.reply_id, "error": type(error).__name__}})
+            self.refuse(call, Refusal("the server failed on this request; report this fault", "INTERNAL"))
 
-    def _prepare(self, request: Open, device: str) -> ServerReply:
-        """All that may take long. It touches none of the verifier's state."""
-        # Some tokenizers take minutes over a long run of one character.
-        size = count_characters(request.prompt)
-        if size > (context := self._verifier.model.context) * self._longest_piece:
-            raise Refusal(
-                f"the prompt has {size} characters, more than the server's context of {context} tokens can hold; "
-                "shorten the prompt, or serve with a larger --context"
-            )
-        credential = request.credential
-        if credential and self._credentials:
-            # So that one device's credential is of no use to another.
-            credential = hashlib.sha256(device.encode() + b"\0" + credential).digest()
-        report = self._corrected(request.report or Report(), device)
-        request = replace(self._encode(request), device=device, credential=credential, report=report)
+    async def _open_reply(self, call: Call, request: Open) -> None:
+        # The call may end during any wait here, or during a read that could not be cancelled.
+        if call.stats.outcome:
+            return
+        await call.caller.pace(_OPEN_COST)
+        async with call.caller.preparing:
+            reply = await asyncio.to_thread(self._prepare, request, call.caller)
+        if not call.stats.outcome:
+            self._pass_to_verifier(call, reply)
+
+    async def _forward_messages(self, call: Call, transport: Transport) -> None:
+        """Passes on what follows the Open. The cost of this loop and of `_write` bounds the daemon's throughput."""
+        while not call.stats.outcome:
+            message = await transport.read()
+            if message is None:
+                return
+            hints = 0
+            if isinstance(message, Hints):
+                hints = len(message.hints)
+            elif isinstance(message, Report):
+                message = self._with_channel(message, call.caller)
+            elif isinstance(message, Open):
+                raise Refusal("the reply is open already; start a new call for each reply")
+            await call.caller.pace(hints)
+            if not call.stats.outcome:
+                self._pass_to_verifier(call, message)
+
+    def _prepare(self, request: Open, caller: Caller) -> ServerReply:
+        """Tokenizes the prompt and compiles any grammar. It runs on a worker thread, so it must change no state."""
+        self._check_length(request)
+        request = replace(
+            self._tokenize(request),
+            device=caller.name,
+            credential=self._callers.scope_credential(caller, request.credential),
+            report=self._with_channel(request.report or Report(), caller),
+        )
         return self._verifier.prepare(request, time.monotonic())
 
-    def _corrected(self, report: Report, device: str) -> Report:
-        return replace(report, **self.channels[device]) if device in self.channels else report
+    def _check_length(self, request: Open) -> None:
+        """Refuses a prompt that cannot possibly fit, before it is tokenized.
 
-    def _receive(self, reply_id: int, message: Up | ServerReply | Cancel) -> None:
-        self.send(self._verifier.receive(reply_id, message, time.monotonic()))
-        self.woken.set()
+        Some tokenizers take minutes over a long run of one character.
+        """
+        characters = count_characters(request.prompt)
+        context = self._verifier.model.context
+        if characters > context * self._longest_token_bytes:
+            raise Refusal(
+                f"the prompt has {characters} characters, more than the server's context of {context} tokens can hold; "
+                "shorten the prompt, or serve with a larger --context",
+                code=CONTEXT_LENGTH_EXCEEDED,
+            )
+
+    def _with_channel(self, report: Report, caller: Caller) -> Report:
+        """Returns the report with the radio controller's measurements of the device's channel, if there are any."""
+        measured = self.channels.get(caller.name)
+        return replace(report, **measured) if measured else report
+
+    def _pass_to_verifier(self, call: Call, message: Up | ServerReply | Cancel) -> None:
+        self.send(self._verifier.receive(call.reply_id, message, time.monotonic()))
+        self.wakeup.set()
 
 
-def stopping() -> Refusal:
+def stopping_refusal() -> Refusal:
     return Refusal("the server is stopping; resume the reply later, or on another", "UNAVAILABLE")
 
 
-def _unknown() -> Refusal:
-    return Refusal("the token is unknown or revoked; get a new URL from `edgespec pair`", "UNAUTHENTICATED")
-
-
-def _refuse(context: Context, refusal: Refusal) -> None:
-    """Sets the status. `context.abort` would make a cycle, which keeps request and call until a full collection."""
-    context.set_code(grpc.StatusCode[refusal.status])
-    context.set_details(str(refusal))
-    trailers = {codec.RETRY_AFTER_TRAILER: refusal.retry_after_s, codec.ERROR_CODE_TRAILER: refusal.code}
-    context.set_trailing_metadata(tuple((name, str(value)) for name, value in trailers.items() if value))
-
-
-async def _next(call: Call, context: Context) -> Up | None:
-    """The device's next message, or None if it has closed its side or the call is over."""
-    call.reading = True
-    data: object = await context.read()
-    call.reading = False
-    if call.over or not isinstance(data, bytes):
-        return None
+async def _read_open(transport: Transport) -> Open:
     try:
-        return codec.decode_up(pb.Up.FromString(data))
-    except DecodeError:
-        raise Refusal("a message is not a valid edgespec.v1.Up; check the client's generated code") from None
+        async with asyncio.timeout(OPEN_TIMEOUT_S):
+            message = await transport.read()
+    except TimeoutError:
+        message = None
+    if not isinstance(message, Open):
+        raise Refusal(f"a call must start with Open, within {OPEN_TIMEOUT_S:.0f} s; send that first")
+    return message

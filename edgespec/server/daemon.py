@@ -1,4 +1,7 @@
-"""The daemon's life. The event loop owns the verifier, and one other thread runs the target."""
+"""Starts the daemon's servers and background tasks, and drains them when a signal comes.
+
+One event loop owns the verifier and all the calls, so they need no locks. One other thread runs the target.
+"""
 
 import asyncio
 import logging
@@ -7,11 +10,10 @@ import socket
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, TypeVarTuple
+from http.server import HTTPServer
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -21,31 +23,35 @@ from edgespec.core.errors import EdgespecError
 from edgespec.core.interfaces import Target
 from edgespec.core.messages import Open
 from edgespec.credentials.folder import Credentials
-from edgespec.server.calls import Calls, stopping
+from edgespec.server.calls import Calls, stopping_refusal
+from edgespec.server.event_loop import GrpcEventLoop
 from edgespec.server.metrics import Metrics, serve_metrics
+from edgespec.server.servicer import Servicer
+from edgespec.server.steps import run_steps
 from edgespec.verifier.verifier import Verifier
 from edgespec.wire import codec
 from edgespec.wire.address import format_address
-from edgespec.wire.v1 import edgespec_pb2 as pb
 
 MAX_CALLS = 8192
 _STOP_GRACE_S = 2.0
-_OPTIONS = (
+_SWEEP_PERIOD_S = 1.0
+_DRAIN_POLL_S = 0.05
+_GRPC_OPTIONS = (
+    # A second daemon on the same port must fail, and not silently take half of the connections.
     ("grpc.so_reuseport", 0),
-    # Devices ping during replies. The server pings too, to free the cache of a device that has vanished.
+    # Devices ping during replies. The server pings too, to free the KV cache of a device that has vanished.
     ("grpc.http2.min_ping_interval_without_data_ms", 500),
     ("grpc.keepalive_time_ms", 60_000),
-    # Bandwidth probes are pings, whose answers would take up a thin uplink.
+    # gRPC probes bandwidth with pings, and the answers would use up a slow uplink.
     ("grpc.http2.bdp_probe", 0),
 )
 
-_Ts = TypeVarTuple("_Ts")
 log = logging.getLogger("edgespec")
 
 
 @dataclass(frozen=True)
 class NetworkSettings:
-    """`serve`'s flags of the same names."""
+    """The values of the `edgespec serve` flags that have the same names. An address is a host and a port."""
 
     listen: tuple[str, int]
     credentials: Credentials | None = None
@@ -56,23 +62,9 @@ class NetworkSettings:
     device_replies: int = 16
 
 
-class _Loop(asyncio.SelectorEventLoop):
-    """gRPC signals each event with a byte on a socket, and reads one byte for each turn of the loop.
-
-    Under load that socket fills, and all calls together then get one event a turn. Here a turn reads every byte.
-    """
-
-    def add_reader(self, fd: Any, callback: Callable[[*_Ts], object], *args: *_Ts) -> None:
-        def read_all() -> None:
-            with suppress(BlockingIOError):
-                for _ in fd.recv(4096, socket.MSG_PEEK):
-                    callback(*args)
-
-        # The MQTT client passes a number.
-        super().add_reader(fd, read_all if isinstance(fd, socket.socket) else partial(callback, *args))
-
-
 class Daemon:
+    """Serves a verifier and its target over gRPC. `encode` returns a request with token ids for its prompt."""
+
     def __init__(
         self, verifier: Verifier, target: Target, encode: Callable[[Open], Open], network: NetworkSettings
     ) -> None:
@@ -81,67 +73,67 @@ class Daemon:
         self._network = network
         self._metrics = Metrics(verifier)
         # A reply that resumes has two calls for a moment.
-        self._calls = Calls(verifier, encode, self._metrics, network.credentials, 2 * network.device_replies + 2)
+        max_calls = 2 * network.device_replies + 2
+        self._calls = Calls(verifier, encode, self._metrics, network.credentials, max_calls)
         self._signals: asyncio.Queue[None] = asyncio.Queue()
 
     def serve(self, ready: Callable[[str], None]) -> None:
         """Serves until SIGTERM or SIGINT. Calls `ready` with the address once connections are accepted."""
-        with asyncio.Runner(loop_factory=None if sys.platform == "win32" else _Loop) as runner:
+        with asyncio.Runner(loop_factory=None if sys.platform == "win32" else GrpcEventLoop) as runner:
             runner.run(self._serve(ready))
 
     async def _serve(self, ready: Callable[[str], None]) -> None:
-        network, checks = self._network, health.aio.HealthServicer()
-        server = self._make_server(checks)
-        port = self._bind(server)
+        health_service = health.aio.HealthServicer()
+        server = self._make_server(health_service)
+        address = self._bind(server)
         with ExitStack() as stack:
-            if network.metrics:
-                http = serve_metrics(*network.metrics, self._metrics, lambda: not self._calls.draining)
-                stack.callback(http.server_close)
-                log.info("metrics", extra={"fields": {"address": format_address(network.metrics[0], http.server_port)}})
-            await checks.set(codec.SERVICE, health_pb2.HealthCheckResponse.SERVING)
+            if self._network.metrics:
+                metrics_server = self._start_metrics_server(*self._network.metrics)
+                stack.callback(metrics_server.server_close)
+            await health_service.set(codec.SERVICE, health_pb2.HealthCheckResponse.SERVING)
             await server.start()
             self._catch_signals()
-            address = format_address(network.listen[0], port)
-            work = [self._step_forever(stack.enter_context(ThreadPoolExecutor(1))), self._sweep(), self._drain(checks)]
-            if network.broker:
-                from edgespec.server.announce import announce
-
-                known_as, tls = network.advertise or address, bool(network.credentials)
-                work.append(announce(network.broker, known_as, self._verifier, self._calls, tls=tls))
-            tasks = list(map(asyncio.create_task, work))
+            target_thread = stack.enter_context(ThreadPoolExecutor(1))
+            tasks = self._start_tasks(address, target_thread, health_service)
             try:
                 ready(address)
-                for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
+                # Only the drain ends by itself. Any other task that ends has failed, and `result` raises its error.
+                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                for task in done:
                     task.result()
             finally:
                 self._calls.draining = True
                 for task in tasks:
                     task.cancel()
-                self._calls.send([(reply_id, stopping()) for reply_id in self._calls.open])
+                self._calls.send([(reply_id, stopping_refusal()) for reply_id in self._calls.open])
                 await server.stop(_STOP_GRACE_S)
 
-    def _make_server(self, checks: health.aio.HealthServicer) -> grpc.aio.Server:
-        server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=MAX_CALLS)
-        methods = {
-            "Describe": grpc.unary_unary_rpc_method_handler(
-                self._calls.describe, pb.DescribeRequest.FromString, pb.Description.SerializeToString
-            ),
-            "Reply": grpc.stream_stream_rpc_method_handler(self._calls.reply, None, pb.Down.SerializeToString),
-        }
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(codec.SERVICE, methods)])
-        health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    def _make_server(self, health_service: health.aio.HealthServicer) -> grpc.aio.Server:
+        server = grpc.aio.server(options=_GRPC_OPTIONS, maximum_concurrent_rpcs=MAX_CALLS)
+        Servicer(self._calls).add_to(server)
+        health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
         reflection.enable_server_reflection((codec.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
         return server
 
-    def _bind(self, server: grpc.aio.Server) -> int:
-        address, own = format_address(*self._network.listen), self._network.credentials
+    def _bind(self, server: grpc.aio.Server) -> str:
+        """Returns the address that the server listens on. If the port was given as 0, this has the real one."""
+        host, port = self._network.listen
+        address = format_address(host, port)
+        credentials = self._network.credentials
         try:
-            if not own:
-                return server.add_insecure_port(address)
-            pair = own.key.read_bytes(), own.certificate.read_bytes()
-            return server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+            if credentials:
+                key_and_certificate = (credentials.key.read_bytes(), credentials.certificate.read_bytes())
+                bound_port = server.add_secure_port(address, grpc.ssl_server_credentials([key_and_certificate]))
+            else:
+                bound_port = server.add_insecure_port(address)
         except RuntimeError:
-            raise _cannot_listen(*self._network.listen, "it is in use") from None
+            raise _cannot_listen(host, port, "it is in use") from None
+        return format_address(host, bound_port)
+
+    def _start_metrics_server(self, host: str, port: int) -> HTTPServer:
+        server = serve_metrics(host, port, self._metrics, is_serving=lambda: not self._calls.draining)
+        log.info("metrics", extra={"fields": {"address": format_address(host, server.server_port)}})
+        return server
 
     def _catch_signals(self) -> None:
         loop = asyncio.get_running_loop()
@@ -151,50 +143,56 @@ class Daemon:
             else:
                 loop.add_signal_handler(number, self._signals.put_nowait, None)
 
-    async def _drain(self, checks: health.aio.HealthServicer) -> None:
-        """After a signal, running replies have some time to finish. Others move at once, and all at a second signal."""
-        await self._signals.get()
-        calls, until = self._calls, time.monotonic() + self._network.drain_s
-        calls.draining = True
-        await checks.enter_graceful_shutdown()
-        log.info("draining", extra={"fields": {"calls": len(calls.open)}})
-        while calls.open and self._signals.empty() and time.monotonic() < until:
-            for reply_id in [id_ for id_, call in calls.open.items() if not call.record.tokens]:
-                calls.end(reply_id, stopping())
-            await asyncio.sleep(0.05)
+    def _start_tasks(
+        self, address: str, target_thread: Executor, health_service: health.aio.HealthServicer
+    ) -> list[asyncio.Task[None]]:
+        network = self._network
+        coroutines = [
+            run_steps(self._verifier, self._target, self._calls, self._metrics, target_thread),
+            self._sweep_forever(),
+            self._drain_on_signal(health_service),
+        ]
+        if network.broker:
+            from edgespec.server.announce import announce  # MQTT is an optional extra.
 
-    async def _sweep(self) -> None:
+            public_address = network.advertise or address
+            tls = network.credentials is not None
+            coroutines.append(announce(network.broker, public_address, self._verifier, self._calls, tls=tls))
+        return [asyncio.create_task(coroutine) for coroutine in coroutines]
+
+    async def _sweep_forever(self) -> None:
         while True:
-            await asyncio.sleep(1)
+            await asyncio.sleep(_SWEEP_PERIOD_S)
             self._calls.sweep()
-            self._calls.woken.set()  # News for the queue may be due.
+            # Queued replies may be due an update of their place, which the step loop sends.
+            self._calls.wakeup.set()
 
-    async def _step_forever(self, thread: ThreadPoolExecutor) -> None:
-        loop, verifier, calls = asyncio.get_running_loop(), self._verifier, self._calls
-        while True:
-            calls.send(verifier.expire(began_at := time.monotonic()))
-            batch = verifier.begin(began_at)
-            calls.send(verifier.news(began_at))
-            if batch:
-                results = await loop.run_in_executor(thread, self._target.run, batch)
-                self._metrics.steps.observe(time.monotonic() - began_at)
-                calls.send(verifier.finish(results, time.monotonic()))
-                await asyncio.sleep(0)  # The commits leave before the next step takes the core.
-            else:
-                calls.woken.clear()
-                wake_at = verifier.wake_at()
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(None if wake_at is None else wake_at - time.monotonic()):
-                        await calls.woken.wait()
+    async def _drain_on_signal(self, health_service: health.aio.HealthServicer) -> None:
+        """Waits for a signal, and then gives the replies that are decoding `drain_s` to finish.
+
+        A reply with no token yet is refused at once, so that its device moves it to another server. A second signal
+        ends the drain early.
+        """
+        await self._signals.get()
+        deadline = time.monotonic() + self._network.drain_s
+        calls = self._calls
+        calls.draining = True
+        await health_service.enter_graceful_shutdown()
+        log.info("draining", extra={"fields": {"calls": len(calls.open)}})
+        while calls.open and self._signals.empty() and time.monotonic() < deadline:
+            not_started = [call for call in calls.open.values() if not call.stats.tokens]
+            for call in not_started:
+                calls.refuse(call, stopping_refusal())
+            await asyncio.sleep(_DRAIN_POLL_S)
 
 
 def check_free(host: str, port: int) -> None:
-    """Fails before a model is loaded, if the address cannot be had."""
+    """Raises an EdgespecError if the address cannot be bound. Call it before the slow work of loading a model."""
     try:
-        for family, _, _, _, address in socket.getaddrinfo(
-            host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
-        ):
+        addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+        for family, _, _, _, address in addresses:
             with socket.socket(family) as probe:
+                # On Windows, this option would let the probe bind a port that is in use.
                 probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, sys.platform != "win32")
                 probe.bind(address)
     except OSError as error:

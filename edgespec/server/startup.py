@@ -1,4 +1,4 @@
-"""Loads a target, and measures what the verifier needs to know about it."""
+"""Loads the target model, sizes its KV cache, and measures its cost curve and its exactness for the verifier."""
 
 import hashlib
 from dataclasses import dataclass
@@ -14,22 +14,25 @@ from edgespec.hub import known_pairs
 from edgespec.hub.split import parts
 from edgespec.models.invariance import batch_gap
 from edgespec.models.llamacpp import gpu
-from edgespec.models.llamacpp.llama import Llama, read_shape
+from edgespec.models.llamacpp.llama import Llama, Shape, read_shape
 from edgespec.models.llamacpp.tokenizer import read_tokenizer
 from edgespec.models.target import DecoderTarget
 from edgespec.models.timing import measure_curve
 from edgespec.server import cache_size
 
+# How many llama.cpp sequences the target has. Each running reply takes one, and so does each fork of a draft tree.
 SEQUENCES = 96
+# The most rows in one forward pass.
 BATCH_ROWS = 128
 DEFAULT_CONTEXT = 4096
-_SAMPLES = 1024
-_SAMPLE_BYTES = 1 << 16
+_FINGERPRINT_SAMPLES = 1024
+_FINGERPRINT_SAMPLE_BYTES = 1 << 16
+_SUMMARY_ROWS = (1, 2, 4, 8, 16)
 
 
 @dataclass(frozen=True)
 class TargetSettings:
-    """`serve`'s flags of the same names. None leaves the choice to the daemon."""
+    """The values of the `edgespec serve` flags that have the same names. None leaves the choice to the daemon."""
 
     threads: int
     context: int | None = None
@@ -49,22 +52,33 @@ class LoadedTarget:
     target: Target
     curve: CostCurve
     llama: Llama
-    # For the operator to read.
+    # The lines that the daemon prints for the operator when it starts.
     summary: list[str]
 
 
+@dataclass(frozen=True)
+class _Placement:
+    """How the model's layers are split between the GPUs and the CPU. The output layer counts as one."""
+
+    gpus: list[gpu.Processor]
+    gpu_layers: int
+    all_layers: int
+
+
 def load_target(path: Path, name: str, settings: TargetSettings) -> LoadedTarget:
-    context, asked = settings.context, settings.cache_tokens
-    if context and asked and context > asked:
-        raise UsageError(f"--context {context} is over --cache-tokens {asked}; the cache must hold a whole reply")
+    """Loads the GGUF file at `path`. Devices will know the model as `name`."""
+    if settings.context and settings.cache_tokens and settings.context > settings.cache_tokens:
+        raise UsageError(
+            f"--context {settings.context} is over --cache-tokens {settings.cache_tokens}; "
+            "the cache must hold a whole reply"
+        )
     shape = read_shape(path)
-    if context and context > shape.context:
-        raise UsageError(f"--context {context} is over the {shape.context} that {name} knows; lower it")
-    context = context or min(DEFAULT_CONTEXT, shape.context)
-    gpus, layers = gpu.gpus(), settings.gpu_layers
-    if layers is None:
-        layers = gpu.layers_that_fit(gpus, shape.layers, shape.size_bytes + (asked or context) * shape.token_bytes)
-    layers = min(layers, shape.layers + 1) if gpus else 0
+    if settings.context and settings.context > shape.context:
+        raise UsageError(f"--context {settings.context} is over the {shape.context} that {name} knows; lower it")
+    context = settings.context or min(DEFAULT_CONTEXT, shape.context)
+    placement = _place_layers(shape, settings, context)
+
+    # The KV cache starts small. It gets its real size once the weights are loaded and free memory can be measured.
     llama = Llama(
         path,
         cache_tokens=BATCH_ROWS,
@@ -72,70 +86,116 @@ def load_target(path: Path, name: str, settings: TargetSettings) -> LoadedTarget
         batch_rows=BATCH_ROWS,
         threads=settings.threads,
         kernel=settings.kernel,
-        gpu_layers=layers,
+        gpu_layers=placement.gpu_layers,
         cache_type=settings.cache_type,
     )
     tokenizer = read_tokenizer(llama)
     template = ChatTemplate(tokenizer, settings.chat_template)
-    gap = batch_gap(llama, llama.max_rollback_tokens)
+    logit_gap = batch_gap(llama, llama.max_rollback_tokens)
     token_bytes = max(1, llama.token_bytes())
-    # Each layer's cache lies where the layer does.
-    on_gpu = layers / (shape.layers + 1)
-    places = (cache_size.free_bytes(), 1 - on_gpu), (gpu.spare_bytes(gpu.gpus()), on_gpu)
-    room = int(min(free / (share * token_bytes) for free, share in places if share))
-    llama.resize(cache_size.cache_size(room, context, asked, shrink=not settings.context))
-    suited = known_pairs.recommend(
-        llama.metadata("general.architecture") or "", llama.vocabulary_size, shape.parameters
-    )
+    free_tokens = _free_cache_tokens(placement, token_bytes)
+    llama.resize(cache_size.cache_size(free_tokens, context, settings.cache_tokens, shrink=not settings.context))
+
+    drafter = settings.drafter
+    if drafter is None:
+        architecture = llama.metadata("general.architecture") or ""
+        drafter = known_pairs.recommend(architecture, llama.vocabulary_size, shape.parameters)
     model = ModelInfo(
         name=name,
         fingerprint=fingerprint(path),
         vocabulary_fingerprint=tokenizer.vocabulary.fingerprint,
         vocabulary_size=llama.vocabulary_size,
         context=min(context, llama.cache_tokens),
-        exact=llama.exact and not gap,
-        drafter=suited if settings.drafter is None else settings.drafter,
+        exact=llama.exact and not logit_gap,
+        drafter=drafter,
     )
     curve = measure_curve(llama, min(BATCH_ROWS, llama.cache_tokens), llama.cache_tokens)
+
+    max_replies = min(llama.sequences, curve.max_rows // 2)
     summary = [
-        _where(llama, gpus, layers, shape.layers + 1, settings.threads),
+        _describe_placement(llama, placement, settings.threads),
         f"context {model.context}, cache {llama.cache_tokens} tokens at {settings.cache_type} "
-        f"({llama.cache_tokens * token_bytes / 1e6:.0f} MB), for up to {min(llama.sequences, curve.max_rows // 2)} replies",
-        "a step of 1 / 2 / 4 / 8 / 16 rows takes "
-        f"{' / '.join(f'{1e3 * curve.seconds(rows):.0f}' for rows in (1, 2, 4, 8, 16))} ms",
-        f"exact: {'token for token' if model.exact else 'in distribution only'} "
-        f"(logits {f'move by up to {gap:.2g}' if gap else 'did not move'} with the batch)",
+        f"({llama.cache_tokens * token_bytes / 1e6:.0f} MB), for up to {max_replies} replies",
+        _describe_curve(curve),
+        _describe_exactness(model.exact, logit_gap),
         f"recommended drafter: {model.drafter or 'ngram'}",
     ]
     if llama.max_rollback_tokens is not None:
-        does = (
-            f"verifies chains of up to {llama.max_rollback_tokens} tokens"
-            if llama.max_rollback_tokens
-            else "cannot undo a draft: it decodes plainly"
-        )
-        summary.append(f"this model keeps a recurrent state, and {does}")
-    if not gpus and settings.gpu_layers != 0 and (advice := gpu.install_advice()):
-        summary.append(advice)
+        summary.append(_describe_rollback(llama.max_rollback_tokens))
+    if not placement.gpus and settings.gpu_layers != 0:
+        advice = gpu.install_advice()
+        if advice:
+            summary.append(advice)
     grammars = Grammars(template.vocabulary, tokenizer.encode)
     return LoadedTarget(model, template, grammars, DecoderTarget(llama, llama.sequences), curve, llama, summary)
 
 
 def fingerprint(path: Path) -> bytes:
-    """Hashes each file's size and 64 MB from all over it: other weights differ everywhere, and a whole file is slow."""
+    """Identifies a model by hashing the size of each of its files, and 64 MB sampled evenly from each.
+
+    Hashing a whole file is slow. A sample is enough, because different weights differ everywhere.
+    """
     digest = hashlib.sha256()
     for part in parts(path):
         size = part.stat().st_size
         digest.update(str(size).encode())
+        stride = max(_FINGERPRINT_SAMPLE_BYTES, size // _FINGERPRINT_SAMPLES)
         with part.open("rb") as file:
-            for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+            for offset in range(0, size, stride):
                 file.seek(offset)
-                digest.update(file.read(_SAMPLE_BYTES))
+                digest.update(file.read(_FINGERPRINT_SAMPLE_BYTES))
     return digest.digest()[:16]
 
 
-def _where(llama: Llama, gpus: list[gpu.Processor], layers: int, all_layers: int, threads: int) -> str:
-    cpu = f"{next(each.name for each in gpu.processors() if each.kind == 'cpu')}, threads {threads}"
-    if not layers:
+def _place_layers(shape: Shape, settings: TargetSettings, context: int) -> _Placement:
+    gpus = gpu.gpus()
+    all_layers = shape.layers + 1
+    if not gpus:
+        return _Placement(gpus, 0, all_layers)
+    gpu_layers = settings.gpu_layers
+    if gpu_layers is None:
+        cache_bytes = (settings.cache_tokens or context) * shape.token_bytes
+        gpu_layers = gpu.layers_that_fit(gpus, shape.layers, shape.size_bytes + cache_bytes)
+    return _Placement(gpus, min(gpu_layers, all_layers), all_layers)
+
+
+def _free_cache_tokens(placement: _Placement, token_bytes: int) -> int:
+    """Returns how many tokens of KV cache fit in free memory. Each layer's cache is in the same memory as the layer."""
+    gpu_share = placement.gpu_layers / placement.all_layers
+    limits = []
+    if gpu_share < 1:
+        limits.append(cache_size.free_bytes() / ((1 - gpu_share) * token_bytes))
+    if gpu_share > 0:
+        # List the GPUs again, since the weights have taken some of their memory.
+        limits.append(gpu.spare_bytes(gpu.gpus()) / (gpu_share * token_bytes))
+    return int(min(limits))
+
+
+def _describe_placement(llama: Llama, placement: _Placement, threads: int) -> str:
+    cpu_name = next(processor.name for processor in gpu.processors() if processor.kind == "cpu")
+    cpu = f"{cpu_name}, threads {threads}"
+    if not placement.gpu_layers:
         return f"runs on {cpu}, {llama.runs_on}"
-    rest = f"; the rest on {cpu}" if layers < all_layers else ""
-    return f"runs on {' and '.join(each.name for each in gpus)}, {layers} of {all_layers} layers{rest}"
+    gpu_names = " and ".join(processor.name for processor in placement.gpus)
+    line = f"runs on {gpu_names}, {placement.gpu_layers} of {placement.all_layers} layers"
+    if placement.gpu_layers < placement.all_layers:
+        line += f"; the rest on {cpu}"
+    return line
+
+
+def _describe_curve(curve: CostCurve) -> str:
+    row_counts = " / ".join(map(str, _SUMMARY_ROWS))
+    milliseconds = " / ".join(f"{1e3 * curve.seconds(rows):.0f}" for rows in _SUMMARY_ROWS)
+    return f"a step of {row_counts} rows takes {milliseconds} ms"
+
+
+def _describe_exactness(exact: bool, logit_gap: float) -> str:
+    promise = "token for token" if exact else "in distribution only"
+    movement = f"move by up to {logit_gap:.2g}" if logit_gap else "did not move"
+    return f"exact: {promise} (logits {movement} with the batch)"
+
+
+def _describe_rollback(max_rollback_tokens: int) -> str:
+    if max_rollback_tokens:
+        return f"this model keeps a recurrent state, and verifies chains of up to {max_rollback_tokens} tokens"
+    return "this model keeps a recurrent state, and cannot roll back a draft: it decodes plainly"

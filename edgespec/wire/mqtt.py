@@ -1,4 +1,7 @@
-"""A broker as a board of the latest JSON object on each topic. It runs on its own thread, and reconnects by itself."""
+"""An MQTT client that publishes JSON objects, and caches the latest one that it has received on each topic.
+
+The client runs on its own thread and reconnects by itself, so a slow or missing broker never delays a reply.
+"""
 
 import asyncio
 import json
@@ -9,7 +12,7 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from edgespec.core.errors import UsageError, needs_extra
@@ -21,59 +24,85 @@ MAX_TOPICS = 10_000
 MAX_PAYLOAD_BYTES = 1 << 16
 _TIMEOUT_S = 3.0
 _KEEPALIVE_S = 10
+_FIRST_BACKOFF_S = 0.2
+_MAX_BACKOFF_S = 5.0
+# MQTT does not mark the end of the retained messages. The client waits this long for them, plus the time it took to
+# subscribe.
+_SETTLE_S = 0.2
+_DEFAULT_PORTS = {"mqtt": 1883, "mqtts": 8883}
 
 Json = dict[str, Any]
 log = logging.getLogger("edgespec")
-# The library would repeat each failure, with a traceback.
-_quiet = logging.Logger("mqtt", logging.CRITICAL)
+# aiomqtt would log each failure again, with a traceback.
+_silent_log = logging.Logger("mqtt", logging.CRITICAL)
+
+
+class _Cached(NamedTuple):
+    received_at: float
+    value: Json
 
 
 class MqttClient:
-    """Topics are KIND/NAME, below the URL's path or `edgespec`. It reads those of the `kinds` given.
+    """A topic is KIND/NAME, below the URL's path or else below `edgespec`. The client subscribes to the given `kinds`.
 
-    `own` is retained for as long as this board is connected: its last will empties it.
+    The broker retains the last value of `retained_topic` for as long as this client is connected. The client clears it
+    when it closes, and its last will does so if it dies.
     """
 
-    def __init__(self, url: str, kinds: Sequence[str], own: str | None = None) -> None:
-        self._root, self._settings = parse_broker(url)
-        self._settings["will"] = own and aiomqtt.Will(f"{self._root}/{own}", b"", 1, retain=True)
-        self.address = f"{self._settings['hostname']}:{self._settings['port']}"
+    def __init__(self, url: str, kinds: Sequence[str], retained_topic: str | None = None) -> None:
+        self._root, self._arguments = parse_broker(url)
+        if retained_topic:
+            self._arguments["will"] = aiomqtt.Will(f"{self._root}/{retained_topic}", b"", qos=1, retain=True)
+        self.address = f"{self._arguments['hostname']}:{self._arguments['port']}"
         self.connected = False
-        # Why the last try failed.
+        # Why the last connection failed.
         self.fault = ""
-        # Set once the first try has failed, or has had time to bring what is retained.
+        # Set once the first connection has failed, or has had time to bring the retained messages.
         self.settled = threading.Event()
-        self._kinds, self._own = kinds, own
-        self._seen: dict[str, tuple[float, Json]] = {}
+        self._kinds = kinds
+        self._retained_topic = retained_topic
+        self._retained_value: Json | None = None
+        # By topic, oldest first.
+        self._cache: dict[str, _Cached] = {}
         self._outbox: dict[str, Json] = {}
-        self._announced: Json | None = None
-        # The library needs a selector loop, which is not the default on Windows.
+        self._suspended = False
+        # aiomqtt needs a selector loop, which is not the default on Windows.
         self._loop = asyncio.SelectorEventLoop()
-        self._woken = asyncio.Event()
-        self._resting = False
+        self._wakeup = asyncio.Event()
         self._task = self._loop.create_task(self._stay_connected())
         self._thread = threading.Thread(target=self._run, name="mqtt", daemon=True)
         self._thread.start()
 
     def read(self, kind: str, max_age_s: float = float("inf")) -> dict[str, Json]:
-        """By name. Anyone who can reach the broker may have written them."""
-        oldest, seen = time.monotonic() - max_age_s, self._seen.copy().items()
-        return {t.partition("/")[2]: value for t, (at, value) in seen if t.startswith(f"{kind}/") and at >= oldest}
+        """Returns the latest value of each topic KIND/NAME, by name.
+
+        Do not trust the values: anyone who can reach the broker may have written them.
+        """
+        oldest = time.monotonic() - max_age_s
+        prefix = f"{kind}/"
+        # The client's thread may change the cache meanwhile, so read a copy.
+        return {
+            topic.removeprefix(prefix): cached.value
+            for topic, cached in self._cache.copy().items()
+            if topic.startswith(prefix) and cached.received_at >= oldest
+        }
 
     def publish(self, topic: str, value: Json) -> None:
-        """Never waits. While the broker is away, only the latest value is kept."""
+        """Queues a value and returns at once. While the broker is unreachable, each topic keeps only its latest."""
         self._outbox[topic] = value
-        self._announced = value if topic == self._own else self._announced
-        self._loop.call_soon_threadsafe(self._woken.set)
+        if topic == self._retained_topic:
+            self._retained_value = value
+        self._loop.call_soon_threadsafe(self._wakeup.set)
 
     def rest(self) -> None:
-        """Leaves the broker once the outbox is empty. What was read is kept."""
-        self._resting = True
-        self._loop.call_soon_threadsafe(self._woken.set)
+        """Disconnects once the queued values have gone out, until `wake` is called. The cache is kept."""
+        self._suspended = True
+        self._loop.call_soon_threadsafe(self._wakeup.set)
 
     def wake(self) -> None:
-        self._resting = False
-        self._loop.call_soon_threadsafe(self._woken.set)
+        """Connects again after `rest`."""
+        self._suspended = False
+        self._loop.call_soon_threadsafe(self._wakeup.set)
 
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._task.cancel)
@@ -84,93 +113,121 @@ class MqttClient:
             self._loop.run_until_complete(self._task)
 
     async def _stay_connected(self) -> None:
-        pause_s, named = 0.2, False
-        limits: Any = {"timeout": _TIMEOUT_S, "keepalive": _KEEPALIVE_S, "max_queued_incoming_messages": MAX_TOPICS}
+        """Reconnects with exponential backoff, and logs one warning for each outage."""
+        backoff_s = _FIRST_BACKOFF_S
+        warned = False
         while True:
-            while self._resting:
-                self._woken.clear()
-                await self._woken.wait()
+            while self._suspended:
+                self._wakeup.clear()
+                await self._wakeup.wait()
             try:
-                async with aiomqtt.Client(**self._settings, **limits, logger=_quiet) as client:
-                    pause_s, named, self.connected = 0.2, False, True
-                    await self._converse(client)
+                async with self._make_client() as client:
+                    self.connected = True
+                    backoff_s = _FIRST_BACKOFF_S
+                    warned = False
+                    await self._serve_connection(client)
             except* (aiomqtt.MqttError, OSError) as errors:
                 self.fault = str(errors.exceptions[0])
-                if not named:
+                if not warned:
                     log.warning("going on without the broker at %s for now: %s", self.address, self.fault)
-                named = True
+                    warned = True
             self.connected = False
             self.settled.set()
-            await asyncio.sleep(pause_s * random.uniform(0.5, 1))
-            pause_s = min(2 * pause_s, 5.0)
+            await asyncio.sleep(backoff_s * random.uniform(0.5, 1))
+            backoff_s = min(2 * backoff_s, _MAX_BACKOFF_S)
 
-    async def _converse(self, client: aiomqtt.Client) -> None:
-        if self._own and self._announced:
-            self._outbox.setdefault(self._own, self._announced)
-        began_at = time.monotonic()
+    def _make_client(self) -> aiomqtt.Client:
+        return aiomqtt.Client(
+            **self._arguments,
+            timeout=_TIMEOUT_S,
+            keepalive=_KEEPALIVE_S,
+            max_queued_incoming_messages=MAX_TOPICS,
+            logger=_silent_log,
+        )
+
+    async def _serve_connection(self, client: aiomqtt.Client) -> None:
+        """Receives and publishes until the connection breaks, or the client is suspended or closed."""
+        # After a lost connection, the broker no longer has the retained value.
+        if self._retained_topic and self._retained_value:
+            self._outbox.setdefault(self._retained_topic, self._retained_value)
+        connected_at = time.monotonic()
         for kind in self._kinds:
             await client.subscribe(f"{self._root}/{kind}/+")
-        settling = self._loop.call_later(0.2 + time.monotonic() - began_at, self._settle, began_at)
+        subscribing_s = time.monotonic() - connected_at
+        settle_timer = self._loop.call_later(_SETTLE_S + subscribing_s, self._settle, connected_at)
         try:
             async with asyncio.TaskGroup() as group:
-                reader = group.create_task(self._listen(client))
-                await self._write(client)
-                reader.cancel()
+                receiver = group.create_task(self._receive(client))
+                await self._send_outbox(client)
+                receiver.cancel()
         except asyncio.CancelledError:
-            if self._own:  # A clean exit fires no will.
+            # The broker does not send the last will after a clean disconnect, so clear the topic here.
+            if self._retained_topic:
                 with suppress(aiomqtt.MqttError):
-                    await client.publish(f"{self._root}/{self._own}", b"", 1, retain=True)
+                    await client.publish(f"{self._root}/{self._retained_topic}", b"", qos=1, retain=True)
             raise
         finally:
-            settling.cancel()
+            settle_timer.cancel()
 
     def _settle(self, connected_at: float) -> None:
-        """By now the broker has sent again all that still holds."""
-        self._seen = {topic: each for topic, each in self._seen.items() if each[0] >= connected_at}
+        """Forgets the values from earlier connections. By now the broker has sent again those that it still retains."""
+        self._cache = {topic: cached for topic, cached in self._cache.items() if cached.received_at >= connected_at}
         self.settled.set()
 
-    async def _listen(self, client: aiomqtt.Client) -> None:
+    async def _receive(self, client: aiomqtt.Client) -> None:
         async for message in client.messages:
-            self._note(message.topic.value.removeprefix(f"{self._root}/"), message.payload)
+            self._store(message.topic.value.removeprefix(f"{self._root}/"), message.payload)
 
-    async def _write(self, client: aiomqtt.Client) -> None:
+    async def _send_outbox(self, client: aiomqtt.Client) -> None:
+        """Publishes values as they are queued. Returns when the client is suspended and none is left."""
         while True:
-            self._woken.clear()
+            self._wakeup.clear()
             while self._outbox:
                 topic, value = self._outbox.popitem()
-                await client.publish(f"{self._root}/{topic}", json.dumps(value), retain=topic == self._own)
-            if self._resting:
+                retain = topic == self._retained_topic
+                await client.publish(f"{self._root}/{topic}", json.dumps(value), retain=retain)
+            if self._suspended:
                 return
-            await self._woken.wait()
+            await self._wakeup.wait()
 
-    def _note(self, topic: str, payload: Any) -> None:
-        self._seen.pop(topic, None)
-        with suppress(ValueError, RecursionError):
-            if len(payload) <= MAX_PAYLOAD_BYTES and isinstance(value := json.loads(payload), dict):
-                self._seen[topic] = time.monotonic(), value
-        if len(self._seen) > MAX_TOPICS:
-            del self._seen[next(iter(self._seen))]
+    def _store(self, topic: str, payload: Any) -> None:
+        """Caches a payload. One that is empty, too large or not a JSON object clears its topic."""
+        self._cache.pop(topic, None)
+        if len(payload) > MAX_PAYLOAD_BYTES:
+            return
+        try:
+            value = json.loads(payload)
+        except (ValueError, RecursionError):
+            return
+        if isinstance(value, dict):
+            self._cache[topic] = _Cached(time.monotonic(), value)
+        if len(self._cache) > MAX_TOPICS:
+            oldest_topic = next(iter(self._cache))
+            del self._cache[oldest_topic]
 
 
 def parse_broker(url: str) -> tuple[str, dict[str, Any]]:
-    """The root of the topics, and the client's arguments. The error leaves out the URL, and so its password."""
+    """Returns the root of the topics, and the arguments for `aiomqtt.Client`."""
     try:
-        parts = urlsplit(url.strip().encode().decode())  # MQTT carries only UTF-8.
-        default_port, root = {"mqtt": 1883, "mqtts": 8883}[parts.scheme], parts.path.strip("/") or "edgespec"
+        url.encode()  # MQTT carries only UTF-8, so this refuses a lone surrogate.
+        parts = urlsplit(url.strip())
+        default_port = _DEFAULT_PORTS[parts.scheme]
+        root = parts.path.strip("/") or "edgespec"
         if not parts.hostname or set(root) & set("+#\0"):
-            raise ValueError
+            raise ValueError("the host is missing, or the path cannot be a topic")
         return root, {
             "hostname": parts.hostname.encode("idna").decode(),
             "port": parts.port or default_port,
-            "username": parts.username and unquote(parts.username),
-            "password": parts.password and unquote(parts.password),
+            "username": None if parts.username is None else unquote(parts.username),
+            "password": None if parts.password is None else unquote(parts.password),
             "tls_context": ssl.create_default_context() if parts.scheme == "mqtts" else None,
         }
     except (ValueError, KeyError):
+        # The message does not quote the URL, because it may hold a password.
         raise UsageError("cannot read the broker's URL; write mqtt[s]://[USER:PASSWORD@]HOST[:PORT]") from None
 
 
 def number(value: Json, name: str) -> float:
-    """A field of what was read: 0 unless it is a number from 0 to 1e15."""
-    found = value.get(name)
-    return found if isinstance(found, int | float) and 0 <= found <= 1e15 else 0
+    """Returns the field `name` of an untrusted object if it is a number from 0 to 1e15, and otherwise 0."""
+    field = value.get(name)
+    return field if isinstance(field, int | float) and 0 <= field <= 1e15 else 0

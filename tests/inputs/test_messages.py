@@ -14,7 +14,7 @@ from edgespec.core.errors import Refusal, UsageError
 from edgespec.core.messages import Cancel, Commit, Open, Report
 from edgespec.device.discovery import Discovery
 from edgespec.schedulers.registry import BUILT_IN
-from edgespec.server.announce import _channels
+from edgespec.server.announce import read_channels
 from edgespec.wire import codec, mqtt
 from edgespec.wire.address import Endpoint, format_address, parse_servers
 from edgespec.wire.v1 import edgespec_pb2 as pb
@@ -30,7 +30,7 @@ def test_any_message_from_a_device_is_decoded_or_refused():
         try:
             return codec.decode_up(pb.Up.FromString(data))
         except DecodeError:
-            raise UsageError("not protobuf; calls.py words this one") from None
+            raise UsageError("not protobuf; servicer.py refuses this one") from None
 
     check(codec.decode_up, lambda rng: in_fields(rng, rng.choice(UPS)), 3000)
     check(read, lambda rng: in_bytes(rng, rng.choice(UPS).SerializeToString()), 3000)
@@ -38,7 +38,8 @@ def test_any_message_from_a_device_is_decoded_or_refused():
 
 def test_any_message_from_a_server_is_decoded_as_its_kind():
     for seed in range(1000 * SCALE):
-        down = in_fields(rng := random.Random(seed), rng.choice(DOWNS))
+        rng = random.Random(seed)
+        down = in_fields(rng, rng.choice(DOWNS))
         assert type(codec.decode_down(down)).__name__.lower() == down.WhichOneof("kind")
 
 
@@ -48,9 +49,11 @@ def test_whatever_the_codec_lets_through_leaves_the_verifier_and_other_replies_s
     expected = plain(Hashing(), other)
 
     def converse(ups):
-        world, heard, theirs = World(policy=BUILT_IN[policy](), context=64), [], []
-        world.server.call(theirs.append)(other)
-        call = world.server.call(heard.append)
+        world = World(policy=BUILT_IN[policy](), context=64)
+        answers = []
+        other_answers = []
+        world.server.call(other_answers.append)(other)
+        call = world.server.call(answers.append)
         try:
             for index, message in enumerate(map(codec.decode_up, ups)):
                 call(replace(message, device="a") if isinstance(message, Open) else message)
@@ -58,8 +61,9 @@ def test_whatever_the_codec_lets_through_leaves_the_verifier_and_other_replies_s
         finally:
             call(Cancel())
             world.clock.run()
-            assert [token for each in theirs if isinstance(each, Commit) for token in each.tokens] == expected
-        for each in heard:
+            commits = [answer for answer in other_answers if isinstance(answer, Commit)]
+            assert [token for commit in commits for token in commit.tokens] == expected
+        for each in answers:
             if isinstance(each, Refusal):
                 raise each
             codec.encode_down(each)
@@ -104,24 +108,25 @@ def test_any_payload_on_the_broker_is_used_or_ignored(monkeypatch):
         pass
 
     monkeypatch.setattr(mqtt.MqttClient, "_stay_connected", stay_away)
-    sound = {
+    valid = {
         "servers/a": {"address": "127.0.0.1:2", "model": "m", "running": 1, "waiting": 0, "cache_usage": 0.5},
         "devices/b": {"server": "a", "rtt_s": 0.02, "tokens_per_s": 9, "drafted": 0.5, "battery": 1},
         "plans/a": {"plans": [{"device": "b", "draft_length": 4}]},
         "channels/b": {"uplink_bps": 1e6, "snr": 10},
     }
     listed = Endpoint("127.0.0.1", 1)
-    fleet, found = Discovery("mqtt://127.0.0.1:1", [listed]), set()
-    with closing(fleet.board) as board:
+    discovery = Discovery("mqtt://127.0.0.1:1", [listed])
+    found = set()
+    with closing(discovery.board) as client:
         for seed in range(1000 * SCALE):
             rng = random.Random(seed)
-            for topic, value in sound.items():
+            for topic, value in valid.items():
                 payload = json.dumps(in_table(rng, value, [*VALUES, None, "\x1b[2J", "\ud800"])).encode()
-                board._note(topic, in_bytes(rng, payload) if seed % 3 == 0 else payload)
-            servers = fleet.servers(None)
+                client._store(topic, in_bytes(rng, payload) if seed % 3 == 0 else payload)
+            servers = discovery.servers(None)
             assert listed in servers
-            assert all(line.isprintable() for line in top._view(board))
-            assert all(Report(**fields) for fields in _channels(board).values())
+            assert all(line.isprintable() for line in top._view(client))
+            assert all(Report(**fields) for fields in read_channels(client).values())
             found.add(len(servers))
     assert found == {1, 2}
 

@@ -1,0 +1,92 @@
+"""Works out which device is calling, and keeps each device to its share of the daemon's time."""
+
+import asyncio
+import hashlib
+import re
+import time
+from dataclasses import dataclass, field
+
+from edgespec.core.errors import Refusal
+from edgespec.credentials.folder import Credentials
+
+# A device's messages are read no faster than this. The cost of all other work is also counted in hints.
+HINTS_PER_S = 20_000
+_MESSAGE_COST = 8
+# A device may get this far ahead of its rate before it has to wait.
+_BURST_S = 0.25
+_FORGET_AFTER_S = 1.0
+_MAX_NAME_LENGTH = 64
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What a transport knows about the other end of a call. None of it has been checked."""
+
+    # The network address.
+    peer: str
+    # A daemon without credentials takes the device's word for its name.
+    claimed_name: str
+    # The Authorization header, which is "Bearer TOKEN".
+    authorization: str = field(default="", repr=False)
+
+
+@dataclass
+class Caller:
+    """The state that all calls of one device share."""
+
+    name: str
+    open_calls: int = 0
+    # The device's messages so far have used up its share of the daemon's time until this moment.
+    busy_until: float = 0.0
+    # Held while a request is tokenized and its grammar compiled, so that one device occupies one thread at most.
+    preparing: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    async def pace(self, hints: int) -> None:
+        """Charges the device for one message that costs `hints`, and sleeps if the device is over its rate."""
+        now = time.monotonic()
+        self.busy_until = max(self.busy_until, now) + (_MESSAGE_COST + hints) / HINTS_PER_S
+        if self.busy_until > now + _BURST_S:
+            await asyncio.sleep(self.busy_until - now - _BURST_S)
+
+
+class Callers:
+    """The devices that have called lately. With `credentials`, each call needs a token, which names its device."""
+
+    def __init__(self, credentials: Credentials | None) -> None:
+        self._credentials = credentials
+        self._by_name: dict[str, Caller] = {}
+
+    def identify(self, identity: Identity) -> Caller:
+        """Returns the device behind `identity`. Raises a Refusal if it needs a token and has no valid one."""
+        if self._credentials:
+            name = self._credentials.identify(identity.authorization)
+        else:
+            name = re.sub(r"\W", "-", identity.claimed_name)[:_MAX_NAME_LENGTH]
+        if name is None:
+            raise unknown_token_refusal()
+        if name not in self._by_name:
+            self._by_name[name] = Caller(name)
+        return self._by_name[name]
+
+    def is_revoked(self, identity: Identity) -> bool:
+        return self._credentials is not None and not self._credentials.identify(identity.authorization)
+
+    def scope_credential(self, caller: Caller, credential: bytes) -> bytes:
+        """Ties a request's credential to its device, so that a stolen one cannot reach the owner's prefix cache.
+
+        Without tokens, any device can claim any name, so the credential is left as it is.
+        """
+        if not (credential and self._credentials):
+            return credential
+        return hashlib.sha256(caller.name.encode() + b"\0" + credential).digest()
+
+    def forget_idle(self, now: float) -> None:
+        self._by_name = {
+            name: caller
+            for name, caller in self._by_name.items()
+            if caller.open_calls or caller.busy_until > now - _FORGET_AFTER_S
+        }
+
+
+def unknown_token_refusal() -> Refusal:
+    return Refusal("the token is unknown or revoked; get a new URL from `edgespec pair`", "UNAUTHENTICATED")
