@@ -1,4 +1,4 @@
-"""A sound message of each kind."""
+"""A valid protobuf message of each kind, for the fuzz tests to damage."""
 
 from edgespec.wire.v1 import edgespec_pb2 as pb
 

@@ -1,4 +1,4 @@
-"""No message from a device can abort a real daemon, whose llama.cpp would do so on many a bad argument."""
+"""No message from a device can crash a real daemon. llama.cpp aborts on a bad argument, so none may reach it."""
 
 import json
 import queue
@@ -18,15 +18,25 @@ from tests.server.test_daemon import call
 from tests.tiny import template_path
 
 CONTEXT = 512
-STATED = {"OK", "INVALID_ARGUMENT", "UNIMPLEMENTED", "FAILED_PRECONDITION", "RESOURCE_EXHAUSTED", "ABORTED"}
+DOCUMENTED_STATUSES = {
+    "OK",
+    "INVALID_ARGUMENT",
+    "UNIMPLEMENTED",
+    "FAILED_PRECONDITION",
+    "RESOURCE_EXHAUSTED",
+    "ABORTED",
+}
 
 
 def converse(channel, first, answer=lambda position: []):
-    """Returns the call's status and its tokens. `answer` gives what to send when a position is the next."""
-    (ups := queue.Queue()).put(first)
-    tokens, lockstep = [], not isinstance(first, bytes) and first.open.mode
+    """Returns the call's status and its tokens. After each commit, `answer(next_position)` gives what to send."""
+    ups = queue.Queue()
+    ups.put(first)
+    tokens = []
+    lockstep = not isinstance(first, bytes) and first.open.mode
     try:
-        for down in (downs := call(channel, iter(ups.get, None))):
+        downs = call(channel, iter(ups.get, None))
+        for down in downs:
             tokens += down.commit.tokens
             if down.HasField("commit"):
                 position = down.commit.position + len(down.commit.tokens)
@@ -35,7 +45,7 @@ def converse(channel, first, answer=lambda position: []):
                     ups.put(each)
         return downs.code().name, tokens
     except grpc.RpcError as error:
-        assert error.code().name in STATED and "; " in error.details(), f"{error} after {first!r:.500}"
+        assert error.code().name in DOCUMENTED_STATUSES and "; " in error.details(), f"{error} after {first!r:.500}"
         return error.code().name, tokens
     finally:
         ups.put(None)
@@ -55,17 +65,17 @@ def damaged(seed, fingerprint):
     first.open.max_tokens = 20
 
     def answer(position):
-        sound = pb.Up.FromString((DRAFT if first.open.mode else HINTS).SerializeToString())
-        getattr(sound, sound.WhichOneof("kind")).position = position
-        spoilt = in_fields(rng, sound), in_bytes(rng, sound.SerializeToString()), in_fields(rng, REPORT)
+        valid = pb.Up.FromString((DRAFT if first.open.mode else HINTS).SerializeToString())
+        getattr(valid, valid.WhichOneof("kind")).position = position
+        broken = in_fields(rng, valid), in_bytes(rng, valid.SerializeToString()), in_fields(rng, REPORT)
         # In lockstep, the second is the round's draft if the first was not.
-        return [rng.choice([*spoilt, spoilt[0]]), sound]
+        return [rng.choice([*broken, broken[0]]), valid]
 
     return first, answer
 
 
-def bush(position):
-    """512 sure hints, in a tree with more leaves than llama.cpp has sequences."""
+def wide_tree(position):
+    """Returns 512 hints of probability 1, in a tree with more leaves than llama.cpp has sequences."""
     nodes = [(0, PROMPT_KEY, token) for token in range(16)]
     nodes += [(1, child_key(PROMPT_KEY, parent), token) for parent in range(16) for token in range(31)]
     offsets, keys, tokens = zip(*nodes, strict=True)
@@ -88,7 +98,7 @@ def chained(link, count):
 
 
 EXTREMES = [
-    # Together, these want more rows than a batch has, and more cells than the cache.
+    # Together, these want more rows than a batch has, and more tokens than the KV cache holds.
     *[(opening(prompt=[7] * (CONTEXT - 1), max_tokens=2**32 - 1),)] * 3,
     *[(opening(prompt=[1], max_tokens=8, mode=pb.MODE_LOCKSTEP), longest_draft)] * 8,
     (opening(prompt=[1] * (CONTEXT - 3), mode=pb.MODE_LOCKSTEP), longest_draft),
@@ -114,15 +124,15 @@ def test_no_message_aborts_the_daemon_or_changes_what_it_says_next():
         grpc.insecure_channel(process.address) as channel,
         ThreadPoolExecutor(16) as pool,
     ):
-        sound = opening(prompt=[1, 2, 3], max_tokens=20)
-        before = converse(channel, sound)
-        fingerprint = next(call(channel, [sound])).opened.model.fingerprint
+        valid = opening(prompt=[1, 2, 3], max_tokens=20)
+        before = converse(channel, valid)
+        fingerprint = next(call(channel, [valid])).opened.model.fingerprint
         # More replies than sequences, each with hints that arrive while it waits for its first step.
-        crowd = [call(channel, [opening(prompt=[1], max_tokens=2), bush(1)]) for _ in range(100)]
+        crowd = [call(channel, [opening(prompt=[1], max_tokens=2), wide_tree(1)]) for _ in range(100)]
         assert all(list(each)[-1].commit.finish_reason for each in crowd)
         assert [converse(channel, each)[0] for each in OPENS if not each.open.resume.tokens] == ["OK"] * 6
         talks = [*EXTREMES, *(damaged(seed, fingerprint) for seed in range(150 * SCALE))]
         statuses = Counter(status for status, _ in pool.map(lambda talk: converse(channel, *talk), talks))
         assert min(statuses["OK"], statuses["INVALID_ARGUMENT"]) > 20
-        assert converse(channel, sound) == before
+        assert converse(channel, valid) == before
         assert process.poll() is None

@@ -11,7 +11,7 @@ import grpc
 import pytest
 
 from edgespec.wire.v1 import edgespec_pb2 as pb
-from tests.conftest import EDGESPEC, SMALL, serving
+from tests.conftest import EDGESPEC, serving, tiny_target
 
 QUESTION = {"role": "user", "content": "What is the capital of France?"}
 ESSAY = {"role": "user", "content": "Write a long essay about rivers."}
@@ -78,7 +78,8 @@ BAD = [
     ([LONG, hints(2**32 - 1)], "INVALID_ARGUMENT", "outside the target's vocabulary"),
     ([LONG, pb.Up(hints={"tokens": [1]})], "INVALID_ARGUMENT", "differ in length"),
     ([LONG, LONG], "INVALID_ARGUMENT", "open already"),
-    (chain([LONG], repeat(hints(1, 512))), "RESOURCE_EXHAUSTED", "hints"),
+    # No commit can come during this prefill, so the hints pass their limit however fast the CPU is.
+    (chain([opening(messages=[], prompt=[9] * 500)], repeat(hints(1, 512))), "RESOURCE_EXHAUSTED", "hints"),
 ]
 
 
@@ -94,25 +95,43 @@ def test_bad_input_gets_one_clear_error_and_disturbs_no_other_reply(channel):
         assert during.result() == expected
 
 
+@pytest.mark.parametrize(
+    ("fields", "words", "code"),
+    [
+        ({"prompt": [1] * 512}, "512 tokens", "context_length_exceeded"),
+        ({"text": "a" * 1_000_000}, "1000000 characters", "context_length_exceeded"),
+        ({"prompt": [49152]}, "49152", None),
+    ],
+)
+def test_a_refusal_with_a_code_sends_it_in_a_trailer(tiny_server, fields, words, code):
+    with grpc.insecure_channel(tiny_server) as channel, pytest.raises(grpc.RpcError, match=words) as caught:
+        list(call(channel, [opening(messages=[], **fields)]))
+    assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert dict(caught.value.trailing_metadata()).get("edgespec-error-code") == code
+
+
 def test_cancelling_one_of_four_leaves_the_others_unchanged(channel):
-    asks = [opening(messages=[ESSAY], max_tokens=24, sampling={"seed": seed, "temperature": 1}) for seed in range(3)]
-    expected = [text(call(channel, [each])) for each in asks]
-    doomed, *others = (call(channel, [each]) for each in [LONG, *asks])
+    requests = [
+        opening(messages=[ESSAY], max_tokens=24, sampling={"seed": seed, "temperature": 1}) for seed in range(3)
+    ]
+    expected = [text(call(channel, [each])) for each in requests]
+    doomed, *others = (call(channel, [each]) for each in [LONG, *requests])
     for _ in range(4):
         next(doomed)
     doomed.cancel()
     assert [text(each) for each in others] == expected
 
 
-def test_a_second_daemon_on_the_port_exits_and_names_it(server):
-    second = subprocess.run([*EDGESPEC, "serve", "--target", SMALL, "--listen", server], capture_output=True, text=True)
+def test_a_second_daemon_on_the_port_exits_and_names_it(tiny_server):
+    command = [*EDGESPEC, "serve", "--target", tiny_target(), "--listen", tiny_server]
+    second = subprocess.run(command, capture_output=True, text=True)
     (line,) = second.stderr.splitlines()
     assert second.returncode == 1
-    assert f"port {server.split(':')[1]}" in line
+    assert f"port {tiny_server.split(':')[1]}" in line
 
 
 def test_sigterm_during_a_reply_stops_the_daemon_cleanly(capfd):
-    with serving("--kernel=stock") as daemon, grpc.insecure_channel(daemon.address) as channel:
+    with serving("--kernel=stock", target=tiny_target()) as daemon, grpc.insecure_channel(daemon.address) as channel:
         downs = call(channel, [LONG])
         assert not next(downs).opened.model.exact
         next(downs)

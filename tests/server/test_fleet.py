@@ -30,10 +30,11 @@ from tests.server.test_operation import hold
 
 
 class Listener:
-    """Another MQTT client: the latest payload on each topic, and all that it has heard."""
+    """Another MQTT client. It keeps the latest payload on each topic, and all the bytes that it has received."""
 
     def __init__(self, address):
-        self.latest, self.heard = {}, b""
+        self.latest = {}
+        self.heard = b""
         self.client = paho.Client(paho.CallbackAPIVersion.VERSION2)
         self.client.on_connect = lambda *_: self.client.subscribe("#")
         self.client.on_message = self.note
@@ -62,14 +63,17 @@ def stack():
         yield stack
 
 
-def begun(client, **settings):
-    chunks = iter(reply := client.generate("Hello", **SLOW | settings))
+def start_reply(client, **settings):
+    """Starts a slow reply and waits for its first chunk. Returns its totals, and an iterator over the other chunks."""
+    reply = client.generate("Hello", **SLOW | settings)
+    chunks = iter(reply)
     next(chunks)
     return reply.totals, chunks
 
 
 def test_a_device_finds_the_idler_server_and_outlives_the_broker_and_then_the_server(stack, tmp_path):
-    url = f"mqtt://{(address := free_address())}"
+    address = free_address()
+    url = f"mqtt://{address}"
     mosquitto = stack.enter_context(broker(address, tmp_path))
     busy, idle = (stack.enter_context(daemon("--broker", url)) for _ in range(2))
     channel = stack.enter_context(grpc.insecure_channel(busy.address))
@@ -77,7 +81,7 @@ def test_a_device_finds_the_idler_server_and_outlives_the_broker_and_then_the_se
     with closing(Listener(address)) as heard:
         until(lambda: sorted(each["running"] for each in heard.values("servers")) == [0, 2])
     client = stack.enter_context(edgespec.connect(free_address(), broker=url, link=LINK))
-    totals, chunks = begun(client, max_tokens=300)
+    totals, chunks = start_reply(client, max_tokens=300)
     assert metrics(idle)["vllm:num_requests_running"] == 1
 
     mosquitto.kill()
@@ -99,14 +103,16 @@ def test_a_device_finds_the_idler_server_and_outlives_the_broker_and_then_the_se
 
 
 def test_a_radio_controller_reads_plans_and_reports_channels_and_never_sees_a_token(stack, tmp_path):
-    secret, url = pair(tmp_path, "ann"), f"mqtt://{(address := free_address())}"
+    secret = pair(tmp_path, "ann")
+    address = free_address()
+    url = f"mqtt://{address}"
     stack.enter_context(broker(address, tmp_path))
     controller = stack.enter_context(closing(Listener(address)))
     stack.enter_context(daemon("--broker", url, "--credentials", tmp_path))
     until(lambda: controller.values("servers"))
     # The URL's own address is dead. Its token and certificate serve for the server that is announced.
     client = stack.enter_context(edgespec.connect(at(secret, free_address()), broker=url, link=LINK))
-    totals, _chunks = begun(client, max_tokens=480)
+    totals, _chunks = start_reply(client, max_tokens=480)
 
     def plans():
         return [plan for each in controller.values("plans") for plan in each["plans"] if plan["device"] == "ann"]
@@ -121,7 +127,8 @@ def test_a_radio_controller_reads_plans_and_reports_channels_and_never_sees_a_to
 
 
 def test_a_controller_that_comes_late_hears_a_plan_that_does_not_change(stack, tmp_path):
-    url = f"mqtt://{(address := free_address())}"
+    address = free_address()
+    url = f"mqtt://{address}"
     lost = subprocess.run([*EDGESPEC, "top", "--broker", url], capture_output=True, text=True)
     assert (lost.returncode, len(lost.stderr.splitlines()), "refused" in lost.stderr) == (1, 1, True)
     stack.enter_context(broker(address, tmp_path))
@@ -133,7 +140,8 @@ def test_a_controller_that_comes_late_hears_a_plan_that_does_not_change(stack, t
 
 
 def test_a_device_leaves_the_broker_between_replies(stack, tmp_path):
-    url = f"mqtt://{(address := free_address())}"
+    address = free_address()
+    url = f"mqtt://{address}"
     stack.enter_context(broker(address, tmp_path))
     stack.enter_context(daemon("--broker", url))
     with closing(Listener(address)) as heard:
@@ -145,7 +153,7 @@ def test_a_device_leaves_the_broker_between_replies(stack, tmp_path):
         return int(address.split(":")[1]) in ports
 
     until(lambda: not connected())
-    _, chunks = begun(client, max_tokens=100)
+    _, chunks = start_reply(client, max_tokens=100)
     until(connected)
     list(chunks)
     until(lambda: not connected())
@@ -157,8 +165,9 @@ def test_a_broker_with_no_server_is_named_beside_the_address_that_was_tried(tmp_
     assert caplog.text.count(f"the broker at {address} announces no server") == 1
 
 
-def test_behind_haproxy_a_chat_finds_its_cache_and_a_killed_daemon_loses_no_token(stack, tmp_path):
-    secret, address = pair(tmp_path, "ann"), free_address()
+def test_behind_haproxy_a_chat_finds_its_prefix_cache_and_a_killed_daemon_loses_no_token(stack, tmp_path):
+    secret = pair(tmp_path, "ann")
+    address = free_address()
     (tmp_path / "haproxy.pem").write_text("".join((tmp_path / f"{n}.pem").read_text() for n in ("certificate", "key")))
     daemons = [stack.enter_context(daemon("--credentials", tmp_path)) for _ in range(3)]
     variables = {"CREDENTIALS": str(tmp_path), "LISTEN": address}
@@ -167,13 +176,15 @@ def test_behind_haproxy_a_chat_finds_its_cache_and_a_killed_daemon_loses_no_toke
     stack.enter_context(running("haproxy", "-f", SERVER / "haproxy.cfg", address=address, **variables))
     clients = [stack.enter_context(edgespec.connect(at(secret, address), link=LINK)) for _ in range(12)]
 
-    first, _ = ([whole(client, seed=1, max_tokens=3) for client in clients] for _ in range(2))
+    # Each client asks twice. Its second request must reach the daemon that cached the first one's prompt.
+    for _ in range(2):
+        replies = [whole(client, seed=1, max_tokens=3) for client in clients]
     counts = [metrics(each) for each in daemons]
-    assert sum(each["vllm:prefix_cache_hits_total"] for each in counts) == 12 * (first[0].prompt_tokens - 1)
+    assert sum(each["vllm:prefix_cache_hits_total"] for each in counts) == 12 * (replies[0].prompt_tokens - 1)
     assert sum(each["vllm:generation_tokens_total"] > 0 for each in counts) > 1
 
     expected = whole(clients[0], seed=1, max_tokens=100).tokens
-    replies = [begun(client, max_tokens=100) for client in clients]
+    replies = [start_reply(client, max_tokens=100) for client in clients]
     victim = max(daemons, key=lambda each: metrics(each)["vllm:num_requests_running"])
     assert metrics(victim)["vllm:num_requests_running"] > 0
     victim.kill()

@@ -1,4 +1,4 @@
-"""What the daemon makes of the machine that it is on. No GPU is run: these check the arithmetic and the advice."""
+"""How the daemon fits itself to its machine. No GPU is run: these check the arithmetic and the advice."""
 
 import pytest
 
@@ -45,17 +45,17 @@ def test_the_probe_sees_logits_that_depend_on_the_batch():
 
 
 @pytest.mark.parametrize(
-    ("room", "asked", "tokens"),
+    ("room", "requested", "tokens"),
     [(10**6, None, 32768), (30000, None, 10000), (8000, None, 4096), (2000, None, 1500), (900, 800, 800)],
 )
-def test_the_pool_follows_free_memory(room, asked, tokens):
-    assert cache_size.cache_size(room, 4096, asked, shrink=True) == tokens
+def test_the_kv_cache_follows_free_memory(room, requested, tokens):
+    assert cache_size.cache_size(room, 4096, requested, shrink=True) == tokens
 
 
-@pytest.mark.parametrize(("asked", "shrink"), [(5000, True), (None, False)])
-def test_a_pool_or_context_that_does_not_fit_is_refused(asked, shrink):
+@pytest.mark.parametrize(("requested", "shrink"), [(5000, True), (None, False)])
+def test_a_kv_cache_or_context_that_does_not_fit_is_refused(requested, shrink):
     with pytest.raises(UsageError, match=r"has room for 4000; .* q8_0"):
-        cache_size.cache_size(4000, 4096, asked, shrink=shrink)
+        cache_size.cache_size(4000, 4096, requested, shrink=shrink)
 
 
 def test_a_containers_limit_bounds_free_memory(tmp_path):

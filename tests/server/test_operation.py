@@ -15,6 +15,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 import edgespec
 from edgespec.cli import config, serve
+from edgespec.wire.v1 import edgespec_pb2 as pb
 from tests.app.test_app import client_of
 from tests.conftest import DIRECT, app_on
 from tests.server.fleet import LINK, SERVER, SLOW, daemon, metrics, until, whole
@@ -23,14 +24,15 @@ from tests.server.test_daemon import call, opening
 
 @pytest.fixture(scope="module")
 def small():
-    """One reply of 200 tokens fills it."""
+    """A daemon whose KV cache has room for only one reply of 200 tokens."""
     with daemon("--config", SERVER / "edgespec.toml", "--context=256", "--cache-tokens=256", "--queue=2") as process:
         yield process
 
 
 def hold(channel, tokens=200, **fields):
-    """A lockstep reply that never drafts keeps its cells."""
-    return call(channel, [opening(messages=[], prompt=[9] * tokens, mode=1, rule=2, **fields)])
+    """Opens a lockstep reply that never drafts, and so holds its KV cache until it is cancelled."""
+    request = opening(messages=[], prompt=[9] * tokens, mode=pb.MODE_LOCKSTEP, rule=pb.RULE_COUPLED, **fields)
+    return call(channel, [request])
 
 
 def test_flags_override_the_environment_which_overrides_the_file(tmp_path, monkeypatch):
@@ -86,7 +88,7 @@ def test_metrics_count_a_reply_and_cover_the_dashboard_and_the_manual(small):
     )
 
 
-def test_a_full_server_queues_with_news_and_then_refuses_saying_when_to_retry(small):
+def test_a_full_server_tells_each_queued_reply_its_place_and_then_refuses_saying_when_to_retry(small):
     with grpc.insecure_channel(small.address) as channel, app_on(small.address) as app, client_of(app) as http:
         running = hold(channel)
         next(down for down in running if down.HasField("commit"))
@@ -107,12 +109,13 @@ def test_a_full_server_queues_with_news_and_then_refuses_saying_when_to_retry(sm
             each.cancel()
 
 
-def test_replies_that_outgrow_the_cache_are_paused_and_not_lost(small):
+def test_replies_that_outgrow_the_cache_are_preempted_and_not_lost(small):
     def ask(seed):
         with edgespec.connect(small.address) as client:
             return whole(client, seed=seed, max_tokens=200).tokens
 
-    expected, before = [ask(0), ask(1)], metrics(small)["vllm:num_preemptions_total"]
+    expected = [ask(0), ask(1)]
+    before = metrics(small)["vllm:num_preemptions_total"]
     with ThreadPoolExecutor() as pool:
         until(lambda: list(pool.map(ask, (0, 1))) == expected and metrics(small)["vllm:num_preemptions_total"] > before)
         assert list(pool.map(ask, (0, 1))) == expected
@@ -123,7 +126,7 @@ def test_one_device_cannot_take_more_than_its_share_and_a_reader_that_stops_is_d
 from edgespec.schedulers import Plan
 from edgespec.server import calls
 calls.MAX_UNREAD = 50
-class Resting:
+class NoDrafts:
     def plan(self, state, seen):
         return None, dict.fromkeys(seen.devices, Plan(0))
 """)
@@ -150,10 +153,12 @@ class Resting:
 
 def test_sigterm_lets_a_short_reply_finish_and_moves_a_long_one(caplog):
     with ExitStack() as stack:
-        first, second = stack.enter_context(daemon("--drain=2s")), stack.enter_context(daemon())
+        first = stack.enter_context(daemon("--drain=2s"))
+        second = stack.enter_context(daemon())
         client = stack.enter_context(edgespec.connect(f"{first.address},{second.address}", link=LINK))
         replies = [client.generate("Hello", **SLOW | {"max_tokens": count}) for count in (8, 120)]
-        for chunks in (streams := list(map(iter, replies))):
+        streams = [iter(reply) for reply in replies]
+        for chunks in streams:
             next(chunks)
         first.send_signal(signal.SIGTERM)
         list(streams[0])

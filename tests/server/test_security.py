@@ -22,12 +22,13 @@ def secured(tmp_path_factory):
     folder = tmp_path_factory.mktemp("operator") / "credentials"
     urls = {name: pair(folder, name) for name in ("ann", "bob")}
     with daemon("--credentials", folder) as process:
-        process.folder, process.urls = folder, {name: at(url, process.address) for name, url in urls.items()}
+        process.folder = folder
+        process.urls = {name: at(url, process.address) for name, url in urls.items()}
         yield process
 
 
 def stream(process, name, **fields):
-    """Through grpcio, which checks the certificate as any TLS client would."""
+    """Opens a reply through grpcio, which checks the certificate as any TLS client would."""
     trust = grpc.ssl_channel_credentials((process.folder / "certificate.pem").read_bytes())
     method = grpc.secure_channel(process.address, trust).stream_stream(
         "/edgespec.v1.Verifier/Reply", pb.Up.SerializeToString, pb.Down.FromString
@@ -44,18 +45,19 @@ def test_pair_keeps_no_token_and_guards_its_key(secured):
 
 
 def test_pair_names_an_address_or_a_folder_that_will_not_work(tmp_path):
-    def said(folder, address="127.0.0.1:1"):
+    def run_pair(folder, address="127.0.0.1:1"):
         command = [*EDGESPEC, "pair", "ann", "--credentials", tmp_path / folder, "--address", address]
         result = subprocess.run(command, capture_output=True, text=True)
         return result.returncode, result.stderr.splitlines()[-1]
 
-    assert "not made for" not in said("a", "One.example:1")[1] + said("a", "one.example:2")[1] + said("a")[1]
-    assert "not made for two.example" in said("a", "two.example:1")[1]
+    for address in ("One.example:1", "one.example:2", "127.0.0.1:1"):
+        assert "not made for" not in run_pair("a", address)[1]
+    assert "not made for two.example" in run_pair("a", "two.example:1")[1]
     (tmp_path / "a" / "certificate.pem").unlink()
     for words, (status, line) in {
-        "delete the key": said("a"),
-        "cannot make": said("a/key.pem"),
-        "cannot connect to 0.0.0.0": said("b", "0.0.0.0:7450"),
+        "delete the key": run_pair("a"),
+        "cannot make": run_pair("a/key.pem"),
+        "cannot connect to 0.0.0.0": run_pair("b", "0.0.0.0:7450"),
     }.items():
         assert (status, words in line) == (2, True)
 
@@ -95,8 +97,8 @@ def test_a_stolen_credential_and_reply_id_reach_nothing_of_another_device(secure
 
     ask = {"prompt": range(100, 200), "max_tokens": 2, "credential": b"same", "reply_id": b"same"}
     assert [hits("ann"), hits("bob"), hits("ann")] == [0, 0, 99]
-    # In lockstep, it waits for a draft.
-    held = stream(secured, "ann", **ask | {"mode": 1, "rule": 2})
+    # This lockstep reply stays open, because it waits for a draft.
+    held = stream(secured, "ann", **ask | {"mode": pb.MODE_LOCKSTEP, "rule": pb.RULE_COUPLED})
     next(down for down in held if down.HasField("commit"))
     hits("bob")
     assert held.is_active()
@@ -116,14 +118,14 @@ def test_listening_beyond_loopback_needs_pairing_or_a_flag(command, tmp_path, mo
 def test_no_prompt_or_token_reaches_the_log(tmp_path, capfd):
     url = pair(tmp_path, "ann")
     with daemon("--credentials", tmp_path) as process, edgespec.connect(at(url, process.address)) as client:
-        said = whole(client, SECRET, max_tokens=20)
+        reply = whole(client, SECRET, max_tokens=20)
         with pytest.raises(edgespec.UsageError, match="4711"):
             whole(client, json_schema={"type": SECRET})
         until(lambda: metrics(process).get("edgespec_refusals_total"))
         process.terminate()
         process.wait()
     printed = capfd.readouterr().err
-    assert not any(each in printed for each in ("4711", parse_servers(url)[0].token, said.text[:12]))
+    assert not any(each in printed for each in ("4711", parse_servers(url)[0].token, reply.text[:12]))
     replies = [json.loads(line) for line in printed.splitlines() if "reply ended" in line]
     assert [(each["device"], each["outcome"], each["tokens"]) for each in replies] == [
         ("ann", "length", 20),
@@ -134,7 +136,8 @@ def test_no_prompt_or_token_reaches_the_log(tmp_path, capfd):
 def test_the_app_beside_the_daemon_wants_tls_and_keeps_each_users_cache_apart(secured):
     def ask(name, token=None):
         trust = ssl.create_default_context(cafile=secured.folder / "certificate.pem")
-        http, key = openai.DefaultHttpxClient(verify=trust, trust_env=False), parse_servers(secured.urls[name])[0].token
+        http = openai.DefaultHttpxClient(verify=trust, trust_env=False)
+        key = parse_servers(secured.urls[name])[0].token
         before = metrics(secured)["vllm:prefix_cache_hits_total"]
         with openai.OpenAI(base_url=f"{app.address}/v1", api_key=token or key, http_client=http) as client:
             client.chat.completions.create(model="any", messages=[{"role": "user", "content": SECRET}], max_tokens=2)
