@@ -1,4 +1,8 @@
-"""Room for native code that recurses as deep as its input is long. A stack that overflows kills the process."""
+"""Runs a function on a thread with a large stack.
+
+llama.cpp's tokenizer and llguidance's schema compiler can recurse as deep as their input is long. If native code
+overflows its stack, the whole process dies.
+"""
 
 import sys
 import threading
@@ -8,19 +12,19 @@ from typing import TypeVar
 
 _T = TypeVar("_T")
 _MAX_WINDOWS_MB = 255
-# The size is a setting of the whole process, which a thread reads as it starts.
-_starting = threading.Lock()
+# The stack size is a setting of the whole process, which each thread reads as it starts.
+_stack_size_lock = threading.Lock()
 
 
 def on_deep_stack(work: Callable[[], _T], megabytes: int) -> _T:
-    """Only the part of the stack that is used takes memory, and only until `work` returns."""
-    with ThreadPoolExecutor(1) as thread:
-        with _starting:
-            usual = threading.stack_size(
-                (min(megabytes, _MAX_WINDOWS_MB) if sys.platform == "win32" else megabytes) << 20
-            )
+    """Returns `work()`. Only the part of the stack that it uses takes memory, and only until it returns."""
+    if sys.platform == "win32":
+        megabytes = min(megabytes, _MAX_WINDOWS_MB)
+    with ThreadPoolExecutor(1) as executor:
+        with _stack_size_lock:
+            usual_size = threading.stack_size(megabytes << 20)
             try:
-                result = thread.submit(work)
+                future = executor.submit(work)
             finally:
-                threading.stack_size(usual)
-        return result.result()
+                threading.stack_size(usual_size)
+        return future.result()

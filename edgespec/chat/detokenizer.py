@@ -1,4 +1,7 @@
-"""A reply's text, released only in whole characters and never with any part of a stop string."""
+"""Incremental detokenization: turns a reply's tokens into text that can be streamed to the user.
+
+Text is released only in whole characters, and never with any part of a stop string.
+"""
 
 import codecs
 from collections.abc import Sequence
@@ -11,7 +14,7 @@ from edgespec.core.prompt import ToolCall
 
 
 class TextDelta(NamedTuple):
-    """What one token makes final."""
+    """The output that one more token releases. `finish_reason` is set if the reply ends with that token."""
 
     text: str
     reasoning: str
@@ -20,51 +23,69 @@ class TextDelta(NamedTuple):
 
 
 class Detokenizer:
-    """`request` has the prompt's ids. Stop strings apply to the answer alone."""
+    """Detokenizes one reply, whose prompt must already be tokenized. Stop strings apply only to the answer."""
 
     def __init__(self, request: Open, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        # A character that the reply's end cuts short stays in here.
+        # The bytes of an incomplete character wait in the decoder. If the reply ends there, they are dropped.
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._sections = OutputParser(request, vocabulary)
-        self._stops = StopChecker(request.stop)
+        self._parser = OutputParser(request, vocabulary)
+        self._stop_checker = _StopChecker(request.stop)
 
     def follow(self, token: int, *, last: bool) -> TextDelta:
-        ended = token in self._vocabulary.ends
-        reasoning, answer = self._sections.add("" if ended else self._decoder.decode(self._vocabulary.pieces[token]))
-        text = self._stops.add(answer)
-        if self._stops.stopped or not (ended or last):
-            return TextDelta(text, reasoning, finish_reason="stop" if self._stops.stopped else None)
-        thought, answer, calls = self._sections.end()
-        text += self._stops.add(answer) + self._stops.end()
-        reason: FinishReason = "tool_calls" if calls and ended else "stop" if ended or self._stops.stopped else "length"
-        return TextDelta(text, reasoning + thought, calls, reason)
+        """Takes the reply's next token. `last` says that the reply has reached its length limit with it."""
+        is_end_token = token in self._vocabulary.ends
+        piece = "" if is_end_token else self._decoder.decode(self._vocabulary.pieces[token])
+        reasoning, answer = self._parser.add(piece)
+        text = self._stop_checker.add(answer)
+        if self._stop_checker.stopped:
+            return TextDelta(text, reasoning, finish_reason="stop")
+        if not (is_end_token or last):
+            return TextDelta(text, reasoning)
+
+        held_reasoning, held_answer, calls = self._parser.finish()
+        text += self._stop_checker.add(held_answer)
+        text += self._stop_checker.finish()
+        finish_reason: FinishReason = "length"
+        if is_end_token and calls:
+            finish_reason = "tool_calls"
+        elif is_end_token or self._stop_checker.stopped:
+            finish_reason = "stop"
+        return TextDelta(text, reasoning + held_reasoning, calls, finish_reason)
 
 
-class StopChecker:
+class _StopChecker:
+    """Cuts a stream of text before the first stop string, and holds back any text that may be the start of one."""
+
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
         self.stopped = False
 
     def add(self, text: str) -> str:
-        """Returns the text that has become final."""
+        """Returns the text that is now certain to come before any stop string."""
         if not self._stops:
             return text
         text = self._held + text
-        # The stop that is complete first wins, so that the text does not depend on how tokens divide it.
-        found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
-        if found:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
-        end = next(
-            (start for start in range(len(text)) if any(stop.startswith(text[start:]) for stop in self._stops)),
-            len(text),
-        )
-        self._held = text[end:]
-        return text[:end]
+        matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if matches:
+            # The stop string that ends first wins, so that the result does not depend on how tokens divide the text.
+            _, start = min(matches)
+            self.stopped = True
+            self._held = ""
+            return text[:start]
+        start = self._partial_stop_start(text)
+        self._held = text[start:]
+        return text[:start]
 
-    def end(self) -> str:
-        """What was held back for a stop that never came."""
-        held, self._held = self._held, ""
+    def finish(self) -> str:
+        """Returns the text that was held back for a stop string that never came."""
+        held = self._held
+        self._held = ""
         return held
+
+    def _partial_stop_start(self, text: str) -> int:
+        for start in range(len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._stops):
+                return start
+        return len(text)

@@ -1,116 +1,87 @@
-"""How a model marks its thinking and its tool calls, and the reading of those calls."""
+"""Describes how a model marks its thinking and its tool calls.
 
-import json
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+A *marker* is the fixed text round such a part of a reply, such as `<think>` or `<tool_call>`. Models vary the white
+space in and around their markers, so markers are always matched without regard to it.
+"""
 
-from edgespec.core.prompt import Tool
+from dataclasses import astuple, dataclass
+from typing import NamedTuple
 
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+
+class ThinkingMarkers(NamedTuple):
+    opening: str
+    closing: str
+
+
+@dataclass(frozen=True)
+class JsonArguments:
+    """A call's arguments are a JSON object, as in Llama 3 and Qwen3: `{"city": "Bern", "days": 2}`."""
+
+
+@dataclass(frozen=True)
+class BareArguments:
+    """They are like JSON, with bare keys and a special quote for strings, as in Gemma 4: `{city:<|"|>Bern<|"|>}`."""
+
+    quote: str
+
+
+@dataclass(frozen=True)
+class TaggedArguments:
+    """Each is in its own tag, and a string has no quotes, as in Qwen3.5: `<parameter=city>Bern</parameter>`."""
+
+    before_key: str
+    before_value: str
+    after_value: str
+
+
+ArgumentSyntax = JsonArguments | BareArguments | TaggedArguments
 
 
 @dataclass(frozen=True)
 class ToolCallFormat:
-    """Calls read: opening NAME middle ARGUMENTS [between NAME middle ARGUMENTS]... closing.
+    """The markers of a turn's tool calls, which are laid out like this:
 
-    The arguments are one of:
-    - json: a JSON object.
-    - bare: the same, but keys have no quotes and strings lie between two of `marks[0]`.
-    - tagged: marks[0] KEY marks[1] VALUE marks[2] for each, where a string has no quotes.
+    opening NAME after_name ARGUMENTS [between NAME after_name ARGUMENTS]... closing
     """
 
     opening: str
-    middle: str
+    after_name: str
     closing: str
-    # None if the template takes one call in a turn.
+    # None if the chat template allows only one call in a turn.
     between: str | None
-    arguments: Literal["json", "bare", "tagged"] = "json"
-    marks: tuple[str, ...] = ()
+    arguments: ArgumentSyntax
 
-    def read(self, text: str, tools: Sequence[Tool]) -> list[tuple[str, str]] | None:
-        """The name and JSON arguments of each call in `text`, or None if one is malformed or cut short."""
-        by_name = {tool.name: tool for tool in tools}
-        names = "|".join(map(re.escape, sorted(by_name, key=len, reverse=True)))
-        before = "|".join(loose(each) for each in (self.opening, self.between) if each)
-        head = re.compile(rf"(?:{before})\s*({names})\s*{loose(self.middle)}\s*")
-        calls, end = [], 0
-        try:
-            while found := head.search(text, end):
-                arguments, end = self._arguments(text, found.end(), by_name[found[1]])
-                if not isinstance(arguments, dict):
-                    return None
-                calls.append((found[1], json.dumps(arguments, ensure_ascii=False, allow_nan=False)))
-                calls[-1][1].encode()
-        except (ValueError, RecursionError):
-            return None
-        return calls
-
-    def _arguments(self, text: str, start: int, tool: Tool) -> tuple[Any, int]:
-        if self.arguments == "json":
-            return json.JSONDecoder(strict=False).raw_decode(text, start)
-        if self.arguments == "bare":
-            return _bare(text, start, self.marks[0])
-        before, inside, after = self.marks
-        # One line end on each side of a value is the format's.
-        edges = ["\n?" * present for present in (inside.endswith("\n"), after.startswith("\n"))]
-        entry = re.compile(rf"\s*{loose(before)}(.*?){loose(inside)}{edges[0]}(.*?){edges[1]}{loose(after)}", re.DOTALL)
-        properties, arguments = json.loads(tool.parameters).get("properties"), {}
-        while found := entry.match(text, start):
-            key, start = found[1].strip(), found.end()
-            arguments[key] = _typed(found[2], properties.get(key) if isinstance(properties, dict) else None)
-        if not re.compile(rf"\s*(?:{loose(self.closing)}|{loose(self.between or self.closing)})").match(text, start):
-            raise ValueError
-        return arguments, start
+    @property
+    def before_name(self) -> list[str]:
+        """The markers that can come before a tool's name: that of the first call, and that of a later one."""
+        return [marker for marker in (self.opening, self.between) if marker]
 
 
 @dataclass(frozen=True)
 class OutputFormat:
-    # What opens and what closes it.
-    thinking: tuple[str, str] | None = None
+    """A field is None if the model does not think, or does not call tools in a format that edgespec can parse."""
+
+    thinking: ThinkingMarkers | None = None
     calls: ToolCallFormat | None = None
 
+    def markers(self) -> list[str]:
+        markers = list(self.thinking or ())
+        if calls := self.calls:
+            markers += [*calls.before_name, calls.after_name, calls.closing, *astuple(calls.arguments)]
+        return markers
 
-def squeezed(text: str) -> str:
-    """Models vary the white space in their markers, so markers are compared without it."""
+
+def without_spaces(text: str) -> str:
     return "".join(text.split())
 
 
-def loose(marker: str) -> str:
-    """A pattern for `marker` with any white space inside it."""
-    return r"\s*".join(each if each.isalnum() or each > "~" else rf"\x{ord(each):02x}" for each in squeezed(marker))
+def marker_pattern(marker: str) -> str:
+    """Returns a regular expression that matches `marker` with any white space between its characters.
 
-
-def _bare(text: str, start: int, quote: str) -> tuple[Any, int]:
-    parts, depth, mark = [], 0, re.escape(quote)
-    for found in re.compile(rf"{mark}(.*?){mark}|(?<=[{{,])\s*([^\s:,{{}}\[\]<]+)\s*(?=:)|.", re.DOTALL).finditer(
-        text, start
-    ):
-        parts.append(json.dumps(found[found.lastindex]) if found.lastindex else found[0])
-        depth += (parts[-1] == "{") - (parts[-1] == "}")
-        if not depth:
-            return json.loads("".join(parts)), found.end()
-    raise ValueError
-
-
-def is_text(schema: Any) -> bool:
-    """Whether a value under this schema may be a string."""
-    return _has_type(schema, "string")
-
-
-def _has_type(schema: Any, name: str) -> bool:
-    if not isinstance(schema, dict):
-        return False
-    options = schema.get("anyOf")
-    return name in str(schema.get("type")) or (isinstance(options, list) and any(_has_type(o, name) for o in options))
-
-
-def _typed(value: str, schema: Any) -> Any:
-    word = _PYTHON_WORDS.get(value.strip(), value)
-    if is_text(schema) and not (word == "null" and _has_type(schema, "null")):
-        return value
-    try:
-        return json.loads(word)
-    except ValueError:
-        return value
+    Punctuation is escaped in hex, which means the same to Python's `re` and to llguidance.
+    """
+    escaped = [
+        character if character.isalnum() or character > "~" else rf"\x{ord(character):02x}"
+        for character in without_spaces(marker)
+    ]
+    return r"\s*".join(escaped)

@@ -1,82 +1,124 @@
-"""Divides a reply's text, as it comes, into thinking, answer and tool calls."""
+"""Divides a reply's text, as it streams, into thinking, answer and tool calls.
+
+A reply has those three parts in that order, and may lack any of them:
+
+    before_thinking --opening marker--> thinking --closing marker--> answer --a known tool's name--> tool_calls
+           `--------------------any other text----------------------^
+
+Text that may turn out to be the start of a marker is held back until that is settled. All the text of the tool calls is
+held back until the reply ends, and is parsed then.
+"""
 
 import hashlib
 from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
-from edgespec.chat.output_format import squeezed
-from edgespec.chat.vocabulary import Vocabulary
+from edgespec.chat.output_format import without_spaces
+from edgespec.chat.tool_call_parser import parse_tool_calls
+from edgespec.chat.vocabulary import FirstPart, Vocabulary
 from edgespec.core.messages import Open
 from edgespec.core.prompt import ToolCall
 
+# Some chat templates demand that a call's id is nine letters and digits.
+_CALL_ID_LENGTH = 9
+
+
+class _MarkerMatch(NamedTuple):
+    # Where a marker starts or may be starting, with any white space before it. If none can, the length of the text.
+    start: int
+    # The marker's length in the text, or 0 if no marker is complete yet.
+    length: int
+
 
 class OutputParser:
-    """Thinking can only come first. From the first call to a known tool, the text is held until the reply ends."""
+    """Parses one reply. Call `add` with each piece of its text, and then `finish`."""
 
     def __init__(self, request: Open, vocabulary: Vocabulary) -> None:
-        self._request, self._form = request, vocabulary.output_format.calls
-        self._thinking = vocabulary.output_format.thinking or ("", "")
-        self._state: str = vocabulary.thinking_after(request.prompt_token_ids) if request.prompt.is_chat else "over"
-        heads = (
-            [self._form.opening + tool.name + self._form.middle for tool in request.callable_tools]
-            if self._form
-            else []
-        )
-        self._heads = list(map(squeezed, heads))
+        self._request = request
+        self._call_format = vocabulary.output_format.calls
+        self._part: FirstPart | Literal["tool_calls"] = vocabulary.first_part(request)
         self._held = ""
-        # White space after a marker is the format's.
-        self._after_marker = self._state == "begun"
+        # The white space after a thinking marker belongs to neither part.
+        self._skips_space = self._part == "thinking"
+
+        # The markers are kept without their white space, as `_find_marker` wants them.
+        opening, closing = vocabulary.output_format.thinking or ("", "")
+        self._thinking_opening = without_spaces(opening)
+        self._thinking_closing = without_spaces(closing)
+        self._call_headers: list[str] = []
+        if call_format := self._call_format:
+            for tool in request.callable_tools:
+                self._call_headers.append(without_spaces(call_format.opening + tool.name + call_format.after_name))
 
     def add(self, text: str) -> tuple[str, str]:
-        """The thinking and the answer that have become final."""
+        """Returns the thinking and the answer that are now certain."""
         self._held += text
-        thought = ""
-        if self._state == "allowed":
-            start, end = _find(self._held, [squeezed(self._thinking[0])])
-            if start:
-                self._state = "over"
-            elif end:
-                self._pass_marker(end, "begun")
-        if self._state == "begun":
-            thought, end = self._release([squeezed(self._thinking[1])])
-            if end:
-                self._pass_marker(end, "over")
-        if self._state != "over":
-            return thought, ""
-        answer, end = self._release(self._heads)
-        self._state = "calling" if end else "over"
-        return thought, answer
+        reasoning = answer = ""
+        if self._part == "before_thinking":
+            match = _find_marker(self._held, [self._thinking_opening])
+            if match.start > 0:
+                self._part = "answer"
+            elif match.length:
+                self._skip_marker(match.length, next_part="thinking")
+        if self._part == "thinking":
+            reasoning, marker_length = self._release_until([self._thinking_closing])
+            if marker_length:
+                self._skip_marker(marker_length, next_part="answer")
+        if self._part == "answer":
+            answer, marker_length = self._release_until(self._call_headers)
+            if marker_length:
+                self._part = "tool_calls"
+        return reasoning, answer
 
-    def end(self) -> tuple[str, str, tuple[ToolCall, ...]]:
-        """What was held back. Calls that cannot be read are left as the answer's text."""
-        held, self._held = self._held, ""
-        if self._form and self._state == "calling" and (calls := self._form.read(held, self._request.callable_tools)):
-            # Some templates demand ids of nine letters and digits.
-            salt = f"{self._request.sampling.seed} {len(self._request.prompt_token_ids)} {held}"
-            ids = (hashlib.sha256(f"{index} {salt}".encode()).hexdigest()[:9] for index in range(len(calls)))
-            return "", "", tuple(ToolCall(id_, *call) for id_, call in zip(ids, calls, strict=True))
-        return (held, "", ()) if self._state == "begun" else ("", held, ())
+    def finish(self) -> tuple[str, str, tuple[ToolCall, ...]]:
+        """Returns the thinking, answer and calls that were held back. Calls that do not parse count as answer."""
+        held = self._held
+        self._held = ""
+        if self._part == "thinking":
+            return held, "", ()
+        if self._part == "tool_calls" and (calls := self._tool_calls(held)):
+            return "", "", calls
+        return "", held, ()
 
-    def _pass_marker(self, end: int, state: str) -> None:
-        self._held, self._state, self._after_marker = self._held[end:], state, True
+    def _tool_calls(self, text: str) -> tuple[ToolCall, ...]:
+        """Each call's id is a hash, so that a reply that is repeated or resumed gives the same ids."""
+        assert self._call_format
+        request = self._request
+        calls = []
+        for index, call in enumerate(parse_tool_calls(text, self._call_format, request.callable_tools)):
+            identity = f"{index} {request.sampling.seed} {len(request.prompt_token_ids)} {text}"
+            call_id = hashlib.sha256(identity.encode()).hexdigest()[:_CALL_ID_LENGTH]
+            calls.append(ToolCall(call_id, call.name, call.arguments))
+        return tuple(calls)
 
-    def _release(self, markers: Sequence[str]) -> tuple[str, int]:
-        """The text before any of `markers`, and where in the rest a whole one ends, or 0."""
-        if self._after_marker:
+    def _skip_marker(self, length: int, next_part: FirstPart) -> None:
+        self._held = self._held[length:]
+        self._part = next_part
+        self._skips_space = True
+
+    def _release_until(self, markers: Sequence[str]) -> tuple[str, int]:
+        """Takes the held text up to where one of `markers` may start.
+
+        Returns that text, and the length of the marker that follows it, or 0 if none is complete.
+        """
+        if self._skips_space:
             self._held = self._held.lstrip()
-            self._after_marker = not self._held
-        start, end = _find(self._held, markers)
-        text, self._held = self._held[:start], self._held[start:]
-        return text, end and end - start
+            self._skips_space = not self._held
+        match = _find_marker(self._held, markers)
+        released = self._held[: match.start]
+        self._held = self._held[match.start :]
+        return released, match.length
 
 
-def _find(text: str, markers: Sequence[str]) -> tuple[int, int]:
-    """Where a marker, with the white space before it, starts or may yet start; and where it ends, or 0."""
-    for start in range(len(text) if markers else 0):
-        rest = squeezed(text[start:])
-        for marker in markers:
-            if rest.startswith(marker):
-                ends = [index + 1 for index in range(start, len(text)) if not text[index].isspace()]
-                return start, ends[len(marker) - 1]
-        if any(marker.startswith(rest) for marker in markers):
-            return start, 0
-    return len(text), 0
+def _find_marker(text: str, markers: Sequence[str]) -> _MarkerMatch:
+    """Finds the first of `markers` in `text`, ignoring white space. One that the text's end cuts short counts too."""
+    if markers:
+        for start in range(len(text)):
+            rest = without_spaces(text[start:])
+            for marker in markers:
+                if rest.startswith(marker):
+                    offsets = [offset for offset, character in enumerate(text[start:]) if not character.isspace()]
+                    return _MarkerMatch(start, offsets[len(marker) - 1] + 1)
+            if any(marker.startswith(rest) for marker in markers):
+                return _MarkerMatch(start, 0)
+    return _MarkerMatch(len(text), 0)

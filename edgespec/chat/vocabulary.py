@@ -1,4 +1,4 @@
-"""A model's tokens, and whether a drafter's agree with a target's."""
+"""A model's vocabulary, and the check that a draft model's vocabulary matches its target model's."""
 
 import hashlib
 import struct
@@ -7,31 +7,42 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, Protocol
 
-from edgespec.chat.output_format import OutputFormat, squeezed
+from edgespec.chat.output_format import OutputFormat, without_spaces
+from edgespec.core.messages import Open
 
-# Enough tokens to spell any marker.
-_TAIL = 32
+# The part of the output that a reply starts in. In "before_thinking", the model chooses whether to think.
+FirstPart = Literal["before_thinking", "thinking", "answer"]
+
+# No thinking marker takes more tokens than this to spell.
+_MAX_MARKER_TOKENS = 32
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    # The text of each token. Control and padding tokens have none, unless they are the dialect's markers.
+    # The bytes of each token, by id. Control and padding tokens are empty, unless they are markers of `output_format`.
     pieces: Sequence[bytes]
-    # The same, with added tokens empty too: what models of one family have in common.
+    # The same, but every added token is empty too. This is the part that the models of one family share.
     ordinary: Sequence[bytes]
+    # The tokens that end a reply: EOS, end of turn and the like.
     ends: frozenset[int]
     output_format: OutputFormat = field(default_factory=OutputFormat)
 
-    def thinking_after(self, prompt: Sequence[int]) -> Literal["allowed", "begun", "over"]:
-        """A template may open the reply's thinking itself, or open and close it."""
-        if not self.output_format.thinking:
-            return "over"
-        tail = squeezed(b"".join(self.pieces[token] for token in prompt[-_TAIL:]).decode(errors="replace"))
-        opening, closing = map(squeezed, self.output_format.thinking)
-        return "over" if tail.endswith(closing) else "begun" if tail.endswith(opening) else "allowed"
+    def first_part(self, request: Open) -> FirstPart:
+        """A chat template can end the prompt with an opening marker to force thinking, or a closing one to skip it."""
+        thinking = self.output_format.thinking
+        if not (thinking and request.prompt.is_chat):
+            return "answer"
+        last_pieces = [self.pieces[token] for token in request.prompt_token_ids[-_MAX_MARKER_TOKENS:]]
+        prompt_end = without_spaces(b"".join(last_pieces).decode(errors="replace"))
+        if prompt_end.endswith(without_spaces(thinking.closing)):
+            return "answer"
+        if prompt_end.endswith(without_spaces(thinking.opening)):
+            return "thinking"
+        return "before_thinking"
 
     @cached_property
     def fingerprint(self) -> bytes:
+        """A digest of the ordinary tokens, by which a device and a server compare vocabularies over the wire."""
         entries = (struct.pack("<II", token, len(piece)) + piece for token, piece in enumerate(self.ordinary) if piece)
         return hashlib.sha256(b"".join(entries)).digest()[:16]
 
@@ -64,16 +75,17 @@ class Tokenizer(Protocol):
 
 
 def disagreement(drafter: Sequence[bytes], target: Sequence[bytes]) -> str | None:
-    """Names the first id that is an ordinary token of both models, but not the same one."""
-    for token, (ours, theirs) in enumerate(zip(drafter, target, strict=False)):
-        if ours and theirs and ours != theirs:
-            shown = " vs ".join(repr(piece.decode(errors="backslashreplace")) for piece in (ours, theirs))
-            return f"drafter and target disagree on token {token} ({shown})"
+    """Compares two models' ordinary tokens. Describes the first id that both use differently, or returns None."""
+    for token, (draft_piece, target_piece) in enumerate(zip(drafter, target, strict=False)):
+        if draft_piece and target_piece and draft_piece != target_piece:
+            draft_text = draft_piece.decode(errors="backslashreplace")
+            target_text = target_piece.decode(errors="backslashreplace")
+            return f"drafter and target disagree on token {token} ({draft_text!r} vs {target_text!r})"
     return None
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """How many tokens two sequences start with in common."""
+    """Returns the length of the longest common prefix of two token sequences."""
     shorter = min(len(first), len(second))
     if first[:shorter] == second[:shorter]:
         return shorter
