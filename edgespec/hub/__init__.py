@@ -1,4 +1,8 @@
-"""Turns a model's name into a local file: downloads from Hugging Face, conversion to GGUF, and known pairs."""
+"""Turns a model's name into a local file, by downloading it from Hugging Face and converting it if need be.
+
+pull.py is the way in. It uses gguf_names.py to choose among a repository's ready GGUFs, convert.py to make a GGUF from
+safetensors, and api.py for HTTP.
+"""
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"

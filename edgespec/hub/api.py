@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from http import HTTPStatus
 from http.client import HTTPException, HTTPResponse
 from pathlib import Path
 from typing import Any
@@ -21,31 +22,37 @@ from edgespec.core.errors import EdgespecError, UsageError
 from edgespec.hub.access_token import AccessToken, find_token
 
 _CHUNK_BYTES = 1 << 20
-# A download gives up after this many tries in a row that brought it no further.
-_TRIES = 3
-_PAUSE_S = 1.0
+_MIN_PROGRESS_BAR_BYTES = 1_000_000
+# A download gives up after this many tries in a row that made no progress. Each one adds to the delay before the next.
+_MAX_STALLED_TRIES = 3
+_RETRY_DELAY_S = 1.0
 # The hub lists 1,000 files a page.
 _MAX_PAGES = 100
 _MAX_PAGE_BYTES = 16_000_000
+_SHA256_HEX_DIGITS = 64
 
 
 @dataclass(frozen=True)
 class File:
-    """One file at one revision. Its digest is a SHA-256 for a large file, and git's object id for a small one."""
+    """One file of a repository, at one revision."""
 
     repo: str
     revision: str
     name: str
     size_bytes: int
+    # In hex: the SHA-256 of a file in Git LFS, or the Git object id of a small file.
     digest: str
 
 
-class _Interrupted(EdgespecError):
-    """A failure that another try may get past."""
+class _TransientError(EdgespecError):
+    """A failure of the network or of the hub, after which another try may succeed."""
 
 
-class _Login(BaseHandler):
-    """Gives the token to the hub's own origin only. Each redirect makes a new request, which is judged anew."""
+class _TokenHandler(BaseHandler):
+    """Adds the access token to requests for the hub's own origin, and to no others.
+
+    A redirect makes a new request, which passes through here again. So the token does not follow a download to a CDN.
+    """
 
     def __init__(self, token: AccessToken | None) -> None:
         self._token = token
@@ -59,21 +66,20 @@ class _Login(BaseHandler):
 
 
 def list_files(repo: str) -> list[File]:
-    """Every file of the repository's main branch, pinned to the revision that it has now."""
-    api = f"{_endpoint()}/api/models/{repo}"
+    """Lists every file on the repository's main branch, pinned to the branch's current revision."""
+    api_url = f"{_endpoint()}/api/models/{repo}"
     try:
-        revision = _get_json(f"{api}/revision/main", repo)[0]["sha"]
+        model_info, _ = _get_json(f"{api_url}/revision/main", repo)
+        revision = model_info["sha"]
+        # The revision becomes the name of a folder, so it must be a commit id and nothing else.
         if not re.fullmatch(r"[0-9a-f]{40}", revision):
             raise ValueError(revision)
-        files = []
-        page = f"{api}/tree/{revision}?recursive=true"
+        files: list[File] = []
+        page_url = f"{api_url}/tree/{revision}?recursive=true"
         for _ in range(_MAX_PAGES):
-            entries, page = _get_json(page, repo)
-            for entry in entries:
-                if entry["type"] == "file":
-                    digest = (entry.get("lfs") or entry)["oid"]
-                    files.append(File(repo, revision, str(entry["path"]), int(entry["size"]), str(digest)))
-            if not page:
+            entries, page_url = _get_json(page_url, repo)
+            files += [_parse_file(entry, repo, revision) for entry in entries if entry["type"] == "file"]
+            if not page_url:
                 return files
     except (KeyError, TypeError, ValueError) as error:
         raise EdgespecError(
@@ -82,41 +88,56 @@ def list_files(repo: str) -> list[File]:
     raise UsageError(f"the list of files in {repo} is over the limit of {_MAX_PAGES} pages; pick another repository")
 
 
-def bytes_held(path: Path) -> int:
-    return path.stat().st_size if path.exists() else 0
-
-
 def download(file: File, path: Path) -> None:
-    """Completes `path`, keeping what an earlier download left there, and checks it against the hub's digest."""
-    furthest, fruitless = bytes_held(path), 0
-    label = f"{file.repo.partition('/')[2]}: {file.name}"
+    """Downloads `file` to `path`, resuming from whatever is there already, and then verifies its checksum."""
     path.touch()
-    with tqdm(
-        desc=label, initial=furthest, total=file.size_bytes, unit="B", unit_scale=True, disable=file.size_bytes < 1e6
-    ) as bar:
-        while (held := bytes_held(path)) < file.size_bytes:
+    with _progress_bar(file, downloaded_bytes(path)) as bar:
+        stalled_tries = 0
+        while (start := downloaded_bytes(path)) < file.size_bytes:
             try:
                 with path.open("rb+") as out:
-                    for offset, chunk in _chunks(file, held):
+                    for offset, chunk in _stream(file, start):
                         out.seek(offset)
                         out.write(chunk)
                         bar.update(out.tell() - bar.n)
-            except _Interrupted:
-                fruitless = 0 if bytes_held(path) > furthest else fruitless + 1
-                furthest = bytes_held(path)
-                if fruitless == _TRIES:
+            except _TransientError:
+                made_progress = downloaded_bytes(path) > start
+                stalled_tries = 0 if made_progress else stalled_tries + 1
+                if stalled_tries == _MAX_STALLED_TRIES:
                     raise
-                time.sleep(fruitless * _PAUSE_S)
+                time.sleep(stalled_tries * _RETRY_DELAY_S)
     if _digest(file, path) != file.digest:
         path.unlink()
         raise EdgespecError(f"{file.name} of {file.repo} does not match the hub's checksum and was deleted; try again")
 
 
-def _chunks(file: File, offset: int) -> Iterator[tuple[int, bytes]]:
-    """Yields the file from `offset` on, or from its start if the server ignores ranges, each chunk with its offset."""
+def downloaded_bytes(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def _parse_file(entry: Any, repo: str, revision: str) -> File:
+    digest = entry["lfs"]["oid"] if entry.get("lfs") else entry["oid"]
+    return File(repo, revision, str(entry["path"]), int(entry["size"]), str(digest))
+
+
+def _progress_bar(file: File, initial_bytes: int) -> "tqdm[Any]":
+    model_name = file.repo.partition("/")[2]
+    return tqdm(
+        desc=f"{model_name}: {file.name}",
+        initial=initial_bytes,
+        total=file.size_bytes,
+        unit="B",
+        unit_scale=True,
+        disable=file.size_bytes < _MIN_PROGRESS_BAR_BYTES,
+    )
+
+
+def _stream(file: File, offset: int) -> Iterator[tuple[int, bytes]]:
+    """Yields (offset, chunk) pairs from `offset` to the end, or from the start if the server ignores the range."""
     url = f"{_endpoint()}/{file.repo}/resolve/{file.revision}/{quote(file.name)}"
-    with _get(url, file.repo, {"Range": f"bytes={offset}-"} if offset else {}) as response:
-        if response.status != 206:
+    headers = {"Range": f"bytes={offset}-"} if offset else {}
+    with _get(url, file.repo, headers) as response:
+        if response.status != HTTPStatus.PARTIAL_CONTENT:
             offset = 0
         while offset < file.size_bytes:
             chunk = response.read1(min(_CHUNK_BYTES, file.size_bytes - offset))
@@ -127,70 +148,87 @@ def _chunks(file: File, offset: int) -> Iterator[tuple[int, bytes]]:
 
 
 def _digest(file: File, path: Path) -> str:
-    digest = hashlib.sha256() if len(file.digest) == 64 else hashlib.sha1(b"blob %d\0" % file.size_bytes)
+    """Hashes what is at `path` in the way that `file.digest` was made. Git hashes a header before the content."""
+    is_lfs = len(file.digest) == _SHA256_HEX_DIGITS
+    hasher = hashlib.sha256() if is_lfs else hashlib.sha1(b"blob %d\0" % file.size_bytes)
     with path.open("rb") as stream:
-        return hashlib.file_digest(stream, lambda: digest).hexdigest()
+        return hashlib.file_digest(stream, lambda: hasher).hexdigest()
 
 
 def _get_json(url: str, repo: str) -> tuple[Any, str]:
-    """The answer, and the address of its next page if it has one."""
+    """Returns the parsed response, and the URL of its next page, or "" if this is the last."""
     with _get(url, repo, {}) as response:
-        body, links = response.read(_MAX_PAGE_BYTES), response.headers.get("Link", "")
+        body = response.read(_MAX_PAGE_BYTES)
+        link_header = response.headers.get("Link", "")
+        # `length` counts the bytes that the server promised and that have not been read.
         if response.length and len(body) < _MAX_PAGE_BYTES:
             raise ConnectionError("the answer was cut short")
-    following = re.search(r'<([^>]+)>;\s*rel="next"', links)
-    page = urljoin(url, following[1]) if following else ""
-    if page and urlsplit(page).scheme not in ("http", "https"):
-        raise ValueError(page)
-    return json.loads(body), page
+    return json.loads(body), _next_page_url(url, link_header)
+
+
+def _next_page_url(url: str, link_header: str) -> str:
+    link = re.search(r'<([^>]+)>;\s*rel="next"', link_header)
+    if not link:
+        return ""
+    next_url = urljoin(url, link[1])
+    # urllib would open a file: URL too.
+    if urlsplit(next_url).scheme not in ("http", "https"):
+        raise ValueError(next_url)
+    return next_url
 
 
 @contextmanager
 def _get(url: str, repo: str, headers: dict[str, str]) -> Iterator[HTTPResponse]:
-    """Turns every network failure, also one while the body is read, into an error for the user."""
+    """Opens `url`. Any network failure becomes an error for the user, even one while the caller reads the body."""
     if os.environ.get("HF_HUB_OFFLINE", "").strip().upper() in ("1", "ON", "YES", "TRUE"):
         raise EdgespecError(f"cannot fetch {repo} while HF_HUB_OFFLINE is set; unset it")
-    hub, token = _endpoint(), find_token()
+    hub = _endpoint()
+    token = find_token()
     try:
         request = Request(url, headers={"User-Agent": "edgespec", **headers})
-        with build_opener(_Login(token)).open(request, timeout=_timeout_s()) as response:
+        with build_opener(_TokenHandler(token)).open(request, timeout=_timeout_s()) as response:
             yield response
     except HTTPError as error:
         error.close()
         if error.code in (401, 403, 404) and _is_hub(error.url):
-            raise UsageError(_refusal(error, f"{hub}/{repo}", token)) from None
-        raise _Interrupted(f"{hub} answered HTTP {error.code} for {repo}; try again later") from None
+            raise UsageError(_explain_denial(error, f"{hub}/{repo}", token)) from None
+        raise _TransientError(f"{hub} answered HTTP {error.code} for {repo}; try again later") from None
     except (OSError, HTTPException, ValueError) as error:
-        cause = " ".join(str(getattr(error, "reason", None) or error).split())
-        raise _Interrupted(
-            f"cannot fetch {repo} from {hub}: {cause}; check the network and try again, which resumes the download"
+        reason = getattr(error, "reason", None) or error
+        one_line = " ".join(str(reason).split())
+        raise _TransientError(
+            f"cannot fetch {repo} from {hub}: {one_line}; check the network and try again, which resumes the download"
         ) from error
 
 
-def _refusal(error: HTTPError, page: str, token: AccessToken | None) -> str:
-    """Repeats none of the hub's own words, which could quote the token."""
+def _explain_denial(error: HTTPError, repo_url: str, token: AccessToken | None) -> str:
+    """Says why the hub denied access. The hub's own message is not repeated, because it could quote the token."""
     log_in = "set HF_TOKEN or run `hf auth login`"
     if error.headers.get("X-Error-Code") == "GatedRepo":
         if not token:
-            return f"the repository is gated, and no token was found; accept its licence at {page}, then {log_in}"
+            return f"the repository is gated, and no token was found; accept its licence at {repo_url}, then {log_in}"
         return (
-            f"the repository is gated, and the token from {token.source} was refused; accept its licence at {page} "
+            f"the repository is gated, and the token from {token.source} was refused; accept its licence at {repo_url} "
             "with that token's account, and check that the token is valid and may read gated repositories"
         )
-    if token and error.code == 401:
-        return f"the token from {token.source} was refused for {page}; check the name, and renew or remove the token"
-    # The hub answers alike for a repository that is absent and one that is private.
-    if token:
-        return f"{page} does not exist, or the token from {token.source} may not read it; check the name and the token"
-    return f"{page} does not exist or needs a login (HTTP {error.code}); check the name, or {log_in}"
+    # The hub gives the same answer for a repository that does not exist and for a private one.
+    if not token:
+        return f"{repo_url} does not exist or needs a login (HTTP {error.code}); check the name, or {log_in}"
+    if error.code == 401:
+        return (
+            f"the token from {token.source} was refused for {repo_url}; check the name, and renew or remove the token"
+        )
+    return f"{repo_url} does not exist, or the token from {token.source} may not read it; check the name and the token"
 
 
 def _is_hub(url: str) -> bool:
-    def origin(address: str) -> tuple[str, str | None, int]:
-        split = urlsplit(address)
-        return split.scheme, split.hostname, split.port or (443 if split.scheme == "https" else 80)
+    return _origin(url) == _origin(_endpoint())
 
-    return origin(url) == origin(_endpoint())
+
+def _origin(url: str) -> tuple[str, str | None, int]:
+    parts = urlsplit(url)
+    default_port = 443 if parts.scheme == "https" else 80
+    return parts.scheme, parts.hostname, parts.port or default_port
 
 
 def _endpoint() -> str:

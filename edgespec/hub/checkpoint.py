@@ -1,4 +1,8 @@
-"""Reads a Hugging Face folder: its settings, its tokens, and its safetensors a few rows at a time."""
+"""Reads a Hugging Face checkpoint: its config.json, its tokenizer.json and its safetensors.
+
+The GGUF converter (convert.py) and the ONNX exporter (draft_models/onnx/) both read a checkpoint through this module.
+It refuses any feature that they would otherwise silently ignore, since the result would load but compute nonsense.
+"""
 
 import json
 import math
@@ -14,16 +18,23 @@ from numpy.typing import NDArray
 
 from edgespec.core.errors import UsageError
 
-LLAMA, QWEN2, QWEN3 = "LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+Json = dict[str, Any]
 
-_STORED = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
-_CHUNK_WEIGHTS = 1 << 18
+LLAMA = "LlamaForCausalLM"
+QWEN2 = "Qwen2ForCausalLM"
+QWEN3 = "Qwen3ForCausalLM"
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+
+# NumPy has no bfloat16, so those weights are read as integers.
+_NUMPY_DTYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
+_WEIGHTS_PER_CHUNK = 1 << 18
 _LARGEST_F16 = 65504
 # llama.cpp aborts on a model with more.
 _MAX_LAYERS = 512
 _MAX_JSON_BYTES = 128 << 20
-_PLAIN = {
+# If config.json has one of these keys, it must have this value.
+_REQUIRED_VALUES = {
     "hidden_act": "silu",
     "attention_bias": False,
     "mlp_bias": False,
@@ -31,21 +42,22 @@ _PLAIN = {
     "partial_rotary_factor": 1,
     "use_sliding_window": False,
 }
-_LLAMA3_SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
-
-Json = dict[str, Any]
+_LLAMA3_SCALING_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
-class Unfit(Exception):
-    """Why a model cannot be read correctly."""
+class UnusableModel(Exception):
+    """The checkpoint is damaged or unsupported. The message is a clause, such as "it has no config.json"."""
 
 
 @contextmanager
 def refusing(action: str, advice: str) -> Iterator[None]:
-    """Words whatever is wrong with a model's files as "cannot ACTION: CAUSE; ADVICE"."""
+    """Turns any fault in a checkpoint into a UsageError that reads "cannot ACTION: CAUSE; ADVICE".
+
+    Code inside may index and compute with the checkpoint's values without checking that each is present and well typed.
+    """
     try:
         yield
-    except Unfit as error:
+    except UnusableModel as error:
         raise UsageError(f"cannot {action}: {error}; {advice}") from None
     except KeyError as error:
         raise UsageError(f"cannot {action}: its files do not give {error}; {advice}") from error
@@ -54,118 +66,148 @@ def refusing(action: str, advice: str) -> Iterator[None]:
 
 
 def read_json(path: Path, *, required: bool = True) -> Json:
+    """Returns the JSON object in a file. A missing file that is not `required` counts as an empty object."""
     if not path.exists():
         if required:
-            raise Unfit(f"it has no {path.name}")
+            raise UnusableModel(f"it has no {path.name}")
         return {}
     if path.stat().st_size > _MAX_JSON_BYTES:
-        raise Unfit(f"{path.name} is over the limit of {_MAX_JSON_BYTES >> 20} MB")
+        raise UnusableModel(f"{path.name} is over the limit of {_MAX_JSON_BYTES >> 20} MB")
     return _parse_json(path.read_bytes(), path.name)
 
 
-def _parse_json(text: bytes, name: str) -> Json:
+def _parse_json(data: bytes, name: str) -> Json:
     try:
-        # Given bytes, json detects a byte-order mark and UTF-16.
-        value = json.loads(text)
+        value = json.loads(data)
     except (ValueError, RecursionError) as error:
-        raise Unfit(f"{name} is not JSON ({error})") from None
+        raise UnusableModel(f"{name} is not JSON ({error})") from None
     if not isinstance(value, dict):
-        raise Unfit(f"{name} is not a JSON object")
+        raise UnusableModel(f"{name} is not a JSON object")
     return value
 
 
-def count(config: Json, key: str, default: int | None = None, highest: int = 1 << 24, file: str = "config.json") -> int:
-    value = default if config.get(key) is None else config[key]
-    if type(value) is not int or not 0 < value <= highest:
-        raise Unfit(f"{file} gives {key} as {config.get(key)!r}, not as an integer from 1 to {highest}")
-    return value
-
-
-def _positive(config: Json, key: str, default: float | None = None) -> float:
-    value: Any = config.get(key, default)
-    if type(value) not in (int, float) or not 0 < value < math.inf:
-        raise Unfit(f"config.json gives {key} as {value!r}, not as a positive number")
-    return float(value)
+# config.json
 
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """The hyperparameters of a Llama-like model."""
+
     architecture: str
     layers: int
-    width: int
-    hidden: int
+    hidden_size: int
+    intermediate_size: int
     heads: int
     kv_heads: int
     head_size: int
     vocabulary_size: int
+    # The context length that the model was trained for.
     context: int
+    # Whether the output head shares its weights with the embedding.
     tied: bool
     norm_epsilon: float
     rope_theta: float
-    # The values of _LLAMA3_SCALING, or none.
+    # The parameters of Llama 3's RoPE scaling, in the order of _LLAMA3_SCALING_KEYS. Empty if RoPE is not scaled.
     llama3_scaling: tuple[float, ...]
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every tensor, in the order of use."""
-        width, queries, keys = self.width, self.heads * self.head_size, self.kv_heads * self.head_size
-        layer: dict[str, tuple[int, ...]] = {
-            "input_layernorm.weight": (width,),
-            "self_attn.q_proj.weight": (queries, width),
-            "self_attn.k_proj.weight": (keys, width),
-            "self_attn.v_proj.weight": (keys, width),
-            "self_attn.o_proj.weight": (width, queries),
-            "post_attention_layernorm.weight": (width,),
-            "mlp.gate_proj.weight": (self.hidden, width),
-            "mlp.up_proj.weight": (self.hidden, width),
-            "mlp.down_proj.weight": (width, self.hidden),
+        """Returns the name and shape of every tensor that the checkpoint must have, from the embedding to the head."""
+        shapes: dict[str, tuple[int, ...]] = {EMBEDDING: (self.vocabulary_size, self.hidden_size)}
+        for layer in range(self.layers):
+            shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in self._layer_shapes().items()}
+        shapes["model.norm.weight"] = (self.hidden_size,)
+        if not self.tied:
+            shapes[HEAD] = (self.vocabulary_size, self.hidden_size)
+        return shapes
+
+    def _layer_shapes(self) -> dict[str, tuple[int, ...]]:
+        query_size = self.heads * self.head_size
+        kv_size = self.kv_heads * self.head_size
+        shapes: dict[str, tuple[int, ...]] = {
+            "input_layernorm.weight": (self.hidden_size,),
+            "self_attn.q_proj.weight": (query_size, self.hidden_size),
+            "self_attn.k_proj.weight": (kv_size, self.hidden_size),
+            "self_attn.v_proj.weight": (kv_size, self.hidden_size),
+            "self_attn.o_proj.weight": (self.hidden_size, query_size),
+            "post_attention_layernorm.weight": (self.hidden_size,),
+            "mlp.gate_proj.weight": (self.intermediate_size, self.hidden_size),
+            "mlp.up_proj.weight": (self.intermediate_size, self.hidden_size),
+            "mlp.down_proj.weight": (self.hidden_size, self.intermediate_size),
         }
         if self.architecture == QWEN2:
-            layer |= {f"self_attn.{part}_proj.bias": (queries if part == "q" else keys,) for part in "qkv"}
+            shapes["self_attn.q_proj.bias"] = (query_size,)
+            shapes["self_attn.k_proj.bias"] = (kv_size,)
+            shapes["self_attn.v_proj.bias"] = (kv_size,)
         if self.architecture == QWEN3:
-            layer |= {f"self_attn.{part}_norm.weight": (self.head_size,) for part in "qk"}
-        return {
-            EMBEDDING: (self.vocabulary_size, width),
-            **{f"model.layers.{index}.{name}": shape for index in range(self.layers) for name, shape in layer.items()},
-            "model.norm.weight": (width,),
-            **({} if self.tied else {HEAD: (self.vocabulary_size, width)}),
-        }
+            shapes["self_attn.q_norm.weight"] = (self.head_size,)
+            shapes["self_attn.k_norm.weight"] = (self.head_size,)
+        return shapes
 
 
-def read_network(config: Json, architectures: Collection[str], scalings: Collection[str] = ()) -> ModelConfig:
-    """`architectures` and `scalings`, the kinds of RoPE scaling, are those that the caller can handle."""
-    if (architecture := (config.get("architectures") or ["not stated"])[0]) not in architectures:
-        raise Unfit(f"its architecture is {architecture}, not {' or '.join(architectures)}")
+def parse_config(config: Json, architectures: Collection[str], rope_scalings: Collection[str] = ()) -> ModelConfig:
+    """Parses config.json. `architectures` and `rope_scalings` list the kinds that the caller supports."""
+    architecture = (config.get("architectures") or ["not stated"])[0]
+    if architecture not in architectures:
+        raise UnusableModel(f"its architecture is {architecture}, not {' or '.join(architectures)}")
+    # Newer versions of transformers write `rope_parameters`, and put `rope_theta` inside it.
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if (scaling := rope.get("rope_type", rope.get("type", "default"))) not in ("default", *scalings):
-        raise Unfit(f"it uses RoPE scaling ({scaling})")
-    for key, value in _PLAIN.items():
-        if (found := (config | rope).get(key)) not in (value, None):
-            raise Unfit(f"its {key} is {found}")
+    scaling = rope.get("rope_type", rope.get("type", "default"))
+    if scaling not in ("default", *rope_scalings):
+        raise UnusableModel(f"it uses RoPE scaling ({scaling})")
+    config_with_rope = config | rope
+    for key, required in _REQUIRED_VALUES.items():
+        if config_with_rope.get(key) not in (required, None):
+            raise UnusableModel(f"its {key} is {config_with_rope[key]}")
     if config.get("quantization_config"):
-        raise Unfit("its weights are already quantised (quantization_config)")
-    width, heads = count(config, "hidden_size"), count(config, "num_attention_heads")
-    kv_heads, head_size = count(config, "num_key_value_heads", heads), count(config, "head_dim", width // heads)
+        raise UnusableModel("its weights are already quantised (quantization_config)")
+
+    hidden_size = positive_int(config, "hidden_size")
+    heads = positive_int(config, "num_attention_heads")
+    kv_heads = positive_int(config, "num_key_value_heads", default=heads)
+    head_size = positive_int(config, "head_dim", default=hidden_size // heads)
     if heads % kv_heads:
-        raise Unfit(f"its {heads} heads do not divide among {kv_heads} key-value heads")
+        raise UnusableModel(f"its {heads} heads do not divide among {kv_heads} key-value heads")
     if head_size % 2:
-        raise Unfit(f"its head size, {head_size}, is odd")
-    if (tied := config.get("tie_word_embeddings")) not in (True, False, None):
-        raise Unfit(f"config.json gives tie_word_embeddings as {tied!r}, not as true or false")
+        raise UnusableModel(f"its head size, {head_size}, is odd")
+    tied = config.get("tie_word_embeddings")
+    if tied not in (True, False, None):
+        raise UnusableModel(f"config.json gives tie_word_embeddings as {tied!r}, not as true or false")
+    scaling_keys = _LLAMA3_SCALING_KEYS if scaling == "llama3" else ()
     return ModelConfig(
-        architecture,
-        count(config, "num_hidden_layers", highest=_MAX_LAYERS),
-        width,
-        count(config, "intermediate_size"),
-        heads,
-        kv_heads,
-        head_size,
-        count(config, "vocab_size"),
-        count(config, "max_position_embeddings"),
-        bool(tied),
-        _positive(config, "rms_norm_eps", 1e-6),
-        _positive(config | rope, "rope_theta", 10_000),
-        tuple(_positive(rope, key) for key in _LLAMA3_SCALING if scaling == "llama3"),
+        architecture=architecture,
+        layers=positive_int(config, "num_hidden_layers", highest=_MAX_LAYERS),
+        hidden_size=hidden_size,
+        intermediate_size=positive_int(config, "intermediate_size"),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        vocabulary_size=positive_int(config, "vocab_size"),
+        context=positive_int(config, "max_position_embeddings"),
+        tied=bool(tied),
+        norm_epsilon=_positive_float(config, "rms_norm_eps", default=1e-6),
+        rope_theta=_positive_float(config_with_rope, "rope_theta", default=10_000),
+        llama3_scaling=tuple(_positive_float(rope, key) for key in scaling_keys),
     )
+
+
+def positive_int(
+    config: Json, key: str, default: int | None = None, highest: int = 1 << 24, file: str = "config.json"
+) -> int:
+    """Returns `config[key]`, or `default` if that is missing or null. Errors say that the key is in `file`."""
+    value = default if config.get(key) is None else config[key]
+    if type(value) is not int or not 0 < value <= highest:
+        raise UnusableModel(f"{file} gives {key} as {config.get(key)!r}, not as an integer from 1 to {highest}")
+    return value
+
+
+def _positive_float(config: Json, key: str, default: float | None = None) -> float:
+    value: Any = config.get(key, default)
+    if type(value) not in (int, float) or not 0 < value < math.inf:
+        raise UnusableModel(f"config.json gives {key} as {value!r}, not as a positive number")
+    return float(value)
+
+
+# tokenizer.json
 
 
 class Token(NamedTuple):
@@ -173,87 +215,126 @@ class Token(NamedTuple):
     kind: Literal["ordinary", "added", "control"]
 
 
-def read_tokens(tokenizer: Json, size: int) -> dict[int, Token]:
-    """The tokens of a BPE tokenizer.json by id, each below `size`. Ids that it leaves out are padding."""
-    listed = [(token, Token(text, "ordinary")) for text, token in tokenizer["model"]["vocab"].items()]
+def read_tokens(tokenizer: Json, vocabulary_size: int) -> dict[int, Token]:
+    """Returns the tokens of a BPE tokenizer.json, by id. Any id that it leaves out is padding."""
+    listed = [(token_id, Token(text, "ordinary")) for text, token_id in tokenizer["model"]["vocab"].items()]
     for added in tokenizer.get("added_tokens") or []:
         listed.append((added["id"], Token(added["content"], "control" if added.get("special") else "added")))
+    # A token may be listed as both ordinary and added, and then it counts as added.
     tokens = dict(listed)
-    for token, (text, _) in listed:
-        if type(token) is not int or not 0 <= token < size:
-            raise Unfit(f"tokenizer.json gives {text!r} the id {token!r}, not an integer from 0 to {size - 1}")
-        if tokens[token].text != text:
-            raise Unfit(f"tokenizer.json gives {text!r} and {tokens[token].text!r} the same id")
+    for token_id, token in listed:
+        if type(token_id) is not int or not 0 <= token_id < vocabulary_size:
+            raise UnusableModel(
+                f"tokenizer.json gives {token.text!r} the id {token_id!r}, "
+                f"not an integer from 0 to {vocabulary_size - 1}"
+            )
+        if tokens[token_id].text != token.text:
+            raise UnusableModel(f"tokenizer.json gives {token.text!r} and {tokens[token_id].text!r} the same id")
     return tokens
 
 
 def special_ids(folder: Path, tokens: Mapping[int, Token], role: Literal["bos", "eos"]) -> list[int]:
-    """Every id that any of the files gives to `role`, the tokenizer's own first."""
+    """Returns every id that any config file names as BOS, or as EOS. That of tokenizer_config.json comes first."""
     named = read_json(folder / "tokenizer_config.json", required=False).get(f"{role}_token")
     text = named["content"] if isinstance(named, dict) else named
-    found: list[Any] = [token for token, entry in tokens.items() if entry.text == text]
-    for name in ("generation_config.json", "config.json"):
-        value = read_json(folder / name, required=False).get(f"{role}_token_id")
-        found += value if isinstance(value, list) else [value]
-    if odd := [token for token in found if token is not None and type(token) is not int]:
-        raise Unfit(f"its {role}_token_id is {odd[0]!r}, not an integer")
-    return [token for token in dict.fromkeys(found) if token in tokens]
+    ids: list[Any] = [token_id for token_id, token in tokens.items() if token.text == text]
+    for file_name in ("generation_config.json", "config.json"):
+        value = read_json(folder / file_name, required=False).get(f"{role}_token_id")
+        ids += value if isinstance(value, list) else [value]
+    for token_id in ids:
+        if token_id is not None and type(token_id) is not int:
+            raise UnusableModel(f"its {role}_token_id is {token_id!r}, not an integer")
+    return [token_id for token_id in dict.fromkeys(ids) if token_id in tokens]
 
 
-def steps(stage: Json | None, key: str) -> list[Json]:
-    """The steps of one stage of a tokenizer.json, which is null, one step, or a sequence under `key`."""
+def stage_steps(stage: Json | None, key: str) -> list[Json]:
+    """Lists the steps of one stage of a tokenizer, such as its normalizer.
+
+    In tokenizer.json a stage is null, or one step, or a sequence whose steps are under `key`.
+    """
     return list(stage.get(key, [stage])) if stage else []
+
+
+# safetensors
 
 
 @dataclass(frozen=True)
 class Weight:
+    """One tensor in a safetensors file. It is read in chunks, so that converting a model takes little memory."""
+
     name: str
     shape: tuple[int, ...]
     path: Path
+    # Where the data starts, in bytes from the start of the file.
     offset: int
-    stored: str
+    # A key of _NUMPY_DTYPES.
+    dtype: str
 
     def chunks(self, rows: int = 0) -> Iterator[NDArray[np.float32]]:
-        """Yields `rows` rows at a time, or by default about a megabyte."""
-        width = self.shape[-1]
-        total, step = math.prod(self.shape) // width, rows or max(1, _CHUNK_WEIGHTS // width)
+        """Yields the tensor as matrices of `rows` rows, or by default of about a megabyte. A vector is one row."""
+        columns = self.shape[-1]
+        total_rows = math.prod(self.shape) // columns
+        rows = rows or max(1, _WEIGHTS_PER_CHUNK // columns)
         with self.path.open("rb") as file:
             file.seek(self.offset)
-            for done in range(0, total, step):
-                raw = np.fromfile(file, _STORED[self.stored], min(step, total - done) * width).reshape(-1, width)
-                # A bfloat16 is the upper half of a float32.
-                bfloat = self.stored == "BF16"
-                values = (raw.astype(np.uint32) << 16).view(np.float32) if bfloat else raw.astype(np.float32)
+            for first_row in range(0, total_rows, rows):
+                count = min(rows, total_rows - first_row) * columns
+                stored = np.fromfile(file, _NUMPY_DTYPES[self.dtype], count).reshape(-1, columns)
+                values = self._to_float32(stored)
+                # The comparison is false for a NaN too.
                 if not np.abs(values).max() <= _LARGEST_F16:
-                    raise Unfit(f"{self.name} holds a NaN, or a weight beyond the range of float16")
+                    raise UnusableModel(f"{self.name} holds a NaN, or a weight beyond the range of float16")
                 yield values
 
+    def _to_float32(self, stored: NDArray[Any]) -> NDArray[np.float32]:
+        if self.dtype == "BF16":
+            # A bfloat16 is the upper half of a float32.
+            return (stored.astype(np.uint32) << 16).view(np.float32)
+        return stored.astype(np.float32)
 
-def find_weights(folder: Path, network: ModelConfig) -> dict[str, Weight]:
-    """A safetensors file is a length, a JSON index, then data."""
-    shapes, weights = network.shapes(), {}
+
+def find_weights(folder: Path, config: ModelConfig) -> dict[str, Weight]:
+    """Locates each tensor of `config.shapes()` in the folder's safetensors, and refuses a model that has others."""
+    shapes = config.shapes()
+    weights = {}
     for path in sorted(folder.glob("*.safetensors")):
-        with path.open("rb") as file:
-            start = 8 + int.from_bytes(file.read(8), "little")
-            if start > min(path.stat().st_size, _MAX_JSON_BYTES):
-                raise Unfit(f"{path.name} is truncated, or is not a safetensors file")
-            index = _parse_json(file.read(start - 8), f"the index of {path.name}")
+        index, data_start = _read_index(path)
         for name, entry in index.items():
-            if name not in shapes:
-                # Some checkpoints store a copy of the tied head, or the rotary table that follows from rope_theta.
-                if name in ("__metadata__", HEAD) or name.endswith("rotary_emb.inv_freq"):
-                    continue
-                raise Unfit(f"its tensor {name} is no part of a plain {network.architecture}")
-            if entry["dtype"] not in _STORED:
-                raise Unfit(f"{name} is stored as {entry['dtype']}, not as one of {', '.join(_STORED)}")
-            if tuple(entry["shape"]) != shapes[name]:
-                raise Unfit(f"{name} has shape {tuple(entry['shape'])}, but config.json implies {shapes[name]}")
-            first, end = entry["data_offsets"]
-            if first < 0 or end - first != math.prod(shapes[name]) * np.dtype(_STORED[entry["dtype"]]).itemsize:
-                raise Unfit(f"the offsets of {name} in {path.name} do not fit its shape")
-            if start + end > path.stat().st_size:
-                raise Unfit(f"{path.name} is truncated")
-            weights[name] = Weight(name, shapes[name], path, start + first, entry["dtype"])
+            if name in shapes:
+                weights[name] = _locate_weight(name, shapes[name], entry, path, data_start)
+            elif not _is_redundant(name):
+                raise UnusableModel(f"its tensor {name} is no part of a plain {config.architecture}")
     if missing := shapes.keys() - weights.keys():
-        raise Unfit(f"its weights lack {min(missing)}")
+        raise UnusableModel(f"its weights lack {min(missing)}")
     return {name: weights[name] for name in shapes}
+
+
+def _read_index(path: Path) -> tuple[Json, int]:
+    """A safetensors file is an 8-byte length, a JSON index of that length, and data. Also returns where that starts."""
+    with path.open("rb") as file:
+        index_bytes = int.from_bytes(file.read(8), "little")
+        data_start = 8 + index_bytes
+        if data_start > min(path.stat().st_size, _MAX_JSON_BYTES):
+            raise UnusableModel(f"{path.name} is truncated, or is not a safetensors file")
+        return _parse_json(file.read(index_bytes), f"the index of {path.name}"), data_start
+
+
+def _locate_weight(name: str, shape: tuple[int, ...], entry: Json, path: Path, data_start: int) -> Weight:
+    """Checks a tensor's `entry` in the index against the `shape` that it should have, and against the file's size."""
+    dtype = entry["dtype"]
+    if dtype not in _NUMPY_DTYPES:
+        raise UnusableModel(f"{name} is stored as {dtype}, not as one of {', '.join(_NUMPY_DTYPES)}")
+    if tuple(entry["shape"]) != shape:
+        raise UnusableModel(f"{name} has shape {tuple(entry['shape'])}, but config.json implies {shape}")
+    start, end = entry["data_offsets"]
+    size_bytes = math.prod(shape) * np.dtype(_NUMPY_DTYPES[dtype]).itemsize
+    if start < 0 or end - start != size_bytes:
+        raise UnusableModel(f"the offsets of {name} in {path.name} do not fit its shape")
+    if data_start + end > path.stat().st_size:
+        raise UnusableModel(f"{path.name} is truncated")
+    return Weight(name, shape, path, data_start + start, dtype)
+
+
+def _is_redundant(name: str) -> bool:
+    """Some checkpoints store a copy of the tied head, or the RoPE frequencies that follow from `rope_theta`."""
+    return name in ("__metadata__", HEAD) or name.endswith("rotary_emb.inv_freq")

@@ -1,28 +1,42 @@
-"""Turns a Hugging Face folder of Llama-architecture safetensors into one GGUF file, a few rows at a time."""
+"""Converts a Hugging Face checkpoint of the Llama architecture to one GGUF file.
+
+It does the job of llama.cpp's convert_hf_to_gguf.py without PyTorch, and holds only a few rows in memory at a time.
+"""
 
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from edgespec.core.errors import needs_extra
+from edgespec.config.files import read_text
+from edgespec.core.errors import UsageError, needs_extra
 from edgespec.hub import checkpoint
-from edgespec.hub.checkpoint import ModelConfig, Unfit, Weight, read_json
+from edgespec.hub.checkpoint import Json, ModelConfig, Token, UnusableModel, Weight, read_json, stage_steps
 
 with needs_extra("llama"):
     import gguf
-    from gguf import GGMLQuantizationType as Type
+    from gguf import GGMLQuantizationType as GgmlType
 
-# For each quantisation, the type of the layers' matrices and that of the embedding and the head.
-QUANTS = {"Q4_0": (Type.Q4_0, Type.Q8_0), "Q8_0": (Type.Q8_0, Type.Q8_0), "F16": (Type.F16, Type.F16)}
 
-_NAMES = {
+class _MatrixTypes(NamedTuple):
+    layers: GgmlType
+    embedding_and_head: GgmlType
+
+
+QUANTS = {
+    "Q4_0": _MatrixTypes(layers=GgmlType.Q4_0, embedding_and_head=GgmlType.Q8_0),
+    "Q8_0": _MatrixTypes(layers=GgmlType.Q8_0, embedding_and_head=GgmlType.Q8_0),
+    "F16": _MatrixTypes(layers=GgmlType.F16, embedding_and_head=GgmlType.F16),
+}
+
+# Each part of a tensor's name in Hugging Face, and what it is called in a GGUF.
+_GGUF_NAMES = {
     "model.layers": "blk",
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
@@ -37,37 +51,46 @@ _NAMES = {
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
 }
-_KINDS = {
+_TOKEN_TYPES = {
     "ordinary": gguf.TokenType.NORMAL,
     "added": gguf.TokenType.USER_DEFINED,
     "control": gguf.TokenType.CONTROL,
 }
 
-_LLAMA3_SPLIT = (
+_LLAMA3_REGEX = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-_BYTES = {"type": "ByteLevel", "add_prefix_space": False}
-# A GGUF only names its pre-tokenizer. These are the steps and the `ignore_merges` that llama.cpp means by each name.
-_PRE_TOKENIZERS: dict[str, tuple[list[dict[str, Any]], bool]] = {
-    "gpt-2": ([_BYTES | {"use_regex": True}], False),
-    "smollm": ([{"type": "Digits", "individual_digits": True}, _BYTES | {"use_regex": True}], False),
-    "llama-bpe": (
+_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False}
+
+
+class _PreTokenizer(NamedTuple):
+    steps: list[Json]
+    ignore_merges: bool
+
+
+# A GGUF holds only the name of its pre-tokenizer. This is what llama.cpp means by each name, in tokenizer.json's terms.
+_PRE_TOKENIZERS = {
+    "gpt-2": _PreTokenizer([_BYTE_LEVEL | {"use_regex": True}], ignore_merges=False),
+    "smollm": _PreTokenizer(
+        [{"type": "Digits", "individual_digits": True}, _BYTE_LEVEL | {"use_regex": True}], ignore_merges=False
+    ),
+    "llama-bpe": _PreTokenizer(
         [
-            {"type": "Split", "pattern": {"Regex": _LLAMA3_SPLIT}, "behavior": "Isolated", "invert": False},
-            _BYTES | {"use_regex": False},
+            {"type": "Split", "pattern": {"Regex": _LLAMA3_REGEX}, "behavior": "Isolated", "invert": False},
+            _BYTE_LEVEL | {"use_regex": False},
         ],
-        True,
+        ignore_merges=True,
     ),
 }
 
 
 @dataclass(frozen=True)
-class _Tensor:
-    source: str
+class _GgufTensor:
     name: str
+    checkpoint_name: str
     shape: tuple[int, ...]
-    type: Type
+    type: GgmlType
 
     @property
     def size_bytes(self) -> int:
@@ -76,28 +99,36 @@ class _Tensor:
 
 
 def check(folder: Path, model: str, quant: str) -> int:
-    """Refuses what `convert` would, as far as the small files tell, and returns the bytes of the GGUF's weights."""
+    """Does every check of `convert` that needs no weights, and returns the size in bytes of the GGUF's tensors."""
     with _refusing(model):
-        return sum(tensor.size_bytes for tensor in _tensors(_describe(folder, model, quant)[1], quant))
+        config = _read_config(folder)
+        _writer_with_metadata(folder, config, model, quant)
+        return sum(tensor.size_bytes for tensor in _plan_tensors(config, quant))
 
 
 def convert(folder: Path, model: str, quant: str, out: Path) -> None:
-    """Writes the model in `folder` to `out`. `model` is its name, and `quant` a key of QUANTS."""
+    """Converts the checkpoint in `folder` to the file `out`. `model` is its name, and `quant` is a key of QUANTS."""
     with _refusing(model):
-        writer, network = _describe(folder, model, quant)
-        tensors, weights = _tensors(network, quant), checkpoint.find_weights(folder, network)
+        config = _read_config(folder)
+        writer = _writer_with_metadata(folder, config, model, quant)
+        tensors = _plan_tensors(config, quant)
+        weights = checkpoint.find_weights(folder, config)
         for tensor in tensors:
             writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.size_bytes, tensor.type)
         with closing(writer):
             writer.write_header_to_file(out)
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
+
+        # The writer would want each tensor whole in memory, so the data is appended here, chunk by chunk.
         total = sum(tensor.size_bytes for tensor in tensors)
         with out.open("ab") as file, tqdm(desc=f"converting to {quant}", total=total, unit="B", unit_scale=True) as bar:
             for tensor in tensors:
                 writer.write_padding(file, file.tell())
-                for rows in _read_rows(weights[tensor.source], network.head_size):
-                    bar.update(file.write(gguf.quantize(rows, tensor.type).tobytes()))
+                for rows in _rows_in_gguf_order(weights[tensor.checkpoint_name], config.head_size):
+                    data = gguf.quantize(rows, tensor.type).tobytes()
+                    file.write(data)
+                    bar.update(len(data))
             writer.write_padding(file, file.tell())
 
 
@@ -106,106 +137,146 @@ def _refusing(model: str) -> AbstractContextManager[None]:
     return checkpoint.refusing(f"convert {model}", advice)
 
 
-def _describe(folder: Path, model: str, quant: str) -> tuple[gguf.GGUFWriter, ModelConfig]:
-    network = checkpoint.read_network(read_json(folder / "config.json"), [checkpoint.LLAMA])
+def _read_config(folder: Path) -> ModelConfig:
+    return checkpoint.parse_config(read_json(folder / "config.json"), [checkpoint.LLAMA])
+
+
+def _plan_tensors(config: ModelConfig, quant: str) -> list[_GgufTensor]:
+    tensors = []
+    for checkpoint_name, shape in config.shapes().items():
+        name = checkpoint_name
+        for hf_part, gguf_part in _GGUF_NAMES.items():
+            name = name.replace(hf_part, gguf_part)
+        if len(shape) == 1:
+            ggml_type = GgmlType.F32
+        elif name.startswith("blk"):
+            ggml_type = QUANTS[quant].layers
+        else:
+            ggml_type = QUANTS[quant].embedding_and_head
+        block_weights, _ = gguf.GGML_QUANT_SIZES[ggml_type]
+        if shape[-1] % block_weights:
+            raise UnusableModel(f"rows of {shape[-1]} weights do not fill whole {quant} blocks, so only :F16 fits")
+        tensors.append(_GgufTensor(name, checkpoint_name, shape, ggml_type))
+    return tensors
+
+
+def _rows_in_gguf_order(weight: Weight, head_size: int) -> Iterator[NDArray[np.float32]]:
+    if not weight.name.endswith(("q_proj.weight", "k_proj.weight")):
+        yield from weight.chunks()
+        return
+    # Within a head, Hugging Face's RoPE pairs row i with row i + head_size / 2, and llama.cpp's pairs adjacent rows.
+    for head in weight.chunks(head_size):
+        halves = head.reshape(2, head_size // 2, -1)
+        yield halves.swapaxes(0, 1).reshape(head.shape)
+
+
+def _writer_with_metadata(folder: Path, config: ModelConfig, model: str, quant: str) -> gguf.GGUFWriter:
     writer = gguf.GGUFWriter(None, "llama")
     writer.add_name(model)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{quant}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    writer.add_block_count(network.layers)
-    writer.add_context_length(network.context)
-    writer.add_embedding_length(network.width)
-    writer.add_feed_forward_length(network.hidden)
-    writer.add_head_count(network.heads)
-    writer.add_head_count_kv(network.kv_heads)
-    writer.add_key_length(network.head_size)
-    writer.add_value_length(network.head_size)
-    writer.add_rope_dimension_count(network.head_size)
-    writer.add_rope_freq_base(network.rope_theta)
-    writer.add_layer_norm_rms_eps(network.norm_epsilon)
-    writer.add_vocab_size(network.vocabulary_size)
-    _describe_tokenizer(writer, folder, network.vocabulary_size)
-    return writer, network
+    writer.add_block_count(config.layers)
+    writer.add_context_length(config.context)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.heads)
+    writer.add_head_count_kv(config.kv_heads)
+    writer.add_key_length(config.head_size)
+    writer.add_value_length(config.head_size)
+    writer.add_rope_dimension_count(config.head_size)
+    writer.add_rope_freq_base(config.rope_theta)
+    writer.add_layer_norm_rms_eps(config.norm_epsilon)
+    writer.add_vocab_size(config.vocabulary_size)
 
-
-def _tensors(network: ModelConfig, quant: str) -> list[_Tensor]:
-    body, head = QUANTS[quant]
-    tensors = []
-    for source, shape in network.shapes().items():
-        name = source
-        for theirs, ours in _NAMES.items():
-            name = name.replace(theirs, ours)
-        kind = Type.F32 if len(shape) == 1 else body if name.startswith("blk") else head
-        if shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]:
-            raise Unfit(f"rows of {shape[-1]} weights do not fill whole {quant} blocks, so only :F16 fits")
-        tensors.append(_Tensor(source, name, shape, kind))
-    return tensors
-
-
-def _describe_tokenizer(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
     tokenizer = read_json(folder / "tokenizer.json")
+    # "gpt2" is llama.cpp's name for any byte-level BPE.
     writer.add_tokenizer_model("gpt2")
+    _check_tokenizer(tokenizer)
     writer.add_tokenizer_pre(_pre_tokenizer_name(tokenizer))
-    for added in tokenizer.get("added_tokens") or []:
-        if rules := [rule for rule in ("lstrip", "rstrip", "single_word") if added.get(rule)]:
-            raise Unfit(f"its token {added['content']!r} is matched with {rules[0]}")
-    tokens = checkpoint.read_tokens(tokenizer, size)
-    texts = [tokens[token].text if token in tokens else f"[PAD{token}]" for token in range(size)]
-    # llama.cpp aborts on the first of these faults, and does not load a file with the second.
-    if len(set(texts)) < size:
-        raise Unfit("its tokenizer gives one text two ids")
-    if not tokenizer["model"]["merges"]:
-        raise Unfit("its tokenizer has no merges")
-    writer.add_token_list(texts)
-    writer.add_token_types(
-        [_KINDS[tokens[token].kind] if token in tokens else gguf.TokenType.UNUSED for token in range(size)]
-    )
-    writer.add_token_merges(
-        [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]]
-    )
-
-    ends = checkpoint.special_ids(folder, tokens, "eos")
-    add_end = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
-    if not 1 <= len(ends) <= len(add_end):
-        raise Unfit(f"it names {len(ends)} end tokens, and a GGUF holds 1 to {len(add_end)}")
-    for add, token in zip(add_end, ends, strict=False):
-        add(token)
-    # Without a start token in the file, llama.cpp would take token 11 for it.
-    writer.add_bos_token_id((checkpoint.special_ids(folder, tokens, "bos") or ends)[0])
-    processors = checkpoint.steps(tokenizer.get("post_processor"), "processors")
-    forms = [step["single"] for step in processors if "single" in step]
-    writer.add_add_bos_token(any("SpecialToken" in form[0] for form in forms))
-    writer.add_add_eos_token(any("SpecialToken" in form[-1] for form in forms))
-
-    template_file = folder / "chat_template.jinja"
-    settings = read_json(folder / "tokenizer_config.json", required=False)
-    template = template_file.read_text("utf-8-sig") if template_file.exists() else settings.get("chat_template")
-    if template:
+    tokens = checkpoint.read_tokens(tokenizer, config.vocabulary_size)
+    _add_vocabulary(writer, tokens, tokenizer["model"]["merges"], config.vocabulary_size)
+    _add_special_tokens(writer, folder, tokenizer, tokens)
+    if template := _read_chat_template(folder):
         writer.add_chat_template(template)
+    return writer
 
 
-def _pre_tokenizer_name(tokenizer: dict[str, Any]) -> str:
+def _check_tokenizer(tokenizer: Json) -> None:
+    """Refuses a tokenizer that would split text differently in llama.cpp."""
     model = tokenizer["model"]
-    if model.get("byte_fallback") or model.get("type", "BPE") != "BPE":
-        kind = "SentencePiece" if model.get("byte_fallback") else model["type"]
-        raise Unfit(f"its tokenizer is {kind!r}, not byte-level 'BPE'")
+    kind = "SentencePiece" if model.get("byte_fallback") else model.get("type", "BPE")
+    if kind != "BPE":
+        raise UnusableModel(f"its tokenizer is {kind!r}, not byte-level 'BPE'")
     for affix in ("continuing_subword_prefix", "end_of_word_suffix"):
         if model.get(affix):
-            raise Unfit(f"its tokenizer uses {affix}")
-    if normalizers := checkpoint.steps(tokenizer.get("normalizer"), "normalizers"):
-        raise Unfit(f"its tokenizer normalises text ({normalizers[0]['type']})")
-    steps = checkpoint.steps(tokenizer.get("pre_tokenizer"), "pretokenizers")
-    steps = [{"use_regex": True} | step for step in steps]
-    for name, (known, ignore_merges) in _PRE_TOKENIZERS.items():
-        same = len(known) == len(steps) and all(step | want == step for want, step in zip(known, steps, strict=True))
-        if same and ignore_merges == model.get("ignore_merges", False):
+            raise UnusableModel(f"its tokenizer uses {affix}")
+    if normalizers := stage_steps(tokenizer.get("normalizer"), "normalizers"):
+        raise UnusableModel(f"its tokenizer normalises text ({normalizers[0]['type']})")
+    for added in tokenizer.get("added_tokens") or []:
+        for rule in ("lstrip", "rstrip", "single_word"):
+            if added.get(rule):
+                raise UnusableModel(f"its token {added['content']!r} is matched with {rule}")
+
+
+def _pre_tokenizer_name(tokenizer: Json) -> str:
+    listed = stage_steps(tokenizer.get("pre_tokenizer"), "pretokenizers")
+    # `use_regex` is true unless the file says otherwise.
+    steps: list[Json] = [{"use_regex": True} | step for step in listed]
+    ignore_merges = tokenizer["model"].get("ignore_merges", False)
+    for name, known in _PRE_TOKENIZERS.items():
+        if known.ignore_merges != ignore_merges or len(known.steps) != len(steps):
+            continue
+        # A step may have more settings, such as `trim_offsets`, which do not affect the token ids.
+        if all(wanted.items() <= step.items() for wanted, step in zip(known.steps, steps, strict=True)):
             return name
     found = " + ".join(step["type"] for step in steps) or "none"
-    raise Unfit(f"its pre-tokenizer ({found}) is not that of {', '.join(_PRE_TOKENIZERS)}")
+    raise UnusableModel(f"its pre-tokenizer ({found}) is not that of {', '.join(_PRE_TOKENIZERS)}")
 
 
-def _read_rows(weight: Weight, head_size: int) -> Iterator[NDArray[np.float32]]:
-    if not weight.name.endswith(("q_proj.weight", "k_proj.weight")):
-        return weight.chunks()
-    # Within a head, Hugging Face rotates rows (i, i + half) together, and llama.cpp rows (2i, 2i + 1).
-    return (head.reshape(2, head_size // 2, -1).swapaxes(0, 1).reshape(head.shape) for head in weight.chunks(head_size))
+def _add_vocabulary(
+    writer: gguf.GGUFWriter, tokens: dict[int, Token], merges: list[str | list[str]], vocabulary_size: int
+) -> None:
+    texts = [f"[PAD{token_id}]" for token_id in range(vocabulary_size)]
+    types = [gguf.TokenType.UNUSED] * vocabulary_size
+    for token_id, token in tokens.items():
+        texts[token_id] = token.text
+        types[token_id] = _TOKEN_TYPES[token.kind]
+    # llama.cpp aborts on the first of these faults, and does not load a file with the second.
+    if len(set(texts)) < vocabulary_size:
+        raise UnusableModel("its tokenizer gives one text two ids")
+    if not merges:
+        raise UnusableModel("its tokenizer has no merges")
+    writer.add_token_list(texts)
+    writer.add_token_types(types)
+    writer.add_token_merges([merge if isinstance(merge, str) else " ".join(merge) for merge in merges])
+
+
+def _add_special_tokens(writer: gguf.GGUFWriter, folder: Path, tokenizer: Json, tokens: dict[int, Token]) -> None:
+    # llama.cpp ends a reply at the token in any of these three fields.
+    end_fields = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
+    end_ids = checkpoint.special_ids(folder, tokens, "eos")
+    if not 1 <= len(end_ids) <= len(end_fields):
+        raise UnusableModel(f"it names {len(end_ids)} end tokens, and a GGUF holds 1 to {len(end_fields)}")
+    for add_field, token_id in zip(end_fields, end_ids, strict=False):
+        add_field(token_id)
+    # If the GGUF named no BOS, llama.cpp would use token 11.
+    bos_ids = checkpoint.special_ids(folder, tokens, "bos") or end_ids
+    writer.add_bos_token_id(bos_ids[0])
+
+    # A post-processor's `single` lists what a tokenized text consists of, such as a special token and then the text.
+    processors = stage_steps(tokenizer.get("post_processor"), "processors")
+    layouts = [processor["single"] for processor in processors if "single" in processor]
+    writer.add_add_bos_token(any("SpecialToken" in layout[0] for layout in layouts))
+    writer.add_add_eos_token(any("SpecialToken" in layout[-1] for layout in layouts))
+
+
+def _read_chat_template(folder: Path) -> Any:
+    """Returns the template's source, or a list of named templates, or None."""
+    path = folder / "chat_template.jinja"
+    if not path.exists():
+        return read_json(folder / "tokenizer_config.json", required=False).get("chat_template")
+    try:
+        return read_text(path)
+    except UsageError:
+        # The usual advice is to save the file again, but this one is not the user's.
+        raise UnusableModel(f"{path.name} cannot be read as text") from None

@@ -1,4 +1,15 @@
-"""Finds the GGUF file for a model's name: on disk, in the cache, ready on the hub, or by converting."""
+"""Finds the GGUF file for a model's name. It tries a local path, the cache, a ready GGUF on the hub, then conversion.
+
+The cache has a folder for each repository, `models/OWNER/REPO/`. Its layout is a stored format:
+
+    TAG.gguf        a model in one file, such as Q4_0.gguf
+    TAG.split/      a model in parts, named model-00001-of-00003.gguf and so on
+    TAG.alias       a pointer: the entry that was taken when a user wrote owner/repo:TAG
+    QUANT.default   a pointer: the entry that was taken when a user wrote no tag, and the default was QUANT
+    only            a pointer: the repository's one model, which is taken whatever the default is
+
+A pointer is a text file that holds the tag of an entry. It lets the same request find that entry with no network.
+"""
 
 import shutil
 import sys
@@ -9,7 +20,7 @@ from edgespec.config.paths import user_path
 from edgespec.config.store import build_once
 from edgespec.core.errors import UsageError
 from edgespec.hub import api
-from edgespec.hub.gguf_names import Offer, choose, find_offers, unknown_tag
+from edgespec.hub.gguf_names import ReadyGguf, choose, find_ready_ggufs, tag_error
 from edgespec.hub.repository import (
     Repository,
     build_from_safetensors,
@@ -26,116 +37,164 @@ DRAFTER_QUANT = "Q8_0"
 _FOUR_BITS = ("Q4_K_M", "Q4_0", "Q4_K_S", "Q4_K_XL", "Q4_K", "IQ4_NL", "IQ4_XS", "Q4_1", "MXFP4")
 _FIVE_BITS = ("Q5_K_M", "Q5_K_S", "Q5_0")
 _FLOATS = ("F16", "FP16", "BF16")
-# A target's size decides whether it fits. A drafter is small anyway, and its errors cost accepted tokens.
+# What to take, best first, when a repository lacks the default. A target model should be small, so that it fits in
+# memory. A draft model is small anyway, and should be precise, because its errors lower the acceptance rate.
 _FALLBACKS = {
     TARGET_QUANT: (*_FOUR_BITS, *_FIVE_BITS, "Q6_K", "Q8_0", *_FLOATS),
     DRAFTER_QUANT: ("Q6_K", *_FIVE_BITS, *_FOUR_BITS, *_FLOATS),
 }
-# Made from an F16 conversion by llama.cpp's quantiser.
+# convert.py cannot write these. They are made by converting to F16, and then running llama.cpp's quantiser.
 _K_QUANTS = ("Q4_K_M", "Q5_K_M", "Q6_K")
+_ONLY_POINTER = "only"
 
 
 def pull(model: str, default_quant: str) -> Path:
-    """The GGUF file, or its first part, for a path or `owner/repo[:QUANT]`. Only a first use needs the network."""
-    default_quant = default_quant.upper()
+    """Returns the GGUF file for `model`, which is a path or `owner/repo[:QUANT]`. Of a split model, it is part 1.
+
+    Only the first use of a repository's model needs the network.
+    """
     try:
         path = user_path(model)
         if path.is_file():
             return parts(path)[0]
-        if not (repo := parse_repository(model)):
+        repo = parse_repository(model)
+        if not repo:
             problem = "is a folder" if model and path.is_dir() else "is not a file"
             raise UsageError(f"the model {model!r} {problem}; give the path of a GGUF file, or owner/repo[:QUANT]")
-        asked = repo.tag or default_quant
-        # Notes name the tag that a request led to, so that its file is found without the network. `only` is for a
-        # repository with one model, which serves as target and drafter alike.
-        note, only = repo.folder / f"{asked}.{'alias' if repo.tag else 'default'}", repo.folder / "only"
-        cached = {entry.stem: entry for suffix in ("split", "gguf") for entry in repo.folder.glob(f"*.{suffix}")}
-        for tag in (_read_note(note), asked, "" if repo.tag else _read_note(only)):
-            if tag in cached:
-                return _first_file(cached[tag])
+        tag = repo.tag or default_quant.upper()
+        cached = _cached_entries(repo)
+        if entry := _find_cached(repo, tag, cached):
+            return _first_file(entry)
+        # `folder/name` has the form of a repository, but if the folder exists, it is more likely a mistyped path.
         if not repo.tag and path.parent.is_dir():
             raise UsageError(
                 f"the folder {path.parent} has no file {path.name}; "
-                f"give the path of a GGUF file, or write {repo.name}:{asked} for the repository of that name"
+                f"give the path of a GGUF file, or write {repo.name}:{tag} for the repository of that name"
             )
     except (OSError, RuntimeError) as error:
         raise UsageError(f"cannot look for the model {model!r}: {error}; check the path and its permissions") from None
 
     files = list_files(repo.name, cached)
-    offers = find_offers([file.name for file in files])
-    if not offers:
-        return _convert(repo, asked, files)
-    if len(offers) == 1 and not repo.tag:
-        offer, note = offers[0], only
-    else:
-        offer = choose(repo.name, offers, [asked] if repo.tag else [asked, *_FALLBACKS.get(asked, ())])
-    if offer.tag != asked:
-        print(f"taking {repo.name}:{offer.tag} for {asked}", file=sys.stderr)
-    entry = cached.get(offer.tag) or _fetch(repo, offer, files)
-    if offer.tag != asked or note == only or note.exists():
-        # Without its note the model still runs, and the next start asks the hub again.
-        with suppress(OSError):
-            note.write_text(offer.tag)
-    return _first_file(entry)
+    if ggufs := find_ready_ggufs([file.name for file in files]):
+        return _first_file(_pull_ready_gguf(repo, tag, ggufs, files, cached))
+    return _convert(repo, tag, files)
 
 
-def _read_note(note: Path) -> str:
-    return note.read_text(errors="replace").strip() if note.exists() else ""
+def _cached_entries(repo: Repository) -> dict[str, Path]:
+    """Returns the repository's entries in the cache, by tag."""
+    entries = [*repo.folder.glob("*.split"), *repo.folder.glob("*.gguf")]
+    return {entry.stem: entry for entry in entries}
+
+
+def _find_cached(repo: Repository, tag: str, cached: dict[str, Path]) -> Path | None:
+    candidates = [_read_pointer(_pointer_path(repo, tag)), tag]
+    if not repo.tag:
+        candidates.append(_read_pointer(repo.folder / _ONLY_POINTER))
+    return next((cached[candidate] for candidate in candidates if candidate in cached), None)
+
+
+def _pointer_path(repo: Repository, tag: str) -> Path:
+    suffix = "alias" if repo.tag else "default"
+    return repo.folder / f"{tag}.{suffix}"
+
+
+def _read_pointer(pointer: Path) -> str:
+    return pointer.read_text(errors="replace").strip() if pointer.exists() else ""
 
 
 def _first_file(entry: Path) -> Path:
+    """Returns the file of a cache entry that llama.cpp must be given."""
     if entry.suffix == ".gguf":
         return entry
-    if not (found := sorted(entry.glob("model-*.gguf"))):
+    part_paths = sorted(entry.glob("model-*.gguf"))
+    if not part_paths:
         raise UsageError(f"{entry} has none of its parts; delete the folder and pull again")
     try:
-        return parts(found[0])[0]
+        return parts(part_paths[0])[0]
     except UsageError as error:
         raise UsageError(f"{error}, or delete the folder and pull again") from None
 
 
-def _fetch(repo: Repository, offer: Offer, files: list[api.File]) -> Path:
-    listed, count = {file.name: file for file in files}, len(offer.files)
-    for name in offer.files:
-        if name not in listed:
-            raise UsageError(f"{repo.name} lacks {name!r}, a part of its {offer.tag}; pick another quantisation")
+def _pull_ready_gguf(
+    repo: Repository, tag: str, ggufs: list[ReadyGguf], files: list[api.File], cached: dict[str, Path]
+) -> Path:
+    """Chooses among `ggufs`, downloads the choice unless it is cached, and records it. Returns the cache entry."""
+    takes_only_model = len(ggufs) == 1 and not repo.tag
+    if takes_only_model:
+        gguf = ggufs[0]
+        pointer = repo.folder / _ONLY_POINTER
+    else:
+        fallbacks = () if repo.tag else _FALLBACKS.get(tag, ())
+        gguf = choose(repo.name, ggufs, [tag, *fallbacks])
+        pointer = _pointer_path(repo, tag)
+    if gguf.tag != tag:
+        print(f"taking {repo.name}:{gguf.tag} for {tag}", file=sys.stderr)
+
+    entry = cached.get(gguf.tag) or _download(repo, gguf, files)
+    # A pointer that exists is rewritten, because it may name an entry that has been deleted.
+    if gguf.tag != tag or takes_only_model or pointer.exists():
+        # If the pointer cannot be written, the model still runs, and the next start asks the hub again.
+        with suppress(OSError):
+            pointer.write_text(gguf.tag)
+    return entry
+
+
+def _download(repo: Repository, gguf: ReadyGguf, files: list[api.File]) -> Path:
+    """Downloads every part of `gguf` into the cache, and returns the entry."""
+    files_by_name = {file.name: file for file in files}
+    for name in gguf.files:
+        if name not in files_by_name:
+            raise UsageError(f"{repo.name} lacks {name!r}, a part of its {gguf.tag}; pick another quantisation")
+    total = len(gguf.files)
+    is_split = total > 1
 
     def build(scratch: Path) -> Path:
         folder = revision_folder(scratch, files[0].revision)
-        wanted = {folder / part_name("model", n, count): listed[name] for n, name in enumerate(offer.files, 1)}
-        download_all(wanted)
-        for path, file in wanted.items():
-            with path.open("rb") as stream:
-                magic = stream.read(4)
-            if magic != b"GGUF":
+        paths = [folder / part_name("model", number, total) for number in range(1, total + 1)]
+        downloads = {path: files_by_name[name] for path, name in zip(paths, gguf.files, strict=True)}
+        download_all(downloads)
+        for path, file in downloads.items():
+            if not _has_gguf_magic(path):
                 shutil.rmtree(scratch)
                 raise UsageError(f"{file.name} of {repo.name} is not a GGUF file; pick another quantisation")
-        return folder if count > 1 else next(iter(wanted))
+        return folder if is_split else paths[0]
 
-    return build_once(repo.folder / f"{offer.tag}.{'split' if count > 1 else 'gguf'}", build)
+    suffix = "split" if is_split else "gguf"
+    return build_once(repo.folder / f"{gguf.tag}.{suffix}", build)
+
+
+def _has_gguf_magic(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
 
 
 def _convert(repo: Repository, quant: str, files: list[api.File]) -> Path:
+    """Downloads the repository's safetensors, converts them to a GGUF in the cache, and returns that entry."""
     if not any(file.name.endswith(".safetensors") for file in files):
         raise UsageError(f"{repo.name} has neither a GGUF nor model.safetensors; pick a repository that has one")
 
-    from edgespec.hub import convert  # A ready GGUF must not need the extra that this module does.
+    # These imports need the `llama` extra, which a user who pulls only ready GGUFs need not have.
+    from edgespec.hub import convert
 
-    direct = quant in convert.QUANTS
-    if not direct:
-        if quant not in _K_QUANTS:
-            raise unknown_tag(repo.name, f"no {quant} file", [*convert.QUANTS, *_K_QUANTS])
+    is_k_quant = quant in _K_QUANTS
+    if is_k_quant:
         from edgespec.models.llamacpp.quantize import quantize
+    elif quant not in convert.QUANTS:
+        raise tag_error(repo.name, f"no {quant} file", [*convert.QUANTS, *_K_QUANTS])
 
     def check(folder: Path) -> int:
-        # No tensor of a K mix is larger than at Q8_0.
-        return sum(convert.check(folder, repo.name, each) for each in ([quant] if direct else ["F16", "Q8_0"]))
+        if is_k_quant:
+            # The disk must hold the F16 file and the result. No tensor of a K quantisation is larger than at Q8_0.
+            return convert.check(folder, repo.name, "F16") + convert.check(folder, repo.name, "Q8_0")
+        return convert.check(folder, repo.name, quant)
 
     def build(folder: Path) -> Path:
-        converted, quantised = folder / "model.gguf", folder / "quantised.gguf"
-        convert.convert(folder, repo.name, quant if direct else "F16", converted)
-        if direct:
+        converted = folder / "model.gguf"
+        if not is_k_quant:
+            convert.convert(folder, repo.name, quant, converted)
             return converted
+        quantised = folder / "quantised.gguf"
+        convert.convert(folder, repo.name, "F16", converted)
         quantize(converted, quant, quantised)
         return quantised
 

@@ -1,4 +1,7 @@
-"""A repository as a user names it, and the steps from its files on the hub to an entry in the cache."""
+"""Parses a repository's name, and downloads its files into a scratch folder of the cache.
+
+These steps are the same whether the cache entry is a GGUF (pull.py) or an ONNX graph (draft_models/onnx/).
+"""
 
 import re
 import shutil
@@ -12,35 +15,47 @@ from edgespec.hub import api
 
 _WORD = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}"
 _NAME_AND_TAG = re.compile(rf"({_WORD}/{_WORD})(?::({_WORD}))?")
-_FILE_SUFFIXES = (".gguf", ".ggml", ".bin", ".safetensors", ".onnx")
-# Only these fixed names and this pattern become paths, so that a hub cannot choose where a file lands.
-_SETTINGS = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_MODEL_FILE_SUFFIXES = (".gguf", ".ggml", ".bin", ".safetensors", ".onnx")
+# Only these fixed names and this pattern become local paths, so that a hub cannot choose where a file is written.
+_CONFIG_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+)
 _SHARD = re.compile(r"model-([0-9]{1,6})-of-([0-9]{1,6})\.safetensors")
-# Settings are fetched before the disk is checked, and are read into memory whole.
-_MAX_SETTINGS_BYTES = 100_000_000
-# Room for a GGUF's vocabulary, and for whatever else writes to the disk meanwhile.
+# Config files need a limit, because they are downloaded before the disk space is checked, and are read into memory.
+_MAX_CONFIG_BYTES = 100_000_000
+# Disk space to allow for a GGUF's vocabulary, and for whatever else writes to the disk meanwhile.
 _SPARE_BYTES = 50_000_000
 
 
 @dataclass(frozen=True)
 class Repository:
-    """`name` is owner/repo. `tag` is in upper case, or empty. `folder` is in the cache, and may not exist yet."""
+    """A Hugging Face repository, as a user named it."""
 
+    # owner/repo
     name: str
+    # What the user wrote after the colon, in upper case, or "".
     tag: str
+    # The repository's folder in the cache, which may not exist yet.
     folder: Path
 
 
 def parse_repository(model: str) -> Repository | None:
-    """Reads `owner/repo[:TAG]`. None for anything else, such as `folder/model.gguf`."""
-    named = _NAME_AND_TAG.fullmatch(model)
-    if not named or (not named[2] and model.lower().endswith(_FILE_SUFFIXES)):
+    """Parses `owner/repo[:TAG]`. Returns None for anything else, such as `folder/model.gguf`."""
+    match = _NAME_AND_TAG.fullmatch(model)
+    if not match:
         return None
-    return Repository(named[1], (named[2] or "").upper(), cache_dir() / "models" / named[1])
+    name, tag = match.groups(default="")
+    if not tag and name.lower().endswith(_MODEL_FILE_SUFFIXES):
+        return None
+    return Repository(name, tag.upper(), cache_dir() / "models" / name)
 
 
 def list_files(repo: str, cached_tags: Collection[str]) -> list[api.File]:
-    """The repository's files. If the hub is out of reach, the error offers `cached_tags` instead."""
+    """Lists a repository's files. If the hub cannot be reached, the error suggests the `cached_tags`."""
     try:
         return api.list_files(repo)
     except UsageError:
@@ -57,75 +72,88 @@ def list_files(repo: str, cached_tags: Collection[str]) -> list[api.File]:
 def build_from_safetensors(
     repo: str, files: list[api.File], entry: Path, check: Callable[[Path], int], build: Callable[[Path], Path]
 ) -> Path:
-    """Returns `entry`, first making it from the safetensors among `files` if it is absent.
+    """Returns the cache's `entry`, after building it from the safetensors among `files` if it does not exist.
 
-    `check(folder)` reads the settings. It refuses the model, or returns the bytes that `build` will write.
-    `build(folder)` has the weights too, and returns the file or subfolder that it made there. The rest is deleted.
-    A UsageError from `build` discards the weights; any other failure keeps them for the next try.
+    The config files are downloaded first, so that an unsupported model is refused before its weights are fetched.
+
+    - `check(folder)` is called once the config files are there. It raises a UsageError to refuse the model, or
+      returns the number of bytes that `build` will write.
+    - `build(folder)` is called once the weights are there too. It returns the file or subfolder that it made in
+      `folder`, and the rest is deleted. If it raises a UsageError, the weights are of no use and are deleted too.
+      After any other failure they are kept for the next try.
     """
-    weights = _weights(repo, files)
-    settings = [file for file in files if file.name in _SETTINGS]
-    for file in settings:
-        if file.size_bytes > _MAX_SETTINGS_BYTES:
+    weight_files = _weight_files(repo, files)
+    config_files = [file for file in files if file.name in _CONFIG_FILES]
+    for file in config_files:
+        if file.size_bytes > _MAX_CONFIG_BYTES:
             raise UsageError(
-                f"{file.name} of {repo} is over the limit of {_MAX_SETTINGS_BYTES // 10**6} MB; pick another repository"
+                f"{file.name} of {repo} is over the limit of {_MAX_CONFIG_BYTES // 10**6} MB; pick another repository"
             )
 
-    def make(scratch: Path) -> Path:
-        folder = revision_folder(scratch, weights[0].revision)
-        _keep_only(folder, {file.name for file in settings + weights})
-        for file in settings:
+    def download_and_build(scratch: Path) -> Path:
+        folder = revision_folder(scratch, weight_files[0].revision)
+        _delete_all_but(folder, {file.name for file in config_files + weight_files})
+        for file in config_files:
             api.download(file, folder / file.name)
-        download_all({folder / file.name: file for file in weights}, check(folder))
+        result_bytes = check(folder)
+        download_all({folder / file.name: file for file in weight_files}, result_bytes)
         try:
             return build(folder)
         except UsageError:
             shutil.rmtree(scratch, ignore_errors=True)
             raise
 
-    return build_once(entry, make)
+    return build_once(entry, download_and_build)
 
 
 def revision_folder(scratch: Path, revision: str) -> Path:
-    """A folder for one revision's files. What was left of another revision cannot be resumed, and goes."""
-    _keep_only(scratch, {revision})
-    (scratch / revision).mkdir(exist_ok=True)
-    return scratch / revision
+    """Returns the subfolder of `scratch` for one revision, and deletes those of others, which cannot be resumed."""
+    _delete_all_but(scratch, {revision})
+    folder = scratch / revision
+    folder.mkdir(exist_ok=True)
+    return folder
 
 
 def download_all(files: dict[Path, api.File], result_bytes: int = 0) -> None:
-    """Fetches each file to its path, if the disk has room for them all and for `result_bytes` more."""
-    first = next(iter(files))
-    missing_bytes = sum(file.size_bytes - api.bytes_held(path) for path, file in files.items())
-    needed, free = missing_bytes + result_bytes + _SPARE_BYTES, shutil.disk_usage(first.parent).free
-    if free < needed:
+    """Downloads each file to its path, after checking that the disk has room for them all and `result_bytes` more."""
+    first_path, first_file = next(iter(files.items()))
+    missing_bytes = sum(file.size_bytes - api.downloaded_bytes(path) for path, file in files.items())
+    needed_bytes = missing_bytes + result_bytes + _SPARE_BYTES
+    free_bytes = shutil.disk_usage(first_path.parent).free
+    if free_bytes < needed_bytes:
         raise EdgespecError(
-            f"{files[first].repo} needs {needed / 1e9:.2f} GB in {cache_dir()}, which has {free / 1e9:.2f} GB free; "
-            "free some space or point EDGESPEC_CACHE at another folder"
+            f"{first_file.repo} needs {needed_bytes / 1e9:.2f} GB in {cache_dir()}, "
+            f"which has {free_bytes / 1e9:.2f} GB free; free some space or point EDGESPEC_CACHE at another folder"
         )
     for path, file in files.items():
         api.download(file, path)
 
 
-def _weights(repo: str, files: list[api.File]) -> list[api.File]:
+def _weight_files(repo: str, files: list[api.File]) -> list[api.File]:
+    """Returns model.safetensors, or else its complete set of shards."""
     if whole := [file for file in files if file.name == "model.safetensors"]:
         return whole
-    shards = {(int(shard[1]), int(shard[2])): file for file in files if (shard := _SHARD.fullmatch(file.name))}
+    shards = {}
+    for file in files:
+        if match := _SHARD.fullmatch(file.name):
+            number, total = map(int, match.groups())
+            shards[number, total] = file
     if not shards:
         raise UsageError(f"{repo} has no model.safetensors, whole or in shards; pick a repository that has a model")
-    count, *others = {count for _, count in shards}
-    if others:
-        raise UsageError(f"{repo} mixes shards of {count} and of {others[0]} files; pick another repository")
-    for number in range(1, count + 1):
-        if (number, count) not in shards:
-            raise UsageError(f"{repo} lacks model-{number:05}-of-{count:05}.safetensors; pick another repository")
+    total, *other_totals = {total for _, total in shards}
+    if other_totals:
+        raise UsageError(f"{repo} mixes shards of {total} and of {other_totals[0]} files; pick another repository")
+    for number in range(1, total + 1):
+        if (number, total) not in shards:
+            raise UsageError(f"{repo} lacks model-{number:05}-of-{total:05}.safetensors; pick another repository")
     return list(shards.values())
 
 
-def _keep_only(folder: Path, names: Collection[str]) -> None:
+def _delete_all_but(folder: Path, names: Collection[str]) -> None:
     for path in folder.iterdir():
-        if path.name not in names:
-            if path.is_dir():
-                shutil.rmtree(path)
-            else:
-                path.unlink()
+        if path.name in names:
+            continue
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()

@@ -57,7 +57,7 @@ def serving(monkeypatch, cache):
         for name in ("HF_TOKEN", "HF_TOKEN_PATH", "HF_HUB_OFFLINE"):
             monkeypatch.delenv(name, raising=False)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr("edgespec.hub.api._PAUSE_S", 0)
+        monkeypatch.setattr("edgespec.hub.api._RETRY_DELAY_S", 0)
         yield hub
 
 

@@ -67,7 +67,7 @@ def pulling(prelude=""):
     script = f"""
 import os, resource, signal, sys
 from edgespec.core.errors import EdgespecError
-from edgespec.models.pull import pull
+from edgespec.hub.pull import pull
 {prelude}
 try:
     print(pull({REPO!r}, "F16"))

@@ -7,7 +7,7 @@ from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.messages import HORIZON
 from edgespec.draft_models.onnx.layout import MAX_CONTEXT
 from edgespec.draft_models.onnx.tokenizer_json import read_vocabulary
-from edgespec.hub.checkpoint import Unfit, count, read_json, refusing
+from edgespec.hub.checkpoint import UnusableModel, positive_int, read_json, refusing
 
 _GENAI_CONFIG = "genai_config.json"
 _MAX_HEAD_SIZE = 4096
@@ -41,16 +41,16 @@ def _find_config_folder(graph: Path) -> Path:
     for folder in graph.absolute().parents[:2]:
         if (folder / "tokenizer.json").exists():
             return folder
-    raise Unfit("there is no tokenizer.json beside it, or in the folder above")
+    raise UnusableModel("there is no tokenizer.json beside it, or in the folder above")
 
 
 def _read_sizes(folder: Path) -> tuple[int, int]:
     """Returns the trained context length and the head size, from onnxruntime-genai's file or else Hugging Face's."""
     if genai := read_json(folder / _GENAI_CONFIG, required=False):
-        context = count(genai["model"], "context_length", file=_GENAI_CONFIG)
-        head_size = count(genai["model"]["decoder"], "head_size", highest=_MAX_HEAD_SIZE, file=_GENAI_CONFIG)
+        context = positive_int(genai["model"], "context_length", file=_GENAI_CONFIG)
+        head_size = positive_int(genai["model"]["decoder"], "head_size", highest=_MAX_HEAD_SIZE, file=_GENAI_CONFIG)
         return context, head_size
     config = read_json(folder / "config.json", required=False)
-    context = count(config, "max_position_embeddings", config.get("n_positions") or MAX_CONTEXT)
-    head_size = count(config, "head_dim", highest=_MAX_HEAD_SIZE) if config.get("head_dim") else 0
+    context = positive_int(config, "max_position_embeddings", config.get("n_positions") or MAX_CONTEXT)
+    head_size = positive_int(config, "head_dim", highest=_MAX_HEAD_SIZE) if config.get("head_dim") else 0
     return context, head_size

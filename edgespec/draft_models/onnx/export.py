@@ -28,7 +28,7 @@ from edgespec.draft_models.onnx.layout import (
 )
 from edgespec.draft_models.onnx.tokenizer_json import read_vocabulary
 from edgespec.hub import checkpoint
-from edgespec.hub.checkpoint import EMBEDDING, HEAD, ModelConfig, Unfit, Weight
+from edgespec.hub.checkpoint import EMBEDDING, HEAD, ModelConfig, UnusableModel, Weight
 
 with needs_extra("onnx"):
     from onnx import TensorProto, helper
@@ -69,15 +69,15 @@ def _refusing(model: str) -> AbstractContextManager[None]:
 
 
 def _read_config(folder: Path) -> ModelConfig:
-    """Reads the model's configuration. Raises Unfit if its architecture or its tokenizer cannot be exported."""
+    """Reads the model's configuration. Raises UnusableModel if its architecture or its tokenizer cannot be exported."""
     architectures = [checkpoint.LLAMA, checkpoint.QWEN2, checkpoint.QWEN3]
-    config = checkpoint.read_network(checkpoint.read_json(folder / "config.json"), architectures, ["llama3"])
+    config = checkpoint.parse_config(checkpoint.read_json(folder / "config.json"), architectures, ["llama3"])
     for shape in config.shapes().values():
         if len(shape) == 2 and shape[1] % BLOCK:
-            raise Unfit(f"rows of {shape[1]} weights do not fill whole blocks of {BLOCK}")
+            raise UnusableModel(f"rows of {shape[1]} weights do not fill whole blocks of {BLOCK}")
     # GroupQueryAttention requires this.
     if config.head_size % 8:
-        raise Unfit(f"its head size, {config.head_size}, is not a multiple of 8")
+        raise UnusableModel(f"its head size, {config.head_size}, is not a multiple of 8")
     read_vocabulary(folder, config.vocabulary_size)
     return config
 

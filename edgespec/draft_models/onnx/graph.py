@@ -193,7 +193,7 @@ class _GraphBuilder:
 
     def _embed(self, tokens: str) -> str:
         """Looks the tokens up in the 8-bit embedding, and dequantises only their rows."""
-        width = self._config.width
+        width = self._config.hidden_size
         blocks = width // BLOCK
         scale_and_zero = (self.constant(1, np.float32), self.constant(128, np.uint8))
         # QNN can gather bytes only between a DequantizeLinear and a QuantizeLinear. Both providers fold that pair away.

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from edgespec.chat.vocabulary import Vocabulary
-from edgespec.hub.checkpoint import Unfit, read_json, read_tokens, special_ids, steps
+from edgespec.hub.checkpoint import UnusableModel, read_json, read_tokens, special_ids, stage_steps
 
 # Byte-level BPE writes a printable byte as itself, and the others, in order, as the characters from 256 on.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
@@ -16,9 +16,10 @@ def read_vocabulary(folder: Path, size: int) -> tuple[Vocabulary, list[int]]:
     """Returns the vocabulary of `size` ids, and the ids that are only padding."""
     tokenizer = read_json(folder / "tokenizer.json")
     model = tokenizer["model"]
-    byte_level = any(step["type"] == "ByteLevel" for step in steps(tokenizer.get("pre_tokenizer"), "pretokenizers"))
+    pre_tokenizers = stage_steps(tokenizer.get("pre_tokenizer"), "pretokenizers")
+    byte_level = any(step["type"] == "ByteLevel" for step in pre_tokenizers)
     if model.get("type", "BPE") != "BPE" or not (byte_level or model.get("byte_fallback")):
-        raise Unfit("its tokenizer is neither byte-level BPE nor SentencePiece BPE")
+        raise UnusableModel("its tokenizer is neither byte-level BPE nor SentencePiece BPE")
     tokens = read_tokens(tokenizer, size)
     pieces = [b""] * size
     ordinary = [b""] * size
