@@ -165,6 +165,7 @@ def test_a_broker_with_no_server_is_named_beside_the_address_that_was_tried(tmp_
     assert caplog.text.count(f"the broker at {address} announces no server") == 1
 
 
+@pytest.mark.long
 def test_behind_haproxy_a_chat_finds_its_prefix_cache_and_a_killed_daemon_loses_no_token(stack, tmp_path):
     secret = pair(tmp_path, "ann")
     address = free_address()
