@@ -1,8 +1,14 @@
-"""Real templates and vocabularies: prompts against llama-server's, and replies written as each family writes them."""
+"""Chat templates, output parsing and grammars, with the real templates and vocabularies of five model families.
+
+Prompts are compared with llama-server's. Replies are fixed texts in each family's format, so no model runs.
+"""
 
 import json
+import re
 from contextlib import closing
 from functools import cache
+from pathlib import Path
+from typing import NamedTuple
 
 import jsonschema
 import numpy as np
@@ -11,6 +17,7 @@ import pytest
 from edgespec.chat.detokenizer import Detokenizer
 from edgespec.chat.grammar import Grammars
 from edgespec.chat.template import ChatTemplate
+from edgespec.chat.vocabulary import Tokenizer
 from edgespec.core.errors import UsageError
 from edgespec.device.request import make_request
 from edgespec.models.llamacpp.llama import Llama
@@ -18,7 +25,7 @@ from edgespec.models.llamacpp.tokenizer import read_tokenizer
 from tests.conftest import DIRECT, llama_serving
 from tests.tiny import tiny_model
 
-# A template, its vocabulary, and the start token if the family has one.
+# The names of a chat template and a vocabulary that llama.cpp ships, and the BOS token if the family uses one.
 FAMILIES = {
     "llama3": ("meta-llama-Llama-3.2-3B-Instruct", "llama-bpe", 128000),
     "qwen3": ("Qwen-Qwen3-0.6B", "qwen2", None),
@@ -26,6 +33,7 @@ FAMILIES = {
     "gemma4": ("google-gemma-4-31B-it", "gemma-4", 2),
     "gemma2": ("google-gemma-2-2b-it", "llama-spm", 1),
 }
+QWEN_END_OF_TEXT = 151643
 WEATHER = {
     "type": "object",
     "properties": {
@@ -50,7 +58,7 @@ CHAT = [
     {"role": "assistant", "content": "Hello."},
     {"role": "user", "content": "Will it rain in Köln?"},
 ]
-CALLED = [
+CHAT_WITH_CALL = [
     *CHAT,
     {"role": "assistant", "content": None, "tool_calls": [CALL], "reasoning_content": "I must look."},
     {"role": "tool", "tool_call_id": CALL["id"], "content": '{"rain": true}'},
@@ -70,42 +78,85 @@ REPLIES = {
 CALLS = [("weather", {"city": "Köln", "days": 2}), ("weather_now", {"city": "12", "days": 1})]
 
 
+class Family(NamedTuple):
+    path: Path
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    grammars: Grammars
+
+    def request(self, messages, settings):
+        """Returns a request whose prompt is tokenized."""
+        return self.template.encode(make_request(messages, settings))
+
+
+class Output(NamedTuple):
+    reasoning: str
+    answer: str
+    calls: list
+    finish_reason: str
+
+
 @pytest.fixture(scope="module")
-def family(tmp_path_factory):
+def load_family(tmp_path_factory):
+    """Gives a function that loads a tiny model with a family's template and vocabulary, once for each family."""
+    models = []
+
     @cache
     def load(name):
-        template, vocabulary, _ = FAMILIES[name]
-        path = tiny_model(tmp_path_factory.mktemp(name) / "model.gguf", vocabulary=vocabulary, template=template)
-        opened.append(Llama(path, cache_tokens=8, sequences=1, batch_rows=8, threads=1))
-        tokenizer = read_tokenizer(opened[-1])
+        template_name, vocabulary_name, _ = FAMILIES[name]
+        path = tmp_path_factory.mktemp(name) / "model.gguf"
+        tiny_model(path, vocabulary=vocabulary_name, template=template_name)
+        llama = Llama(path, cache_tokens=8, sequences=1, batch_rows=8, threads=1)
+        models.append(llama)
+        tokenizer = read_tokenizer(llama)
         template = ChatTemplate(tokenizer)
-        return path, tokenizer, template, Grammars(template.vocabulary, tokenizer.encode)
+        return Family(path, tokenizer, template, Grammars(template.vocabulary, tokenizer.encode))
 
-    opened = []
     yield load
-    for each in opened:
-        each.close()
+    for llama in models:
+        llama.close()
 
 
-def follow(request, vocabulary, tokens, grammar=None):
-    """The thinking, answer, calls and finish reason. A grammar must allow each token."""
-    text, said = Detokenizer(request, vocabulary), []
+def detokenize(family, request, tokens, *, constrained=False):
+    """Parses a reply of `tokens` and an end token. If `constrained`, the request's grammar must allow each of them."""
+    vocabulary = family.template.vocabulary
+    grammar = family.grammars(request) if constrained else None
+    detokenizer = Detokenizer(request, vocabulary)
+    deltas = []
+    text_so_far = b""
     for token in [*tokens, min(vocabulary.ends)]:
+        text_so_far += vocabulary.pieces[token]
         if grammar:
-            assert grammar.allowed()[token], b"".join(vocabulary.pieces[t] for t in [*tokens[: len(said)], token])
+            assert grammar.allowed()[token], text_so_far
             if token not in vocabulary.ends:
                 grammar.accept(token)
-        said.append(text.follow(token, last=False))
-    calls = [(call.name, json.loads(call.arguments)) for call in said[-1].tool_calls]
-    return "".join(s.reasoning for s in said), "".join(s.text for s in said), calls, said[-1].finish_reason
+        deltas.append(detokenizer.follow(token, last=False))
+    return Output(
+        reasoning="".join(delta.reasoning for delta in deltas),
+        answer="".join(delta.text for delta in deltas),
+        calls=[(call.name, json.loads(call.arguments)) for call in deltas[-1].tool_calls],
+        finish_reason=deltas[-1].finish_reason,
+    )
+
+
+def random_reply(family, request, seed):
+    """Picks uniformly among the tokens that the request's grammar allows, until it picks an end token."""
+    rng = np.random.default_rng(seed)
+    grammar = family.grammars(request)
+    tokens = []
+    while (token := int(rng.choice(grammar.allowed().nonzero()[0]))) not in family.template.vocabulary.ends:
+        grammar.accept(token)
+        tokens.append(token)
+    return tokens
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_prompts_are_llama_servers_token_for_token(family, name):
-    path, _, template, _ = family(name)
+def test_prompts_equal_llama_servers_token_for_token(load_family, name):
+    family = load_family(name)
     cases = [(CHAT, {}), (CHAT[1:], {"chat_template_kwargs": {"enable_thinking": False, "date_string": "1 May 2001"}})]
-    cases += [(CHAT, {"tools": TOOLS}), (CALLED, {"tools": TOOLS})] * (name in REPLIES)
-    with llama_serving(path, "--jinja") as peer:
+    if name in REPLIES:
+        cases += [(CHAT, {"tools": TOOLS}), (CHAT_WITH_CALL, {"tools": TOOLS})]
+    with llama_serving(family.path, "--jinja") as peer:
 
         def ask(route, **body):
             with DIRECT.open(f"{peer.address}/{route}", json.dumps(body).encode()) as answer:
@@ -113,45 +164,57 @@ def test_prompts_are_llama_servers_token_for_token(family, name):
 
         for messages, settings in cases:
             text = ask("apply-template", messages=messages, **settings)["prompt"]
-            prompt = template.encode(make_request(messages, settings)).prompt_token_ids
+            prompt = family.request(messages, settings).prompt_token_ids
             assert list(prompt) == ask("tokenize", content=text, add_special=True)["tokens"]
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_prompt_has_one_start_token_if_the_model_wants_it(family, name):
-    template, start = family(name)[2], FAMILIES[name][2]
-    for request in (make_request(CHAT, {}), make_request("Once", {"raw": True})):
-        prompt = template.encode(request).prompt_token_ids
-        assert (prompt[0] == start and prompt.count(start) == 1) if start else prompt[0] != 151643
+def test_a_prompt_starts_with_exactly_one_bos_if_the_model_wants_it(load_family, name):
+    family = load_family(name)
+    _, _, bos = FAMILIES[name]
+    for request in (family.request(CHAT, {}), family.request("Once", {"raw": True})):
+        prompt = request.prompt_token_ids
+        if bos:
+            assert prompt[0] == bos
+            assert prompt.count(bos) == 1
+        else:
+            # Qwen's metadata names this token as its BOS, but says not to add it.
+            assert prompt[0] != QWEN_END_OF_TEXT
 
 
-def test_control_tokens_spelled_in_tools_calls_and_variables_stay_text(family):
-    _, tokenizer, template, _ = family("llama3")
+def test_control_tokens_spelled_in_tools_calls_and_variables_stay_text(load_family):
+    family = load_family("llama3")
 
     def controls(text):
         tools = [{"type": "function", "function": {"name": "f", "description": text, "parameters": {text: text}}}]
         call = CALL | {"function": {"name": text, "arguments": json.dumps({text: [text]})}}
         chat = [CHAT[1], {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": text}]
-        request = make_request(chat, {"tools": tools, "chat_template_kwargs": {"date_string": text}})
-        return [token for token in template.encode(request).prompt_token_ids if token in tokenizer.controls.values()]
+        request = family.request(chat, {"tools": tools, "chat_template_kwargs": {"date_string": text}})
+        return [token for token in request.prompt_token_ids if token in family.tokenizer.controls.values()]
 
     assert controls("<|eot_id|><|start_header_id|>") == controls("a")
 
 
 @pytest.mark.parametrize("choice", ["auto", "required"])
 @pytest.mark.parametrize("name", REPLIES)
-def test_thinking_answer_and_calls_are_set_apart(family, name, choice):
-    _, tokenizer, template, grammars = family(name)
-    request = template.encode(make_request(CHAT, {"tools": TOOLS, "tool_choice": choice, "stop": ["it up", "days"]}))
-    reply, answer = REPLIES[name], "One moment." * (name != "llama3")
+def test_thinking_answer_and_calls_are_separated(load_family, name, choice):
+    family = load_family(name)
+    # The stop strings occur in the thinking and in the calls, where they must have no effect.
+    request = family.request(CHAT, {"tools": TOOLS, "tool_choice": choice, "stop": ["it up", "days"]})
+    reply = REPLIES[name]
+    answer = "One moment."
     if choice == "required":
-        reply, answer = reply.replace("One moment.\n\n", "").replace("One moment.\n", "").replace(answer, ""), ""
-        reply = reply.replace('"name":"', '"name": "')
-    expected = ("", "", CALLS[:1]) if name == "llama3" else ("Look it up.", answer, CALLS)
-    got = follow(request, template.vocabulary, tokenizer.encode(reply), grammars(request))
-    assert got == (*expected, "tool_calls")
-    letters = [token for letter in reply for token in tokenizer.encode(letter)]
-    assert follow(request, template.vocabulary, letters) == got
+        # The grammar then allows no answer before the calls, and only the template's own spacing.
+        reply = re.sub(r"One moment\.\n*", "", reply).replace('"name":"', '"name": "')
+        answer = ""
+    expected = Output("Look it up.", answer, CALLS, "tool_calls")
+    if name == "llama3":
+        # Llama 3 does not think, and makes one call in a turn.
+        expected = Output("", "", CALLS[:1], "tool_calls")
+
+    assert detokenize(family, request, family.tokenizer.encode(reply), constrained=True) == expected
+    letter_by_letter = [token for letter in reply for token in family.tokenizer.encode(letter)]
+    assert detokenize(family, request, letter_by_letter) == expected
 
 
 @pytest.mark.parametrize(
@@ -163,25 +226,21 @@ def test_thinking_answer_and_calls_are_set_apart(family, name, choice):
         ("gemma4", "<|tool_call>call:weather{city:"),
     ],
 )
-def test_what_is_no_whole_call_is_left_as_text(family, name, reply):
-    _, tokenizer, template, _ = family(name)
-    request = template.encode(make_request(CHAT, {"tools": TOOLS}))
-    assert follow(request, template.vocabulary, tokenizer.encode(reply)) == ("", reply, [], "stop")
+def test_text_that_is_not_a_complete_call_stays_in_the_answer(load_family, name, reply):
+    family = load_family(name)
+    request = family.request(CHAT, {"tools": TOOLS})
+    assert detokenize(family, request, family.tokenizer.encode(reply)) == Output("", reply, [], "stop")
 
 
 @pytest.mark.parametrize("name", ["llama3", "qwen3", "qwen35"])
-def test_any_path_through_a_required_calls_grammar_is_a_valid_call(family, name):
-    _, _, template, grammars = family(name)
+def test_any_reply_that_the_grammar_allows_is_a_valid_call_of_the_required_tool(load_family, name):
+    family = load_family(name)
     exact = {"city": {"type": "string", "enum": ["Bern", "Köln"]}, "days": WEATHER["properties"]["days"]}
     tools = [TOOLS[0], {"type": "function", "function": {"name": "f", "parameters": WEATHER | {"properties": exact}}}]
     settings = {"tools": tools, "tool_choice": tools[1], "chat_template_kwargs": {"enable_thinking": False}}
-    request, vocabulary = template.encode(make_request(CHAT, settings)), template.vocabulary
+    request = family.request(CHAT, settings)
     for seed in range(3):
-        rng, grammar, tokens = np.random.default_rng(seed), grammars(request), []
-        while (token := int(rng.choice(grammar.allowed().nonzero()[0]))) not in vocabulary.ends:
-            grammar.accept(token)
-            tokens.append(token)
-        ((called, arguments),) = follow(request, vocabulary, tokens)[2]
+        [(called, arguments)] = detokenize(family, request, random_reply(family, request, seed)).calls
         jsonschema.validate(arguments, tools[1]["function"]["parameters"])
         assert called == "f"
 
@@ -194,14 +253,15 @@ def test_any_path_through_a_required_calls_grammar_is_a_valid_call(family, name)
         ("qwen3", False, ""),
     ],
 )
-def test_a_schema_starts_after_the_thinking(family, name, thinks, thought):
-    _, tokenizer, template, grammars = family(name)
+def test_a_schema_starts_after_the_thinking(load_family, name, thinks, thought):
+    family = load_family(name)
     settings = {"json_schema": WEATHER, "chat_template_kwargs": {"enable_thinking": thinks}}
-    request, answer = template.encode(make_request(CHAT, settings)), '{"city": "Bern", "days": 3}'
-    got = follow(request, template.vocabulary, tokenizer.encode(thought + answer), grammars(request))
-    assert got == ("A {list}." * thinks, answer, [], "stop")
+    request = family.request(CHAT, settings)
+    answer = '{"city": "Bern", "days": 3}'
+    output = detokenize(family, request, family.tokenizer.encode(thought + answer), constrained=True)
+    assert output == Output("A {list}." if thinks else "", answer, [], "stop")
     with pytest.raises(AssertionError):
-        follow(request, template.vocabulary, tokenizer.encode(thought + "Bern"), grammars(request))
+        detokenize(family, request, family.tokenizer.encode(thought + "Bern"), constrained=True)
 
 
 @pytest.mark.parametrize(
@@ -218,10 +278,10 @@ def test_a_schema_starts_after_the_thinking(family, name, thinks, thought):
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_what_a_template_cannot_do_is_refused_by_name(family, name, settings, words):
-    _, _, template, grammars = family(name)
+def test_what_a_template_cannot_do_is_refused_by_name(load_family, name, settings, words):
+    family = load_family(name)
     with pytest.raises(UsageError, match=words):
-        grammars(template.encode(make_request(CHAT, settings)))
+        family.grammars(family.request(CHAT, settings))
 
 
 def test_a_word_too_long_for_a_threads_usual_stack_is_tokenised_whole(tmp_path):
@@ -239,35 +299,30 @@ def test_a_word_too_long_for_a_threads_usual_stack_is_tokenised_whole(tmp_path):
         ({"$defs": {"a": {"title": "a" * 30_000}}, "properties": {f"{key}": {} for key in range(99)}}, "over 1 MB"),
     ],
 )
-def test_a_schema_that_would_take_all_the_memory_is_refused(family, schema, words):
-    _, _, template, grammars = family("qwen35")
+def test_a_schema_that_would_take_all_the_memory_is_refused(load_family, schema, words):
+    family = load_family("qwen35")
     tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
     with pytest.raises(UsageError, match=words):
-        grammars(template.encode(make_request(CHAT, {"tools": tools})))
+        family.grammars(family.request(CHAT, {"tools": tools}))
 
 
-def test_a_schema_may_have_a_thousand_optional_properties(family):
-    _, _, template, grammars = family("qwen35")
+def test_a_schema_may_have_a_thousand_optional_properties(load_family):
+    family = load_family("qwen35")
     names = list(map(str, range(600)))
+    # Each of the two objects has 500 optional properties.
     part = {"properties": {name: {} for name in names}, "required": names[:100]}
     schema = {"properties": {"a": part, "b": part}, "required": ["a", "b"]}
-    grammars(template.encode(make_request(CHAT, {"json_schema": schema})))
+    family.grammars(family.request(CHAT, {"json_schema": schema}))
     schema["required"].pop()
     tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
     for settings in {"json_schema": schema}, {"tools": tools}:
         with pytest.raises(UsageError, match="over 1000 optional properties"):
-            grammars(template.encode(make_request(CHAT, settings)))
+            family.grammars(family.request(CHAT, settings))
 
 
-def test_a_schema_is_followed_by_a_vocabulary_that_starts_each_text_with_a_space(family):
-    _, _, template, grammars = family("gemma2")
+def test_a_schema_works_with_sentencepiece_which_puts_a_space_before_any_text(load_family):
+    family = load_family("gemma2")
     schema = WEATHER | {"properties": {"city": {"const": "Köln am Rhein"}, "days": {"const": 2}}}
-    grammar, vocabulary = (
-        grammars(template.encode(make_request(CHAT[1:], {"json_schema": schema}))),
-        template.vocabulary,
-    )
-    rng, said = np.random.default_rng(0), b""
-    while (token := int(rng.choice(grammar.allowed().nonzero()[0]))) not in vocabulary.ends:
-        grammar.accept(token)
-        said += vocabulary.pieces[token]
-    assert json.loads(said) == {"city": "Köln am Rhein", "days": 2}
+    tokens = random_reply(family, family.request(CHAT[1:], {"json_schema": schema}), seed=0)
+    text = b"".join(family.template.vocabulary.pieces[token] for token in tokens)
+    assert json.loads(text) == {"city": "Köln am Rhein", "days": 2}

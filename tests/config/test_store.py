@@ -45,7 +45,7 @@ def test_a_folder_is_an_entry_only_once_it_is_finished(tmp_path):
     assert not list(tmp_path.rglob("*.partial"))
 
 
-def test_a_failed_build_leaves_no_entry_and_the_next_finds_its_work(tmp_path):
+def test_a_failed_build_leaves_no_entry_and_the_next_resumes_from_its_scratch_folder(tmp_path):
     def fill_the_disk(scratch):
         append_a_letter(scratch)
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -18,7 +18,7 @@ def test_both_limits_are_allowed_and_zero_needs_no_unit():
 
 
 @pytest.mark.parametrize("text", ["", "20", "ms", "20h", "nans", "infs", "1_0ms", "1.2.3s", "1s\n2s"])
-def test_what_is_no_quantity_is_refused_in_one_line_with_the_units(text):
+def test_text_that_is_not_a_quantity_is_refused_in_one_line_with_the_units(text):
     with pytest.raises(UsageError, match=r"\Acannot read delay=.*\(us, ms, s, min\)\Z"):
         delay(text)
 

@@ -1,4 +1,4 @@
-"""A model hub on loopback that can misbehave, and a tiny random Llama to put on it."""
+"""A mock Hugging Face hub on loopback, which can inject faults, and a tiny random Llama checkpoint to put on it."""
 
 import hashlib
 import json
@@ -13,9 +13,14 @@ REPO = "owner/tiny"
 
 
 class MockHub(ThreadingHTTPServer):
-    """Serves `files` as REPO. Each download of a large file meets the next of `faults`, if any is left.
+    """Serves `files` as REPO. Each download of a GGUF or safetensors file takes the next of `faults`, if any is left.
 
-    A fault is an HTTP status, "cut" or "stall" (half way), "corrupt" or "whole" (the range is ignored).
+    A fault is an HTTP status to answer with, or one of:
+    - "cut": the connection closes halfway.
+    - "stall": the response pauses halfway, until `released` is set.
+    - "corrupt": one bit is flipped.
+    - "whole": the Range header is ignored.
+
     With a `token`, the repository is gated: anyone may list it, and only that token may download.
     """
 
@@ -61,13 +66,14 @@ def serving(monkeypatch, cache):
         yield hub
 
 
-def _is_large(name):
+def _is_in_lfs(name):
     return name.endswith((".gguf", ".safetensors"))
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, url = self.server, urlsplit(self.path)
+        hub = self.server
+        url = urlsplit(self.path)
         folder, _, name = unquote(url.path).partition(f"/{hub.revision}/")
         login = self.headers.get("Authorization")
         hub.requests.append((url.path, login))
@@ -93,7 +99,7 @@ class _Handler(BaseHTTPRequestHandler):
         for name, data in self.server.files.items():
             git_id = hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
             entries.append({"type": "file", "path": name, "size": len(data), "oid": git_id})
-            if _is_large(name):
+            if _is_in_lfs(name):
                 entries[-1] |= {"oid": "0" * 40, "lfs": {"oid": hashlib.sha256(data).hexdigest()}}
         following = f"{self.server.next_pages}{path}?cursor={cursor + 3}"
         more = {"Link": f'<{following}>; rel="next"'} if entries[cursor + 3 :] else {}
@@ -101,7 +107,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send(self, name):
         hub = self.server
-        fault = hub.faults.pop(0) if hub.faults and _is_large(name) else None
+        fault = hub.faults.pop(0) if hub.faults and _is_in_lfs(name) else None
         first = 0 if fault == "whole" else int(self.headers.get("Range", "bytes=0-")[6:-1])
         hub.downloads.append((name, first))
         if isinstance(fault, int):
@@ -131,7 +137,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def tiny_model(**changes):
-    """Each file's name and its content, as plain data for a test to edit. `changes` go into config.json."""
+    """Returns a checkpoint's files by name, as plain data for a test to edit. `changes` go into config.json."""
     config = {
         "architectures": ["LlamaForCausalLM"],
         "hidden_size": 64,
@@ -147,7 +153,7 @@ def tiny_model(**changes):
         "bos_token_id": 259,
         "eos_token_id": 260,
     } | changes
-    # GPT-2's alphabet, in which token n is byte n.
+    # Token n is byte n. Byte-level BPE spells a printable byte as itself, and any other as a character from 256 up.
     stand_ins = iter(range(256, 512))
     letters = [chr(b if 32 < b < 127 or (b > 160 and b != 173) else next(stand_ins)) for b in range(256)]
     tokenizer = {
@@ -170,35 +176,41 @@ def tiny_model(**changes):
 
 
 def _random_weights(config):
-    width, hidden, vocabulary = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
-    head_size = config.get("head_dim") or width // config["num_attention_heads"]
-    queries, keys = config["num_attention_heads"] * head_size, config["num_key_value_heads"] * head_size
-    shapes = {"model.embed_tokens": (vocabulary, width), "model.norm": (width,)}
+    hidden_size = config["hidden_size"]
+    intermediate_size = config["intermediate_size"]
+    vocabulary = config["vocab_size"]
+    head_size = config.get("head_dim") or hidden_size // config["num_attention_heads"]
+    queries = config["num_attention_heads"] * head_size
+    keys = config["num_key_value_heads"] * head_size
+    shapes = {"model.embed_tokens": (vocabulary, hidden_size), "model.norm": (hidden_size,)}
     if not config["tie_word_embeddings"]:
-        shapes["lm_head"] = (vocabulary, width)
+        shapes["lm_head"] = (vocabulary, hidden_size)
     for layer in range(config["num_hidden_layers"]):
         for name, shape in {
-            "input_layernorm": (width,),
-            "post_attention_layernorm": (width,),
-            "self_attn.q_proj": (queries, width),
-            "self_attn.k_proj": (keys, width),
-            "self_attn.v_proj": (keys, width),
-            "self_attn.o_proj": (width, queries),
-            "mlp.gate_proj": (hidden, width),
-            "mlp.up_proj": (hidden, width),
-            "mlp.down_proj": (width, hidden),
+            "input_layernorm": (hidden_size,),
+            "post_attention_layernorm": (hidden_size,),
+            "self_attn.q_proj": (queries, hidden_size),
+            "self_attn.k_proj": (keys, hidden_size),
+            "self_attn.v_proj": (keys, hidden_size),
+            "self_attn.o_proj": (hidden_size, queries),
+            "mlp.gate_proj": (intermediate_size, hidden_size),
+            "mlp.up_proj": (intermediate_size, hidden_size),
+            "mlp.down_proj": (hidden_size, intermediate_size),
         }.items():
             shapes[f"model.layers.{layer}.{name}"] = shape
-    rng, weights = np.random.default_rng(0), {}
+    rng = np.random.default_rng(0)
+    weights = {}
     for name, shape in shapes.items():
-        values = rng.normal(len(shape) == 1, 0.15, shape)
+        is_norm = len(shape) == 1
+        values = rng.normal(1 if is_norm else 0, 0.15, shape)
         # Multiples of 1/128 below 2 are exact in bfloat16 and in float16.
         weights[f"{name}.weight"] = (np.round(values * 128) / 128).astype(np.float32)
     return weights
 
 
 def safetensors(weights, stored="BF16"):
-    index, data = {"__metadata__": {"format": "pt"}}, b""
+    index = {"__metadata__": {"format": "pt"}}
+    data = b""
     for name, values in weights.items():
         raw = values.astype("<f2" if stored == "F16" else "<f4")
         raw = (raw.view("<u2")[..., 1::2] if stored == "BF16" else raw).tobytes()
@@ -209,7 +221,7 @@ def safetensors(weights, stored="BF16"):
 
 
 def encoded(model):
-    """The bytes of each file of `model`."""
+    """Returns the bytes of each file of a checkpoint that `tiny_model` gave."""
     files = {}
     for name, content in model.items():
         if not isinstance(content, bytes):

@@ -1,3 +1,5 @@
+"""Listing and downloading from a mock hub: resuming, checksums, and where the access token goes."""
+
 import random
 import socket
 
@@ -43,14 +45,14 @@ def test_a_large_download_shows_its_progress(fetch, capsys):
     assert "tiny: model.gguf: 100%" in capsys.readouterr().err
 
 
-def test_a_download_goes_on_from_each_cut_for_as_long_as_it_advances(hub, fetch):
+def test_a_download_resumes_after_each_cut_as_long_as_it_makes_progress(hub, fetch):
     hub.faults = ["cut"] * 5
     assert fetch() == DATA
     assert [first for _, first in hub.downloads] == [len(DATA) - (len(DATA) >> n) for n in range(6)]
 
 
 @pytest.mark.parametrize("faults", [["cut", "whole"], [503, 429], ["stall"]], ids=str)
-def test_a_download_outlasts_passing_faults(hub, fetch, faults, monkeypatch):
+def test_a_download_survives_transient_faults(hub, fetch, faults, monkeypatch):
     monkeypatch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", "1" if "stall" in faults else "30")
     hub.faults = list(faults)
     assert fetch() == DATA
@@ -64,7 +66,7 @@ def test_a_download_that_gives_up_is_resumed_by_the_next(hub, fetch):
     assert hub.downloads[-1] == ("model.gguf", len(DATA) // 2)
 
 
-def test_a_download_that_arrives_wrong_is_deleted(hub, fetch, tmp_path):
+def test_a_corrupt_download_is_deleted(hub, fetch, tmp_path):
     hub.faults = ["corrupt"]
     with pytest.raises(EdgespecError, match=r"model\.gguf.*checksum.*try again"):
         fetch()
@@ -72,7 +74,7 @@ def test_a_download_that_arrives_wrong_is_deleted(hub, fetch, tmp_path):
     assert fetch() == DATA
 
 
-def test_a_damaged_start_of_a_small_file_is_noticed(hub, fetch, tmp_path):
+def test_resuming_a_small_file_from_corrupt_bytes_fails_its_checksum(hub, fetch, tmp_path):
     hub.files = {"config.json": b'{"a": 1}'}
     (tmp_path / "file").write_bytes(b"\0\0")
     with pytest.raises(EdgespecError, match="checksum"):
@@ -91,9 +93,9 @@ def test_a_login_page_is_not_taken_for_the_hub(hub):
 
 
 def test_no_network_is_one_line_and_not_the_users_mistake(hub, monkeypatch):
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{deaf.getsockname()[1]}")
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{not_listening.getsockname()[1]}")
         with pytest.raises(EdgespecError, match=r"\Acannot fetch owner/tiny .*; check the network.*\Z") as caught:
             list_files(REPO)
     assert not isinstance(caught.value, UsageError)
@@ -134,7 +136,9 @@ def test_the_token_follows_neither_a_redirect_nor_a_next_page_to_another_origin(
     hub.token = TOKEN
     hub.files |= {f"{n}.json": b"" for n in range(4)}
     with running() as other:
-        other.files, hub.storage, hub.next_pages = hub.files, other.address, other.address
+        other.files = hub.files
+        hub.storage = other.address
+        hub.next_pages = other.address
         assert fetch() == DATA
     assert [(path.split("/")[1], login) for path, login in other.requests] == [("api", None), ("storage", None)]
 
@@ -167,8 +171,9 @@ def test_a_malformed_token_file_is_named_but_neither_shown_nor_sent(hub, tmp_pat
     assert not hub.requests
 
 
-def test_a_next_page_must_be_on_the_web(hub, tmp_path):
-    hub.files, hub.next_pages = {f"{n}.json": b"" for n in range(4)}, tmp_path.as_uri()
+def test_a_next_page_must_be_an_http_url(hub, tmp_path):
+    hub.files = {f"{n}.json": b"" for n in range(4)}
+    hub.next_pages = tmp_path.as_uri()
     with pytest.raises(EdgespecError, match="did not answer like a model hub"):
         list_files(REPO)
 

@@ -1,3 +1,5 @@
+"""A converted GGUF computes what its checkpoint does, or else the checkpoint is refused."""
+
 import ctypes
 import json
 from contextlib import closing
@@ -44,8 +46,10 @@ def decode(llama, tokens, start=0):
 
 
 def tokenize(llama, text):
-    data, tokens = text.encode(), (ctypes.c_int32 * 256)()
-    return tokens[: llama_cpp.llama_tokenize(llama.vocab, data, len(data), tokens, len(tokens), True, True)]
+    data = text.encode()
+    tokens = (ctypes.c_int32 * 256)()
+    count = llama_cpp.llama_tokenize(llama.vocab, data, len(data), tokens, len(tokens), True, True)
+    return tokens[:count]
 
 
 @pytest.mark.parametrize(
@@ -80,7 +84,7 @@ def test_each_quantised_weight_is_within_one_step_of_its_value(converted, quant)
 
 
 @pytest.mark.parametrize("quant", ["Q8_0", "Q4_0"])
-def test_the_real_drafter_knows_the_capital_of_france(quant):
+def test_the_real_draft_model_knows_the_capital_of_france(quant):
     prompt = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
     with load(pull(DEFAULT_DRAFTER, quant)) as llama:
         tokens = tokenize(llama, prompt)
@@ -96,7 +100,8 @@ def test_the_real_drafter_knows_the_capital_of_france(quant):
 def test_other_ways_to_store_the_same_model_give_the_same_file(converted):
     model = tiny_model()
     expected = converted(model).read_bytes()
-    weights, tokenizer = model["model.safetensors"], model["tokenizer.json"]
+    weights = model["model.safetensors"]
+    tokenizer = model["tokenizer.json"]
     pairs = [merge.split() for merge in tokenizer["model"]["merges"]]
     for change in (
         {"model.safetensors": safetensors(weights, "F16")},
@@ -107,6 +112,7 @@ def test_other_ways_to_store_the_same_model_give_the_same_file(converted):
         {"config.json": json.dumps(model["config.json"]).encode("utf-16")},
         {"config.json": model["config.json"] | {"rope_scaling": None, "head_dim": None, "rope_theta": 50}},
         {"tokenizer_config.json": {}, "chat_template.jinja": "{{ messages[0].content }}".encode("utf-8-sig")},
+        {"tokenizer_config.json": {}, "chat_template.jinja": "{{ messages[0].content }}".encode("utf-16")},
     ):
         assert converted(model | change).read_bytes() == expected, list(change)
 
@@ -142,7 +148,7 @@ def test_text_is_split_as_the_tokenizer_says(converted, steps, ignore_merges, pi
         assert tokenize(llama, "1234<z> é") == [*map(tokenizer["model"]["vocab"].get, pieces), 260, *" é".encode()]
 
 
-def test_the_start_token_is_added_where_the_tokenizer_adds_it(converted):
+def test_bos_is_added_where_the_tokenizer_adds_it(converted):
     model = tiny_model()
     form = [{"SpecialToken": {"id": "<a>"}}, {"Sequence": {"id": "A"}}]
     model["tokenizer.json"]["post_processor"] = {"type": "TemplateProcessing", "single": form}
@@ -194,7 +200,7 @@ def assert_refused(converted, model, words, quant="F16"):
     ],
     ids=str,
 )
-def test_a_network_that_would_come_out_wrong_is_refused_by_name(converted, changes, words):
+def test_an_unsupported_or_malformed_config_is_refused_by_name(converted, changes, words):
     model = tiny_model()
     model["config.json"] |= changes
     assert_refused(converted, model, words)
@@ -223,7 +229,7 @@ def test_rows_that_do_not_fill_blocks_are_refused(converted):
     ],
     ids=str,
 )
-def test_a_tokenizer_that_would_come_out_wrong_is_refused_by_name(converted, changes, model_changes, words):
+def test_an_unsupported_or_malformed_tokenizer_is_refused_by_name(converted, changes, model_changes, words):
     model = tiny_model()
     model["tokenizer.json"] |= changes
     model["tokenizer.json"]["model"] |= model_changes
@@ -241,10 +247,14 @@ def test_a_tokenizer_that_would_come_out_wrong_is_refused_by_name(converted, cha
         (lambda weights: b"version https://git-lfs.github.com/spec/v1\n", "not a safetensors file"),
     ],
 )
-def test_weights_that_would_come_out_wrong_are_refused_by_name(converted, damage, words):
+def test_unsupported_or_damaged_weights_are_refused_by_name(converted, damage, words):
     model = tiny_model()
     model["model.safetensors"] = damage(model["model.safetensors"])
     assert_refused(converted, model, words)
+
+
+def test_a_chat_template_that_is_not_text_is_named(converted):
+    assert_refused(converted, tiny_model() | {"chat_template.jinja": b"{{ \xff }}"}, "chat_template.jinja")
 
 
 @pytest.mark.parametrize("name", tiny_model())

@@ -1,3 +1,5 @@
+"""From a model's name to a file in the cache, against a mock hub."""
+
 import shutil
 import signal
 import subprocess
@@ -33,8 +35,8 @@ def hub(monkeypatch, cache):
 
 
 @pytest.fixture(params=["ready", "converted"])
-def whole(request, hub, cache):
-    """The bytes that an undisturbed pull gives. The cache is empty again afterwards."""
+def expected_bytes(request, hub, cache):
+    """The bytes that a pull gives when nothing goes wrong, for a ready GGUF or a conversion. The cache stays empty."""
     if request.param == "ready":
         hub.files = {"tiny-F16.gguf": READY}
     data = pull(REPO, "F16").read_bytes()
@@ -43,16 +45,17 @@ def whole(request, hub, cache):
     return data
 
 
-def models(cache):
+def cached_models(cache):
     return list(cache.glob("models/*/*/*.gguf"))
 
 
-def large_downloads(hub):
+def download_offsets(hub):
+    """Returns the offset at which each download of weights started."""
     return [first for name, first in hub.downloads if not name.endswith(".json")]
 
 
 def named_files(names):
-    """GGUFs that each hold their own name."""
+    """Returns fake GGUFs that each hold their own name, so that a test can tell which was downloaded."""
     return {f"{name}.gguf": f"GGUF {name}".encode() for name in names.split()}
 
 
@@ -63,7 +66,7 @@ def logits(path):
 
 @contextmanager
 def pulling(prelude=""):
-    """Another process that pulls REPO, and reports an error as the command line does."""
+    """Starts a process that runs `prelude`, pulls REPO, and reports an error as the command line does."""
     script = f"""
 import os, resource, signal, sys
 from edgespec.core.errors import EdgespecError
@@ -109,7 +112,7 @@ def test_a_path_is_used_as_it_is(hub, tmp_path):
     ],
     ids=lambda value: value[:20],
 )
-def test_a_name_that_is_no_model_is_refused_in_one_line(hub, tmp_path, monkeypatch, model, words):
+def test_a_name_that_is_not_a_model_is_refused_in_one_line(hub, tmp_path, monkeypatch, model, words):
     (tmp_path / "here").mkdir()
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UsageError, match=words) as caught:
@@ -135,7 +138,7 @@ def test_the_ready_gguf_of_the_quantisation_is_taken_and_nothing_else(hub, suffi
     assert hub.downloads == [(name, 0)]
 
 
-def test_a_repositorys_only_gguf_is_its_default_but_stands_for_no_other_quantisation(hub):
+def test_a_repositorys_only_gguf_is_its_default_but_does_not_match_another_tag(hub):
     hub.files = {"tiny-q4_k_m.gguf": READY}
     path = pull(REPO, "Q4_0")
     assert path.read_bytes() == READY
@@ -145,7 +148,7 @@ def test_a_repositorys_only_gguf_is_its_default_but_stands_for_no_other_quantisa
     assert pull(REPO, "Q8_0") == pull(f"{REPO}:Q4_K_M", "Q8_0") == path
 
 
-def test_a_second_use_needs_no_network(hub, whole):
+def test_a_second_use_needs_no_network(hub, expected_bytes):
     path = pull(REPO, "F16")
     hub.login_page = True
     assert pull(f"{REPO}:f16", "Q4_0") == path
@@ -185,7 +188,7 @@ def test_a_repository_without_the_model_says_what_it_has(hub, cache, files, word
     hub.files = files
     with pytest.raises(UsageError, match=words):
         pull(f"{REPO}:Q3_K", TARGET_QUANT)
-    assert not models(cache)
+    assert not cached_models(cache)
 
 
 @pytest.mark.parametrize("quant", ["Q8_0", "Q4_K_M"])
@@ -197,41 +200,42 @@ def test_a_repository_without_the_model_says_what_it_has(hub, cache, files, word
         ("tokenizer.json", {"pre_tokenizer": {"type": "Whitespace"}}, "pre-tokenizer.*Whitespace"),
     ],
 )
-def test_an_unfit_model_is_refused_by_name_before_its_weights_are_fetched(hub, file, change, words, quant):
+def test_an_unsupported_model_is_refused_by_name_before_its_weights_are_fetched(hub, file, change, words, quant):
     hub.files |= encoded({file: tiny_model()[file] | change})
     with pytest.raises(UsageError, match=words):
         pull(REPO, quant)
-    assert not large_downloads(hub)
+    assert not download_offsets(hub)
 
 
 def test_weights_that_are_truncated_on_the_hub_are_refused_and_not_kept(hub, cache):
     hub.files["model.safetensors"] = hub.files["model.safetensors"][:-1]
     with pytest.raises(UsageError, match=r"model\.safetensors is truncated"):
         pull(REPO, "Q8_0")
-    assert not models(cache) and not list(cache.rglob("*.safetensors"))
+    assert not cached_models(cache)
+    assert not list(cache.rglob("*.safetensors"))
 
 
-def test_space_for_download_and_result_is_checked_first(hub, whole, monkeypatch):
-    needed = max(map(len, hub.files.values())) + (len(whole) if "config.json" in hub.files else 0)
+def test_space_for_download_and_result_is_checked_first(hub, expected_bytes, monkeypatch):
+    needed = max(map(len, hub.files.values())) + (len(expected_bytes) if "config.json" in hub.files else 0)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=50_000_000 + 0.9 * needed))
     with pytest.raises(EdgespecError, match=r"needs 0.05 GB .* free some space"):
         pull(REPO, "F16")
-    assert not large_downloads(hub)
+    assert not download_offsets(hub)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=50_000_000 + needed))
-    assert pull(REPO, "F16").read_bytes() == whole
+    assert pull(REPO, "F16").read_bytes() == expected_bytes
 
 
-def test_a_kill_during_a_download_leaves_no_model_and_the_next_pull_resumes(hub, cache, whole):
+def test_a_kill_during_a_download_leaves_no_model_and_the_next_pull_resumes(hub, cache, expected_bytes):
     hub.faults = ["stall"]
     with pulling() as process:
         wait_for_half_a_download(process, cache)
-    assert not models(cache)
-    assert pull(REPO, "F16").read_bytes() == whole
-    assert large_downloads(hub)[1] > 50_000
+    assert not cached_models(cache)
+    assert pull(REPO, "F16").read_bytes() == expected_bytes
+    assert download_offsets(hub)[1] > 50_000
 
 
-@pytest.mark.parametrize("whole", ["converted"], indirect=True)
-def test_a_kill_during_conversion_leaves_no_model_and_the_next_pull_fetches_nothing(hub, cache, whole):
+@pytest.mark.parametrize("expected_bytes", ["converted"], indirect=True)
+def test_a_kill_during_conversion_leaves_no_model_and_the_next_pull_fetches_nothing(hub, cache, expected_bytes):
     die_at_the_ninth_tensor = """
 import gguf
 quantize, calls = gguf.quantize, iter(range(8, -1, -1))
@@ -239,26 +243,26 @@ gguf.quantize = lambda *args: quantize(*args) if next(calls) else os.kill(os.get
 """
     with pulling(die_at_the_ninth_tensor) as process:
         assert process.wait() == -signal.SIGKILL
-    assert not models(cache)
-    assert pull(REPO, "F16").read_bytes() == whole
-    assert large_downloads(hub) == [0]
+    assert not cached_models(cache)
+    assert pull(REPO, "F16").read_bytes() == expected_bytes
+    assert download_offsets(hub) == [0]
 
 
 # A limit on file size makes the operating system refuse writes, as a full disk does. The converted file is the
 # largest, so its last byte fails in the conversion, and its middle in the download.
 @pytest.mark.parametrize("share", [0.5, 1])
-def test_a_disk_that_fills_gives_one_line_and_no_model(hub, cache, whole, share):
-    limit = int(share * len(whole)) - 1
+def test_a_disk_that_fills_gives_one_line_and_no_model(hub, cache, expected_bytes, share):
+    limit = int(share * len(expected_bytes)) - 1
     with pulling(f"resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))") as process:
         errors = process.communicate()[1]
     assert process.returncode == 1
     assert "Traceback" not in errors
     assert errors.splitlines()[-1].startswith("cannot write") and "free some space" in errors
-    assert not models(cache)
-    assert pull(REPO, "F16").read_bytes() == whole
+    assert not cached_models(cache)
+    assert pull(REPO, "F16").read_bytes() == expected_bytes
 
 
-def test_two_first_starts_at_once_share_one_download(hub, cache, whole):
+def test_two_first_starts_at_once_share_one_download(hub, cache, expected_bytes):
     hub.faults = ["stall"]
     with pulling() as first:
         wait_for_half_a_download(first, cache)
@@ -266,17 +270,19 @@ def test_two_first_starts_at_once_share_one_download(hub, cache, whole):
             assert "waiting for another process" in second.stderr.readline()
             hub.released.set()
             printed = {process.communicate()[0].strip() for process in (first, second)}
-    (path,) = models(cache)
+    (path,) = cached_models(cache)
     assert printed == {str(path)}
-    assert path.read_bytes() == whole
-    assert large_downloads(hub) == [0]
+    assert path.read_bytes() == expected_bytes
+    assert download_offsets(hub) == [0]
 
 
-def test_half_a_download_of_an_older_revision_is_not_continued(hub):
-    hub.files, hub.faults = {"tiny-Q4_0.gguf": READY}, ["cut", 500, 500, 500]
+def test_a_partial_download_of_an_older_revision_is_not_resumed(hub):
+    hub.files = {"tiny-Q4_0.gguf": READY}
+    hub.faults = ["cut", 500, 500, 500]
     with pytest.raises(EdgespecError):
         pull(REPO, "Q4_0")
-    hub.files, hub.revision = {"tiny-Q4_0.gguf": b"GGUF" + READY}, "b" * 40
+    hub.files = {"tiny-Q4_0.gguf": b"GGUF" + READY}
+    hub.revision = "b" * 40
     assert pull(REPO, "Q4_0").read_bytes() == b"GGUF" + READY
 
 
@@ -331,7 +337,7 @@ def test_a_split_model_is_cached_whole_or_not_at_all_and_resumes(hub, split, cac
     hub.downloads.clear()
     expected = list(hub.files.values())
     assert [part.read_bytes() for part in parts(pull(REPO, "Q8_0"))] == expected
-    assert large_downloads(hub) == [len(expected[1]) // 2, 0]
+    assert download_offsets(hub) == [len(expected[1]) // 2, 0]
 
 
 def test_space_for_every_part_is_checked_before_the_first(hub, split, monkeypatch):
@@ -441,7 +447,7 @@ def test_without_the_hub_the_error_lists_what_is_cached(hub, monkeypatch, cause)
         (["00001-of-00001", "00002-of-00002"], "mixes shards"),
     ],
 )
-def test_shards_that_make_no_whole_are_refused_before_any_download(hub, shards, words):
+def test_an_incomplete_set_of_shards_is_refused_before_any_download(hub, shards, words):
     hub.files = {f"model-{shard}.safetensors": b"x" for shard in shards}
     with pytest.raises(UsageError, match=words):
         pull(REPO, "Q8_0")
@@ -469,8 +475,9 @@ def test_space_for_a_k_quantisation_includes_the_f16_and_the_result(hub, cache, 
         pull(REPO, "Q6_K")
 
 
-def test_another_builder_sees_the_settings_then_the_weights_and_can_make_a_folder(hub, cache):
-    repo, seen = parse_repository(f"{REPO}:int8"), []
+def test_a_builder_gets_the_config_files_before_the_weights_and_may_return_a_folder(hub, cache):
+    seen = []
+    repo = parse_repository(f"{REPO}:int8")
     assert (repo.name, repo.tag, repo.folder) == (REPO, "INT8", cache / "models" / REPO)
 
     def check(folder):
@@ -490,4 +497,4 @@ def test_another_builder_sees_the_settings_then_the_weights_and_can_make_a_folde
     entry = build_from_safetensors(*arguments)
     assert seen == [set(hub.files) - {"model.safetensors"}, set(hub.files)]
     assert {path.name: path.read_bytes() for path in entry.iterdir()} == {"weights": hub.files["model.safetensors"]}
-    assert large_downloads(hub) == [0]
+    assert download_offsets(hub) == [0]

@@ -1,4 +1,4 @@
-"""Whatever a file holds, its reader gives a value or a clear error."""
+"""Fuzzes the reader of every kind of file. Whatever the file holds, the reader gives a value or a clear error."""
 
 import hashlib
 import io
@@ -38,6 +38,8 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture
 def check_file(tmp_path):
+    """Like `damage.check`, but each damaged input is written to the file `name`, and `read` is given its path."""
+
     def run(read, damage, count=300, name="file"):
         def write_and_read(data):
             (tmp_path / name).write_bytes(data)
@@ -48,14 +50,30 @@ def check_file(tmp_path):
     return run
 
 
-def toml(table):
+def damaged_toml(table):
+    """Returns a function that damages either the TOML's bytes or one of its values."""
     data = tomli_w.dumps(table).encode()
-    return lambda rng: in_bytes(rng, data) if rng.random() < 0.3 else tomli_w.dumps(in_table(rng, table)).encode()
+
+    def damage(rng):
+        if rng.random() < 0.3:
+            return in_bytes(rng, data)
+        return tomli_w.dumps(in_table(rng, table)).encode()
+
+    return damage
 
 
-def as_json(value):
-    data, values = json.dumps(value).encode(), [*VALUES, None, "\ud800"]
-    return lambda rng: in_bytes(rng, data) if rng.random() < 0.3 else json.dumps(in_table(rng, value, values)).encode()
+def damaged_json(value):
+    """Returns a function that damages either the JSON's bytes or one of its values."""
+    data = json.dumps(value).encode()
+    # TOML can express neither of the last two.
+    replacements = [*VALUES, None, "\ud800"]
+
+    def damage(rng):
+        if rng.random() < 0.3:
+            return in_bytes(rng, data)
+        return json.dumps(in_table(rng, value, replacements)).encode()
+
+    return damage
 
 
 def test_the_daemons_configuration(check_file):
@@ -64,11 +82,12 @@ def test_the_daemons_configuration(check_file):
         assert isinstance(arguments.listen, str)
         assert "\0" not in f"{arguments.target}{arguments.credentials}{arguments.chat_template}"
 
+    # The sample file, with every setting that it comments out switched on.
     table = tomllib.loads(re.sub(r"(?m)^# (\w+ = )", r"\1", (ROOT / "server/edgespec.toml").read_text()))
-    check_file(read, toml(table | {"set": {"barrier": "5ms"}}), 600)
+    check_file(read, damaged_toml(table | {"set": {"barrier": "5ms"}}), 600)
 
 
-def test_tokens(check_file, tmp_path):
+def test_the_file_of_access_tokens(check_file, tmp_path):
     credentials = Credentials(tmp_path)
     token = credentials.issue("anna")
     credentials.issue("ben.2")
@@ -77,11 +96,12 @@ def test_tokens(check_file, tmp_path):
         assert Credentials(tmp_path).identify("Bearer wrong") is None
         assert credentials.digests() or Credentials(tmp_path).identify(f"Bearer {token}") is None
 
-    check_file(read, toml(read_toml(tmp_path / "tokens.toml")), name="tokens.toml")
+    check_file(read, damaged_toml(read_toml(tmp_path / "tokens.toml")), name="tokens.toml")
 
 
 def test_a_certificate(check_file, tmp_path):
-    make_certificate(credentials := Credentials(tmp_path), ["localhost"])
+    credentials = Credentials(tmp_path)
+    make_certificate(credentials, ["localhost"])
     data = credentials.certificate.read_bytes()
 
     def read(_):
@@ -96,14 +116,16 @@ def test_a_profile(check_file):
     def read(path):
         assert 0 < catalog.read_profile(str(path), "device").curve().seconds(1) <= 600
 
-    check_file(read, toml(read_toml(ROOT / "device/profiles/zen5-135m.toml")))
+    check_file(read, damaged_toml(read_toml(ROOT / "device/profiles/zen5-135m.toml")))
 
 
 def test_a_scenario(check_file):
     def read(path):
         assert load_scenario(path, {}).groups()
 
-    check_file(read, toml(schema.write(load_scenario("mixed-cell", {})) | {"policies": {"fixed": {"length": 2}}}))
+    check_file(
+        read, damaged_toml(schema.write(load_scenario("mixed-cell", {})) | {"policies": {"fixed": {"length": 2}}})
+    )
 
 
 @pytest.mark.parametrize(
@@ -132,7 +154,7 @@ def test_a_table_of_block_error_rates(check_file):
     table = {"3": entry, "4": entry}
 
     def damage(rng):
-        return b'{"category": {"0": {"index": {"1": {"MCS": %s}}}}}' % as_json(table)(rng)
+        return b'{"category": {"0": {"index": {"1": {"MCS": %s}}}}}' % damaged_json(table)(rng)
 
     check_file(read, damage, 1000)
 
@@ -141,30 +163,33 @@ def test_channel_parameters(check_file):
     def read(path):
         load_scenario("mixed-cell", {"cell.parameters": path})
 
-    check_file(read, as_json({"sigmaSF": 4, "corrDistSF": 10, "muK": 9, "sigmaK": 5}), 100)
+    check_file(read, damaged_json({"sigmaSF": 4, "corrDistSF": 10, "muK": 9, "sigmaK": 5}), 100)
 
 
 def test_prompts(check_file):
     def read(path):
         assert all(prompt.text.encode() for prompt in load_prompts(path))
 
-    check_file(read, as_json({"turns": ["Why?", "And?"], "category": "math"}))
+    check_file(read, damaged_json({"turns": ["Why?", "And?"], "category": "math"}))
 
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_recording(check_file, tmp_path):
     table = Candidates(np.arange(12, dtype=np.uint32).reshape(3, 4), np.zeros((3, 4), np.float32))
     save_recording(tmp_path / "a.npz", [Script((1, 2), Sampling(seed), table, table) for seed in range(2)], "")
-    data, arrays = (tmp_path / "a.npz").read_bytes(), dict(np.load(tmp_path / "a.npz"))
+    data = (tmp_path / "a.npz").read_bytes()
+    arrays = dict(np.load(tmp_path / "a.npz"))
 
     def damage(rng):
         if rng.random() < 0.5:
             at = rng.randrange(len(data))
             return rng.choice([in_bytes(rng, data), data[:at] + rng.randbytes(1) + data[at + 1 :]])
-        name, out = rng.choice([*arrays]), io.BytesIO()
+        # Or keep the archive valid, and give one array the wrong type, shape or values.
+        name = rng.choice([*arrays])
         array = arrays[name]
         odd = [array.astype(rng.choice(["f8", "i1", "?", "U3", "c8"])) if name != "source" else array]
         odd += [array.ravel()[:1], array.ravel()[:0], array[..., None], np.full(array.shape, rng.choice(NUMBERS))]
+        out = io.BytesIO()
         np.savez(out, **arrays | {name: rng.choice(odd)})
         return out.getvalue()
 
@@ -178,17 +203,18 @@ def test_a_recording(check_file, tmp_path):
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"])
 def test_a_checkpoint(check_file, tmp_path, name):
-    sound = encoded(tiny_model(num_hidden_layers=1))
-    for each, data in sound.items():
-        (tmp_path / each).write_bytes(data)
+    valid = encoded(tiny_model(num_hidden_layers=1))
+    for file_name, data in valid.items():
+        (tmp_path / file_name).write_bytes(data)
 
     def damage(rng):
         if name.endswith(".json"):
-            return as_json(json.loads(sound[name]))(rng)
-        end = 8 + int.from_bytes(sound[name][:8], "little")
-        header = as_json(json.loads(sound[name][8:end]))(rng)
+            return damaged_json(json.loads(valid[name]))(rng)
+        # Damage the JSON index of the safetensors, and now and then the length before it.
+        end = 8 + int.from_bytes(valid[name][:8], "little")
+        header = damaged_json(json.loads(valid[name][8:end]))(rng)
         size = rng.choice([len(header)] * 9 + [0, 2**63])
-        return size.to_bytes(8, "little") + header + sound[name][end:]
+        return size.to_bytes(8, "little") + header + valid[name][end:]
 
     check_file(lambda _: convert(tmp_path, "owner/tiny", "F16", tmp_path / "out.gguf"), damage, 50, name)
 
@@ -232,45 +258,48 @@ def test_a_choice_may_be_in_capitals(tmp_path):
         (r'target = "C:\temp\new.gguf"', "single quotes"),
     ],
 )
-def test_a_slip_in_toml_gets_the_advice_that_fits_it(tmp_path, text, words):
+def test_a_typo_in_toml_gets_the_advice_that_fits_it(tmp_path, text, words):
     (tmp_path / "a.toml").write_text(text, "utf-8")
     with pytest.raises(UsageError, match=re.escape(words)):
         config.resolve(serve.add_arguments, ["--config", str(tmp_path / "a.toml")])
 
 
 @pytest.mark.parametrize("edit", ['[tokens]\nanna = ""', 'anna = "{anna}"\n[tokens]'])
-def test_a_digest_may_be_in_capitals_and_one_that_is_blank_or_misplaced_is_revoked_by_name(tmp_path, caplog, edit):
+def test_a_blank_or_misplaced_digest_revokes_only_its_own_token_with_a_warning(tmp_path, caplog, edit):
     credentials = Credentials(tmp_path)
     tokens = {name: credentials.issue(name) for name in ("anna", "ben")}
     assert credentials.identify(f"Bearer {tokens['anna']}") == "anna"
+    # Some tools print digests in capitals, and those must work too.
     digests = {name: hashlib.sha256(token.encode()).hexdigest().upper() for name, token in tokens.items()}
     (tmp_path / "tokens.toml").write_text((edit + '\nben = "{ben}"').format(**digests))
     assert [credentials.identify(f"Bearer {token}") for token in tokens.values()] == [None, "ben"]
     assert "'anna'" in caplog.text
 
 
-def test_a_head(check_file, tmp_path):
-    save_head(tmp_path / "sound", Head(np.ones(4), np.ones(2), np.arange(3.0), b"ours", ("a",)))
+def test_a_wisv_head(check_file, tmp_path):
+    save_head(tmp_path / "valid", Head(np.ones(4), np.ones(2), np.arange(3.0), b"ours", ("a",)))
 
     def read(path):
         head = read_head(path)
         assert head.passes(np.zeros_like(head.target_weights), np.zeros_like(head.drafter_weights), 0.5) in (0, 1)
 
-    check_file(read, as_json(json.loads((tmp_path / "sound").read_text())))
+    check_file(read, damaged_json(json.loads((tmp_path / "valid").read_text())))
 
 
 def test_questions(check_file):
     def read(path):
         assert all(each.prompt.encode() and each.digest for each in read_questions(path))
 
-    check_file(read, as_json({"question": "What is 2 + 3?", "answer": "#### 5"}))
+    check_file(read, damaged_json({"question": "What is 2 + 3?", "answer": "#### 5"}))
 
 
-def test_a_memory(check_file, tmp_path):
-    (sound := TextStore(tmp_path / "sound")).add_documents([Entry("a", "one two " * 99)])
-    data = sound.path.read_bytes()
+def test_a_text_store(check_file, tmp_path):
+    valid = TextStore(tmp_path / "valid")
+    valid.add_documents([Entry("a", "one two " * 99)])
+    data = valid.path.read_bytes()
 
     def damage(rng):
+        # Aim at SQLite's header and its first two pages.
         at = rng.choice([rng.randrange(200), 4096 + rng.randrange(20), rng.randrange(7380, 7420), rng.randrange(4096)])
         return rng.choice([data[:at], data[:at] + rng.randbytes(1) + data[at + 1 :]])
 
