@@ -24,7 +24,7 @@ from edgespec.models.vocab_pruning import BLOCK, working_blocks
 from edgespec.sim.experiment import Experiment, prepare
 from edgespec.sim.scenario import load_scenario
 from edgespec.sim.simulation import build
-from edgespec.sim.sources import Tables
+from edgespec.sim.sources import ReplaySource
 from edgespec.sim.virtual_time import Clock
 
 # Of the drafter's weights, and so of a pass.
@@ -56,7 +56,7 @@ def replay(
 ) -> tuple[float, float, float]:
     """One phone asks for each reply in turn. Gives tokens a second, the drafter's time for each, and tokens a joule."""
     scenario = replace(experiment.scenario, models=replace(experiment.scenario.models, lookup=setup.lookup))
-    source, clock, texts = Tables(scenario, [0.0], scripts, filled=False), Clock(), list(documents)
+    source, clock, texts = ReplaySource(scenario, [0.0], scripts, filled=False), Clock(), list(documents)
     (phone,) = build(replace(experiment, scenario=scenario), source, clock)
     source.drafters[0].context *= setup.model
     sure, tree._SURE = tree._SURE, tree._SURE if setup.rests else 2.0

@@ -86,7 +86,7 @@ def _list(arguments: argparse.Namespace) -> None:
 def _run(arguments: argparse.Namespace) -> None:
     """Run a scenario once."""
     from edgespec import sim
-    from edgespec.sim.studies.report import cell, device_table
+    from edgespec.sim.studies.report import device_table, format_value
 
     if len(arguments.policy) > 1:
         raise UsageError("`sim run` takes one policy; use `edgespec sim compare` for several")
@@ -100,7 +100,7 @@ def _run(arguments: argparse.Namespace) -> None:
         print(json.dumps({"simulated": True} | setup | result.summary | {"devices": result.devices}))
         return
     _print(device_table(result.devices))
-    print("", *(f"{name:26}{cell(value)}" for name, value in (setup | result.summary).items()), sep="\n")
+    print("", *(f"{name:26}{format_value(value)}" for name, value in (setup | result.summary).items()), sep="\n")
     print(f"\nSimulated. Tables and report.html are in {out}")
 
 

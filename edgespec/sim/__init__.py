@@ -1,4 +1,16 @@
-"""The simulator: the real verifier and devices, in virtual time. The names here are public; see docs/reference/simulator.md."""
+"""A discrete-event simulator that runs the real verifier, drafting code and policies in virtual time.
+
+A run passes through these modules in order:
+
+    scenario.py      the settings, from a TOML file and overrides
+    experiment.py    the scenario, with every file that it names loaded and checked
+    simulation.py    builds the server (virtual_time.py), the phones (phone.py) and their links (radio/), and runs them
+                     on requests from workload.py, with logits from sources.py
+    results.py       the tables that come out
+
+studies/ runs many of these, and stores and plots them. The names that are exported here are public, and
+docs/reference/simulator.md describes them.
+"""
 
 from edgespec.sim.results import Result
 from edgespec.sim.studies.plots import plot

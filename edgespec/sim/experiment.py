@@ -1,9 +1,11 @@
-"""A scenario with every file that it names read and checked, so that it can run on a machine that lacks them."""
+"""Turns a scenario into an experiment, by loading and checking every file that it names.
+
+An experiment can be pickled and run on a worker that has none of those files.
+"""
 
 import difflib
 import hashlib
 import pickle
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -11,11 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+import edgespec
 from edgespec.config import catalog, files, schema
 from edgespec.config.profile import Profile
 from edgespec.core.errors import UsageError
 from edgespec.core.messages import HEAD_RULES
-from edgespec.core.sampling import Floats
 from edgespec.models.recorded import Script
 from edgespec.schedulers.policy import Policy
 from edgespec.schedulers.registry import BEST_FIXED, BUILT_IN, load_policy
@@ -23,18 +25,18 @@ from edgespec.server.head_file import read_head
 from edgespec.sim import traces
 from edgespec.sim.prompts import load_prompts
 from edgespec.sim.recording import read_recording
-from edgespec.sim.scenario import Group, Scenario, policy_key
+from edgespec.sim.scenario import DeviceGroup, Scenario, policy_key
 from edgespec.verifier.lossy import Head
 from edgespec.wire.link import parse_link
 
 MAX_REQUESTS = 1_000_000
 SHARED_LINKS = ("cell", "access-point")
 
-Trace = traces.Series | tuple[Floats, Floats]
+LinkTrace = traces.Series | traces.PacketTrace
 
 
-class Drawn(NamedTuple):
-    """A device's values, from its group's ranges."""
+class DeviceParameters(NamedTuple):
+    """One device's values, drawn from the ranges of its group. A power budget of 0 means that it has none."""
 
     group: str
     slowdown: float
@@ -47,11 +49,14 @@ class Drawn(NamedTuple):
 
 @dataclass(frozen=True)
 class Experiment:
+    """A scenario, together with the contents of its files."""
+
     scenario: Scenario
     server: Profile
-    # By group.
+    # These two are keyed by the name of the device group.
     profiles: dict[str, Profile]
-    links: dict[str, Trace]
+    link_traces: dict[str, LinkTrace]
+    # The Python source of the policy, if it is a user's file.
     policy_source: str | None
     arrivals: list[traces.Arrival] | None
     bler: dict[int, traces.Series] | None
@@ -60,76 +65,84 @@ class Experiment:
     head: Head | None
 
     @cached_property
-    def devices(self) -> list[Drawn]:
-        drawn, scenario = [], self.scenario
-        for device, name in enumerate(scenario.groups()):
-            rng = np.random.default_rng([scenario.seed, 0, device])
-            spans = (getattr(scenario.devices[name], key) or schema.Span(0, 0) for key in Drawn._fields[1:])
-            drawn.append(Drawn(name, *(span.at(rng.random()) for span in spans)))
-        return drawn
+    def devices(self) -> list[DeviceParameters]:
+        """Each device's parameters. They depend only on the seed, the device's index and its group."""
+        devices = []
+        for device, name in enumerate(self.scenario.groups()):
+            rng = np.random.default_rng([self.scenario.seed, 0, device])
+            devices.append(_draw_parameters(name, self.scenario.devices[name], rng))
+        return devices
 
     def policy(self) -> Policy:
+        """Makes a new instance of the scenario's policy."""
         scenario = self.scenario
         if scenario.policy == BEST_FIXED:
             return load_policy("fixed", scenario.parameters)
         return load_policy(scenario.policy, scenario.parameters, self.policy_source)
 
     def digest(self) -> str:
-        """Changes with all that a run depends on."""
+        """Returns a hash of the scenario, its files and edgespec's code. A stored run is reused while it matches."""
         inputs = pickle.dumps(replace(self, scenario=schema.write(self.scenario)))
-        return hashlib.sha256(_code() + inputs).hexdigest()[:20]
+        return hashlib.sha256(code_digest() + inputs).hexdigest()[:20]
 
 
 @cache
-def _code() -> bytes:
-    sources = sorted(Path(files.__file__).parents[1].rglob("*.py"))
+def code_digest() -> bytes:
+    """Hashes every Python file of the package. The result does not depend on where the package is installed."""
+    sources = sorted(Path(edgespec.__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()
 
 
-def prepare(scenario: Scenario) -> Experiment:
-    cell, workload, models = scenario.cell, scenario.workload, scenario.models
-    recorded = models.kind == "recording"
-    experiment = Experiment(
-        scenario,
-        server=catalog.read_profile(scenario.server.profile, "server"),
-        profiles={name: catalog.read_profile(group.profile, "device") for name, group in scenario.devices.items()},
-        links={name: trace for name, group in scenario.devices.items() if (trace := _read_link(name, group))},
-        policy_source=files.read_text(Path(scenario.policy)) if scenario.policy.endswith(".py") else None,
-        arrivals=traces.read_arrivals(Path(workload.trace)) if workload.trace else None,
-        bler=traces.read_bler(Path(cell.bler_table)) if cell.bler_table else None,
-        recording=read_recording(catalog.find(models.recording, "recording", "sim", ".npz")) if recorded else None,
-        prompts=[each.text for each in load_prompts(Path(models.prompts) if models.prompts else None)],
-        head=read_head(Path(models.wisv_head)) if models.wisv_head else None,
+def _draw_parameters(name: str, group: DeviceGroup, rng: np.random.Generator) -> DeviceParameters:
+    # A group with no budget takes a draw for it all the same, so that setting one changes no other value.
+    power_budget_w = group.power_budget_w or schema.Span(0, 0)
+    return DeviceParameters(
+        group=name,
+        slowdown=group.slowdown.at(rng.random()),
+        acceptance=group.acceptance.at(rng.random()),
+        power_budget_w=power_budget_w.at(rng.random()),
+        distance_m=group.distance_m.at(rng.random()),
+        transmit_power_dbm=group.transmit_power_dbm.at(rng.random()),
+        speed_mps=group.speed_mps.at(rng.random()),
     )
+
+
+def prepare(scenario: Scenario) -> Experiment:
+    """Loads the scenario's files, checks that its settings fit together, and fills in the policy's defaults."""
+    experiment = _load_files(scenario)
     _check_sizes(experiment)
-    if models.memory and not models.lookup:
-        raise UsageError("only lookup draws on models.memory; set models.lookup = true too")
-    if scenario.rule == "margin" and models.kind == "synthetic":
-        raise UsageError('the margin rule reads the target\'s logits; set models.kind to "recording" or "real"')
-    if models.kind == "real" and scenario.rule in HEAD_RULES and not experiment.head:
-        raise UsageError(f"real models need a head for {scenario.rule}; set models.wisv_head to a file of `wisv train`")
-    if models.kind != "real" and experiment.head:
-        raise UsageError('models.wisv_head needs real hidden states; set models.kind = "real" too')
-    if cell.bler_table and cell.rate != "mcs":
-        raise UsageError('cell.bler_table has no effect at Shannon\'s rate; set cell.rate = "mcs" too')
-    for name, parameters in scenario.policies.items():
-        if name in BUILT_IN and name != policy_key(scenario.policy):
-            load_policy(name, parameters)
-        elif name != policy_key(scenario.policy) and (close := difflib.get_close_matches(name, BUILT_IN, 1, 0.85)):
-            raise UsageError(f"policies.{name} names no policy; did you mean {close[0]}?")
+    _check_combinations(scenario)
+    _check_other_policies(scenario)
     policy = experiment.policy()
     if scenario.mode == "auto":
+        # Reading the scenario again validates the mode that a user's policy names.
         scenario = schema.read(Scenario, schema.write(scenario) | {"mode": getattr(policy, "mode", "stream")})
-    # Spells the defaults out, unless a policy of the user's has some that cannot be written as settings.
-    with suppress(UsageError, TypeError):
-        if scenario.policy != BEST_FIXED and isinstance(parameters := schema.write(policy), dict):
-            plain = {key: value for key, value in parameters.items() if isinstance(value, str | int | float)}
-            schema.read(type(policy), plain)
-            scenario = scenario.with_parameters(scenario.policy, scenario.parameters | plain)
-    return replace(experiment, scenario=scenario)
+    return replace(experiment, scenario=_with_policy_defaults(scenario, policy))
 
 
-def _read_link(name: str, group: Group) -> Trace | None:
+def _load_files(scenario: Scenario) -> Experiment:
+    models = scenario.models
+    recording = None
+    if models.kind == "recording":
+        recording = read_recording(catalog.find(models.recording, "recording", "sim", ".npz"))
+    prompts = load_prompts(Path(models.prompts) if models.prompts else None)
+    groups = scenario.devices.items()
+    return Experiment(
+        scenario,
+        server=catalog.read_profile(scenario.server.profile, "server"),
+        profiles={name: catalog.read_profile(group.profile, "device") for name, group in groups},
+        link_traces={name: trace for name, group in groups if (trace := _read_link_trace(name, group))},
+        policy_source=files.read_text(Path(scenario.policy)) if scenario.policy.endswith(".py") else None,
+        arrivals=traces.read_arrivals(Path(scenario.workload.trace)) if scenario.workload.trace else None,
+        bler=traces.read_bler(Path(scenario.cell.bler_table)) if scenario.cell.bler_table else None,
+        recording=recording,
+        prompts=[prompt.text for prompt in prompts],
+        head=read_head(Path(models.wisv_head)) if models.wisv_head else None,
+    )
+
+
+def _read_link_trace(name: str, group: DeviceGroup) -> LinkTrace | None:
+    """Checks the group's `link`, and reads its trace if it has one."""
     if group.link not in SHARED_LINKS:
         try:
             parse_link(group.link)
@@ -139,23 +152,70 @@ def _read_link(name: str, group: Group) -> Trace | None:
         return None
     trace = traces.read_link(Path(group.trace))
     if group.link == "access-point" or (isinstance(trace, traces.Series) and group.link != "cell"):
-        kinds = 'a CSV trace needs link = "cell", and a Mahimahi trace a link such as "rtt=40ms"'
-        raise UsageError(f"devices.{name}.trace does not go with link {group.link!r}; {kinds}")
+        advice = 'a CSV trace needs link = "cell", and a Mahimahi trace a link such as "rtt=40ms"'
+        raise UsageError(f"devices.{name}.trace does not go with link {group.link!r}; {advice}")
     return trace
 
 
 def _check_sizes(experiment: Experiment) -> None:
     scenario = experiment.scenario
-    workload, context = scenario.workload, scenario.server.context
-    key, longest = "workload.prompt_tokens", round(workload.prompt_tokens.high)
+    workload = scenario.workload
     if experiment.recording:
-        key, longest = "models.recording", max(len(script.prompt) for script in experiment.recording)
+        key = "models.recording"
+        longest_prompt = max(len(script.prompt) for script in experiment.recording)
     elif experiment.arrivals:
-        key, longest = "workload.trace", max(arrival.prompt_tokens for arrival in experiment.arrivals)
-    if longest >= context and scenario.models.kind != "real":
-        raise UsageError(f"{key} has a prompt of {longest} tokens, but server.context is {context}; raise that")
-    if (
-        workload.arrivals == "poisson"
-        and workload.rate_per_s * (scenario.warmup_s + scenario.duration_s) > MAX_REQUESTS
-    ):
+        key = "workload.trace"
+        longest_prompt = max(arrival.prompt_tokens for arrival in experiment.arrivals)
+    else:
+        key = "workload.prompt_tokens"
+        longest_prompt = round(workload.prompt_tokens.high)
+    # The prompts of real models are not tokenized until the run starts.
+    context = scenario.server.context
+    if longest_prompt >= context and scenario.models.kind != "real":
+        raise UsageError(f"{key} has a prompt of {longest_prompt} tokens, but server.context is {context}; raise that")
+
+    expected_requests = workload.rate_per_s * (scenario.warmup_s + scenario.duration_s)
+    if workload.arrivals == "poisson" and expected_requests > MAX_REQUESTS:
         raise UsageError(f"workload.rate gives over {MAX_REQUESTS} requests; lower it, or the duration")
+
+
+def _check_combinations(scenario: Scenario) -> None:
+    """Refuses a setting that needs another one."""
+    models = scenario.models
+    if models.memory and not models.lookup:
+        raise UsageError("only lookup draws on models.memory; set models.lookup = true too")
+    if scenario.rule == "margin" and models.kind == "synthetic":
+        raise UsageError('the margin rule reads the target\'s logits; set models.kind to "recording" or "real"')
+    if models.kind == "real" and scenario.rule in HEAD_RULES and not models.wisv_head:
+        raise UsageError(f"real models need a head for {scenario.rule}; set models.wisv_head to a file of `wisv train`")
+    if models.kind != "real" and models.wisv_head:
+        raise UsageError('models.wisv_head needs real hidden states; set models.kind = "real" too')
+    if scenario.cell.bler_table and scenario.cell.rate != "mcs":
+        raise UsageError('cell.bler_table has no effect at Shannon\'s rate; set cell.rate = "mcs" too')
+
+
+def _check_other_policies(scenario: Scenario) -> None:
+    """Checks the tables under `policies` that this run does not use, so that a mistake in one does not go unseen."""
+    for name, parameters in scenario.policies.items():
+        if name == policy_key(scenario.policy):
+            continue
+        if name in BUILT_IN:
+            load_policy(name, parameters)
+        elif close_names := difflib.get_close_matches(name, BUILT_IN, n=1, cutoff=0.85):
+            raise UsageError(f"policies.{name} names no policy; did you mean {close_names[0]}?")
+
+
+def _with_policy_defaults(scenario: Scenario, policy: Policy) -> Scenario:
+    """Writes the policy's default parameters into the scenario, so that the stored scenario shows them."""
+    if scenario.policy == BEST_FIXED:
+        return scenario
+    try:
+        parameters = schema.write(policy)
+        if not isinstance(parameters, dict):
+            return scenario
+        scalars = {key: value for key, value in parameters.items() if isinstance(value, str | int | float)}
+        schema.read(type(policy), scalars)
+    except (UsageError, TypeError):
+        # A user's policy may have defaults that cannot be written as settings and read back.
+        return scenario
+    return scenario.with_parameters(scenario.policy, scenario.parameters | scalars)

@@ -1,4 +1,4 @@
-"""A real target and drafter, for a recording or a run. Both start with a small cache, for the caller to resize."""
+"""Loads a real target model and draft model, for a recording or for a run on real models."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -18,24 +18,38 @@ from edgespec.verifier.lossy import Head
 
 
 class ModelPair:
+    """Both models, with `texts` tokenized as chat prompts. `stack` closes the models.
+
+    `rows` is the target's largest batch. Each model starts with a tiny KV cache, which the caller must resize.
+    """
+
     def __init__(
-        self, stack: ExitStack, target: str, small: str, texts: Sequence[str], rows: int, threads: int
+        self, stack: ExitStack, target_model: str, draft_model: str, texts: Sequence[str], rows: int, threads: int
     ) -> None:
-        self._stack, self._large, self._small, self._threads = stack, target, small, threads
-        self.target = self._open(target, TARGET_QUANT, SEQUENCES, rows)
+        self._stack = stack
+        self._target_model = target_model
+        self._draft_model = draft_model
+        self._threads = threads
+        self.target = self._open(target_model, TARGET_QUANT, SEQUENCES, rows)
         self.drafter = self.another_drafter()
-        template, theirs = ChatTemplate(read_tokenizer(self.target)), read_tokenizer(self.drafter)
-        self.vocabulary, self.padding = template.vocabulary, theirs.padding
-        if problem := disagreement(theirs.vocabulary.ordinary, self.vocabulary.ordinary):
+
+        template = ChatTemplate(read_tokenizer(self.target))
+        draft_tokenizer = read_tokenizer(self.drafter)
+        if problem := disagreement(draft_tokenizer.vocabulary.ordinary, template.vocabulary.ordinary):
             raise UsageError(f"{problem}; pick a drafter from the target's family")
+        self.vocabulary = template.vocabulary
+        # The draft model's ids that are not tokens, and must never be drafted.
+        self.padding = draft_tokenizer.padding
         self.prompts = [template.encode(Open(ChatPrompt.from_text(text))).prompt_token_ids for text in texts]
 
     def ready_for(self, head: Head) -> None:
-        check_fit(head, fingerprint(pull(self._large, TARGET_QUANT)), self.target.state_size)
+        """Checks that this WISV head was trained for the target, and makes the target keep its hidden states."""
+        check_fit(head, fingerprint(pull(self._target_model, TARGET_QUANT)), self.target.state_size)
         self.target.keep_states()
 
     def another_drafter(self) -> Llama:
-        return self._open(self._small, DRAFTER_QUANT, drafter.SEQUENCES, drafter.BATCH_ROWS)
+        """Loads one more copy of the draft model, with a KV cache of its own."""
+        return self._open(self._draft_model, DRAFTER_QUANT, drafter.SEQUENCES, drafter.BATCH_ROWS)
 
     def _open(self, model: str, quant: str, sequences: int, rows: int) -> Llama:
         llama = Llama(

@@ -1,4 +1,4 @@
-"""Prompts to measure with: a file of JSON lines, or a dozen that are built in."""
+"""The prompts for benchmarks and recordings: a file of JSON lines, or the twelve that are built in."""
 
 import random
 from collections import defaultdict
@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 from edgespec.config.files import read_json_lines
 
-# Spec-Bench gives its conversation task eight labels.
-_CONVERSATION = ("writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities")
+# Spec-Bench splits its conversation task into these eight categories.
+_CONVERSATION_LABELS = ("writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities")
 
 
-class Prompt(NamedTuple):
+class TaskPrompt(NamedTuple):
+    """A prompt, with the kind of task that it belongs to. The built-in ones follow Spec-Bench's six tasks."""
+
     task: str
     text: str
 
@@ -32,39 +34,47 @@ _BEES = (
     "vent open, and lift the hive in February to judge by its weight whether it needs feeding."
 )
 _BUILT_IN = (
-    Prompt("conversation", "Write a short letter to a neighbour, asking them to water my plants while I am away."),
-    Prompt("conversation", "Write a Python function that merges two sorted lists, and explain how it works."),
-    Prompt("translation", "Translate German to English: Wegen des Sturms bleiben morgen alle Schulen der Stadt "
-           "geschlossen, und die Züge nach Norden fahren erst wieder, wenn die Gleise geräumt sind."),
-    Prompt("translation", "Translate French to English: Le musée ouvrira une nouvelle salle au printemps, où les "
-           "visiteurs pourront voir des cartes anciennes qui n'ont jamais été montrées au public."),
-    Prompt("summarization", f"Summarize: {_BRIDGE}"),
-    Prompt("summarization", f"Summarize: {_BEES}"),
-    Prompt("qa", "Why is the sea salty, when rivers are not?"),
-    Prompt("qa", "What is the difference between a virus and a bacterium?"),
-    Prompt("math_reasoning", "A baker makes 12 trays of 18 rolls. She sells three quarters of the rolls and gives "
-           "14 away. How many are left? Show your steps."),
-    Prompt("math_reasoning", "A train covers 150 km in 2 hours, then 90 km in 1 hour. What is its average speed? "
-           "Show your steps."),
-    Prompt("rag", f"{_BRIDGE}\n\nWho is hurt by the closure of the bridge, and how?"),
-    Prompt("rag", f"{_BEES}\n\nWhat do keepers do to help bees through the winter, and why?"),
+    TaskPrompt("conversation", "Write a short letter to a neighbour, asking them to water my plants while I am away."),
+    TaskPrompt("conversation", "Write a Python function that merges two sorted lists, and explain how it works."),
+    TaskPrompt("translation", "Translate German to English: Wegen des Sturms bleiben morgen alle Schulen der Stadt "
+               "geschlossen, und die Züge nach Norden fahren erst wieder, wenn die Gleise geräumt sind."),
+    TaskPrompt("translation", "Translate French to English: Le musée ouvrira une nouvelle salle au printemps, où les "
+               "visiteurs pourront voir des cartes anciennes qui n'ont jamais été montrées au public."),
+    TaskPrompt("summarization", f"Summarize: {_BRIDGE}"),
+    TaskPrompt("summarization", f"Summarize: {_BEES}"),
+    TaskPrompt("qa", "Why is the sea salty, when rivers are not?"),
+    TaskPrompt("qa", "What is the difference between a virus and a bacterium?"),
+    TaskPrompt("math_reasoning", "A baker makes 12 trays of 18 rolls. She sells three quarters of the rolls and gives "
+               "14 away. How many are left? Show your steps."),
+    TaskPrompt("math_reasoning", "A train covers 150 km in 2 hours, then 90 km in 1 hour. What is its average speed? "
+               "Show your steps."),
+    TaskPrompt("rag", f"{_BRIDGE}\n\nWho is hurt by the closure of the bridge, and how?"),
+    TaskPrompt("rag", f"{_BEES}\n\nWhat do keepers do to help bees through the winter, and why?"),
 )  # fmt: skip
 
 
-def load_prompts(path: Path | None) -> list[Prompt]:
-    """All the prompts, in a fixed random order in which the tasks take turns, so that any run of them is a sample."""
-    tasks = defaultdict(list)
+def load_prompts(path: Path | None) -> list[TaskPrompt]:
+    """Returns the file's prompts, or the built-in ones.
+
+    Each task's prompts are shuffled in a fixed way, and the tasks take turns. So the first N are a fair sample.
+    """
     example = '{"prompt": "Why is the sea salty?"}'
-    for prompt in read_json_lines(path, _prompt, "prompt", example) if path else _BUILT_IN:
-        tasks[prompt.task].append(prompt)
-    for task, prompts in tasks.items():
-        random.Random(task).shuffle(prompts)
-    return [prompt for turn in zip_longest(*tasks.values()) for prompt in turn if prompt]
+    prompts = read_json_lines(path, _parse_prompt, "prompt", example) if path else _BUILT_IN
+    by_task = defaultdict(list)
+    for prompt in prompts:
+        by_task[prompt.task].append(prompt)
+    for task, task_prompts in by_task.items():
+        random.Random(task).shuffle(task_prompts)
+    return [prompt for turn in zip_longest(*by_task.values()) for prompt in turn if prompt]
 
 
-def _prompt(entry: Any) -> Prompt:
+def _parse_prompt(entry: Any) -> TaskPrompt:
+    """Takes the first of `turns` (Spec-Bench), or `question` (GSM8K), or `prompt` (HumanEval)."""
     turns = entry.get("turns") or [entry.get("question") or entry["prompt"]]
-    text, task = turns[0] if isinstance(turns, list) else turns, str(entry.get("category", ""))
-    if not (text.strip() and (task + text).encode()):
+    text = turns[0] if isinstance(turns, list) else turns
+    category = str(entry.get("category", ""))
+    if not text.strip():
         raise ValueError
-    return Prompt("conversation" if task in _CONVERSATION else task, text)
+    # JSON can hold a lone surrogate, which is not text. Encoding one raises a ValueError.
+    (category + text).encode()
+    return TaskPrompt("conversation" if category in _CONVERSATION_LABELS else category, text)

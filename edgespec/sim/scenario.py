@@ -1,9 +1,14 @@
-"""A scenario's keys, with their defaults and limits. docs/reference/scenarios.md explains each one."""
+"""A scenario: the settings of one simulated run. docs/reference/scenarios.md explains each key.
+
+Each dataclass is a TOML table, and each field is a key, without its unit suffix. `Annotated` gives the lowest and the
+highest value. A `Span` is a range, from which each device or request draws a value.
+"""
 
 import copy
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -20,12 +25,15 @@ from edgespec.sim.traces import read_channel_parameters
 
 MAX_USERS = 1000
 MAX_CONTEXT = 1 << 17
-# The keys whose values may be paths.
-_PATH_KEYS = ("profile", "trace", "recording", "prompts", "bler_table", "parameters", "wisv_head")
+_PATH_KEYS = ("trace", "prompts", "bler_table", "parameters", "wisv_head")
+# These keys take either the name of a built-in file or a path.
+_NAME_OR_PATH_KEYS = ("profile", "recording")
 
 
 @dataclass(frozen=True)
-class Server:
+class ServerConfig:
+    """The edge server: its speed, and the size of its KV cache."""
+
     profile: str = "rtx4090-8b"
     slowdown: Annotated[float, 0.01, 100] = 1.0
     overhead_s: Annotated[float, "0s", "1s"] = 0.0
@@ -36,7 +44,9 @@ class Server:
 
 
 @dataclass(frozen=True)
-class Models:
+class ModelsConfig:
+    """Where the logits of the target model and the draft model come from."""
+
     kind: Literal["synthetic", "recording", "real"] = "synthetic"
     lookup: bool = False
     memory: bool = False
@@ -51,7 +61,9 @@ class Models:
 
 
 @dataclass(frozen=True)
-class Workload:
+class WorkloadConfig:
+    """When requests arrive, and how long their prompts and replies are."""
+
     arrivals: Literal["closed", "poisson", "trace"] = "closed"
     think_s: Annotated[Span, "0s", "60min"] = Span(0, 0)
     rate_per_s: Annotated[float, "0.001/s", "1000/s"] = 1.0
@@ -62,7 +74,9 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Cell:
+class CellConfig:
+    """The cellular band and its propagation model, for devices with `link = "cell"`."""
+
     bandwidth_hz: Annotated[float, "10kHz", "10GHz"] = 10e6
     carrier_hz: Annotated[float, "0.5GHz", "100GHz"] = 3.5e9
     noise_dbm: Annotated[float, "-200dBm", "-100dBm"] = -174.0
@@ -87,14 +101,18 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class AccessPoint:
+class AccessPointConfig:
+    """The Wi-Fi channel, for devices with `link = "access-point"`."""
+
     rate_bps: Annotated[float, "100kbit", "100gbit"] = 100e6
     rtt_s: Annotated[float, "0s", "10s"] = 0.002
     other_stations: Annotated[int, 0, 200] = 0
 
 
 @dataclass(frozen=True)
-class Group:
+class DeviceGroup:
+    """A number of similar devices."""
+
     count: Annotated[int, 0, MAX_USERS] = 1
     profile: str = "iphone17-gpu"
     slowdown: Annotated[Span, 0.01, 100] = Span(1, 1)
@@ -111,6 +129,8 @@ class Group:
 
 @dataclass(frozen=True)
 class Scenario:
+    """The top level of a scenario's file."""
+
     format: int = 1
     description: str = ""
     duration_s: Annotated[float, "0.1s", "1440min"] = 60.0
@@ -122,18 +142,19 @@ class Scenario:
     rule: Rule = "rejection"
     upload_top_k: Annotated[int, 1, MAX_WEIGHTS] = 32
     policies: dict[str, dict[str, Any]] = field(default_factory=dict)
-    server: Server = field(default_factory=Server)
-    models: Models = field(default_factory=Models)
-    workload: Workload = field(default_factory=Workload)
-    cell: Cell = field(default_factory=Cell)
-    access_point: AccessPoint = field(default_factory=AccessPoint)
-    devices: dict[str, Group] = field(default_factory=dict)
+    server: ServerConfig = field(default_factory=ServerConfig)
+    models: ModelsConfig = field(default_factory=ModelsConfig)
+    workload: WorkloadConfig = field(default_factory=WorkloadConfig)
+    cell: CellConfig = field(default_factory=CellConfig)
+    access_point: AccessPointConfig = field(default_factory=AccessPointConfig)
+    devices: dict[str, DeviceGroup] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name in self.devices:
             if not re.fullmatch(r"\w[\w -]{0,39}", name):
                 raise UsageError(f"devices has a group named {name!r}; use up to 40 letters, digits, spaces, - and _")
-        if not 1 <= (count := sum(group.count for group in self.devices.values())) <= MAX_USERS:
+        count = sum(group.count for group in self.devices.values())
+        if not 1 <= count <= MAX_USERS:
             raise UsageError(f"the counts under devices add up to {count}; give 1 to {MAX_USERS} in all")
         if self.server.context > self.server.cache_tokens:
             raise UsageError("server.context is over server.cache_tokens; the cache must hold a whole reply")
@@ -142,62 +163,96 @@ class Scenario:
 
     @property
     def parameters(self) -> dict[str, Any]:
+        """The parameters of the chosen policy."""
         return self.policies.get(policy_key(self.policy), {})
 
     def with_parameters(self, policy: str, parameters: Mapping[str, Any]) -> "Scenario":
+        """Returns a copy that uses `policy`, with these parameters."""
         return replace(self, policy=policy, policies={**self.policies, policy_key(policy): dict(parameters)})
 
     def groups(self) -> list[str]:
-        """Each device's group. The groups take turns by their counts, so any number of users has the same mix."""
-        turns = [
-            ((index + 0.5) / group.count, name) for name, group in self.devices.items() for index in range(group.count)
-        ]
-        order = [name for _, name in sorted(turns, key=lambda turn: turn[0])]
-        return [order[index % len(order)] for index in range(self.users or len(order))]
+        """Returns the name of each device's group.
+
+        The groups are interleaved in proportion to their counts, so that any number of `users` has about the same mix.
+        """
+        positions = []
+        for name, group in self.devices.items():
+            positions += [((index + 0.5) / group.count, name) for index in range(group.count)]
+        positions.sort(key=itemgetter(0))
+        cycle = [name for _, name in positions]
+        return [cycle[device % len(cycle)] for device in range(self.users or len(cycle))]
 
 
 def policy_key(policy: str) -> str:
-    """The name of its table under `policies`."""
-    return Path(policy).stem if policy.endswith(".py") else "fixed" if policy == BEST_FIXED else policy
+    """Returns the name of the table under `policies` that holds this policy's parameters."""
+    if policy.endswith(".py"):
+        return Path(policy).stem
+    return "fixed" if policy == BEST_FIXED else policy
 
 
 def load_scenario(name: str | Path, changes: Mapping[str, Any]) -> Scenario:
-    """Paths in the file are relative to it, and those in `changes` to the current folder."""
+    """Reads a built-in scenario or a TOML file, and applies `changes`, which maps dotted keys to values.
+
+    Paths in the file are relative to the file. Paths in `changes` are relative to the current folder.
+    """
     path = name if isinstance(name, Path) else catalog.find(name, "scenario", "sim")
-    table = _anchored(read_toml(path), path.absolute().parent)
+    table = _with_absolute_paths(read_toml(path), path.absolute().parent)
     table.setdefault("devices", {"phones": {"count": 20}})
-    # The policy's name first, since `policy.KEY` is short for `policies.NAME.KEY`.
-    for key, value in sorted(changes.items(), key=lambda change: change[0] != "policy"):
-        names = key.split(".")
-        if names[0] == "policy" and names[1:]:
-            names[:1] = ["policies", policy_key(str(table.get("policy", Scenario.policy)))]
-        value = str(value) if isinstance(value, Path) else copy.deepcopy(value)
-        _assign(table, names, value if names[0] == "policies" else _anchored(value, Path.cwd(), names[-1]), key)
-    if parameters := schema.read(Scenario, table).cell.parameters:
-        table["cell"] = read_channel_parameters(Path(parameters)) | table["cell"]
+    # The policy is set first, because `policy.KEY` refers to the parameters of whichever policy is chosen.
+    for key in sorted(changes, key=lambda key: key != "policy"):
+        _apply_change(table, key, changes[key])
+    if parameters_file := schema.read(Scenario, table).cell.parameters:
+        # Keys that the scenario sets itself win over the file's.
+        table["cell"] = read_channel_parameters(Path(parameters_file)) | table["cell"]
     return schema.read(Scenario, table)
 
 
+def _apply_change(table: dict[str, Any], key: str, value: Any) -> None:
+    names = key.split(".")
+    if names[0] == "policy" and len(names) > 1:
+        policy = str(table.get("policy", Scenario.policy))
+        names = ["policies", policy_key(policy), *names[1:]]
+    value = str(value) if isinstance(value, Path) else copy.deepcopy(value)
+    if names[0] != "policies":
+        value = _with_absolute_paths(value, Path.cwd(), names[-1])
+    _assign(table, names, value, key)
+
+
 def _assign(table: Any, names: list[str], value: Any, key: str) -> None:
+    """Sets the entry of the nested `table` that `names` lead to. `key` is how the user wrote them."""
+    name, *rest = names
     if not isinstance(table, dict):
-        raise UsageError(f"cannot set {key}, since what comes before .{names[0]} is not a table; check the key")
-    if len(names) == 1:
-        table[names[0]] = value
-    elif names[0] == "devices" and len(names) == 3 and isinstance(groups := table["devices"], dict):
-        if names[1] not in ("*", *groups):
-            raise UsageError(f"cannot set {key}, since there is no such group; {suggest(names[1], ['*', *groups])}")
-        for name in groups if names[1] == "*" else names[1:2]:
-            _assign(groups[name], names[2:], value, key)
+        raise UsageError(f"cannot set {key}, since what comes before .{name} is not a table; check the key")
+    if not rest:
+        table[name] = value
+    elif name == "devices" and len(rest) == 2 and isinstance(table["devices"], dict):
+        group_name, group_key = rest
+        for group in _matching_groups(table["devices"], group_name, key):
+            _assign(group, [group_key], value, key)
     else:
-        _assign(table.setdefault(names[0], {}), names[1:], value, key)
+        _assign(table.setdefault(name, {}), rest, value, key)
 
 
-def _anchored(value: Any, folder: Path, key: str = "") -> Any:
-    """With whole paths, so that a resolved scenario runs from anywhere."""
+def _matching_groups(groups: dict[str, Any], name: str, key: str) -> list[Any]:
+    if name == "*":
+        return list(groups.values())
+    if name not in groups:
+        raise UsageError(f"cannot set {key}, since there is no such group; {suggest(name, ['*', *groups])}")
+    return [groups[name]]
+
+
+def _with_absolute_paths(value: Any, folder: Path, key: str = "") -> Any:
+    """Makes every path in `value` absolute, so that a resolved scenario can be run from any folder."""
     if isinstance(value, dict) and key != "policies":
-        return {name: _anchored(each, folder, name) for name, each in value.items()}
-    if not isinstance(value, str) or value == "none":
-        return value
-    built_in = key in ("profile", "recording") and not ("/" in value or "." in value)
-    is_path = (key in _PATH_KEYS and not built_in) or value.endswith((".py", ".gguf"))
-    return str(folder / user_path(value)) if is_path and key != "description" else value
+        return {name: _with_absolute_paths(each, folder, name) for name, each in value.items()}
+    if isinstance(value, str) and _is_path(key, value):
+        return str(folder / user_path(value))
+    return value
+
+
+def _is_path(key: str, value: str) -> bool:
+    if key == "description" or value == "none":
+        return False
+    if key in _NAME_OR_PATH_KEYS:
+        return "/" in value or "." in value
+    return key in _PATH_KEYS or value.endswith((".py", ".gguf"))

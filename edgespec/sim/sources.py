@@ -1,11 +1,11 @@
-"""Where a run's tokens come from: synthetic acceptance, a recording, or the real models.
+"""The three sources of a run's tokens: synthetic logits, recorded logits, or the real models.
 
-What a device gets for its n-th request depends on the seed alone, so every policy sees the same draws.
+A device's n-th request depends only on the seed, so every policy is given the same requests. Whatever the source,
+virtual time comes from the profiles' cost curves.
 """
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -21,16 +21,19 @@ from edgespec.sim.scenario import Scenario
 from edgespec.verifier.lossy import Head
 
 MAX_REAL_USERS = 16
-# Ids from here take three bytes on the wire, as most of a real vocabulary's do.
+# Synthetic token ids start here, so that each takes three bytes on the wire, as most of a real vocabulary's do.
 _FIRST_ID = 1 << 14
-# Where the first guess is wrong, the chances of the next ones. The rest is for tokens that the drafter does not list.
-_RUNNERS_UP = np.array([0.43, 0.16, 0.09, 0.05, 0.03, 0.02, 0.02])
-_IDS = np.arange(_FIRST_ID, _FIRST_ID + 1 + len(_RUNNERS_UP), dtype=np.uint32)
-# The lower, the more the drafter's confidence differs from token to token.
-_CONCENTRATION = 3.0
+# The probability that the drafter's second, third and later guesses are right, given that its first is wrong.
+# They add up to less than 1, because the right token is sometimes not among the guesses.
+_RUNNER_UP_CHANCES = np.array([0.43, 0.16, 0.09, 0.05, 0.03, 0.02, 0.02])
+_GUESS_IDS = np.arange(_FIRST_ID, _FIRST_ID + 1 + len(_RUNNER_UP_CHANCES), dtype=np.uint32)
+# The drafter's confidence at each token follows a beta distribution. A lower concentration makes it vary more.
+_CONFIDENCE_CONCENTRATION = 3.0
 
 
-class Models(Protocol):
+class ModelSet(Protocol):
+    """The models of a run: a target with its KV cache's size, and a drafter for each device."""
+
     vocabulary: Vocabulary
     target: Target
     cache_tokens: int
@@ -39,26 +42,40 @@ class Models(Protocol):
     head: Head | None
 
 
-class Source(Models, Protocol):
+class TokenSource(ModelSet, Protocol):
+    """A set of models that also supplies the prompts to run them on."""
+
     def request(self, device: int, index: int, prompt_tokens: int, reply_tokens: int) -> Open:
-        """Readies the device's drafter for its request, which may have other lengths than those asked for."""
+        """Returns the device's request number `index`, and prepares its drafter for it.
+
+        A recorded or real prompt has a length of its own, and its reply may end before `reply_tokens`.
+        """
 
 
 def synthetic_script(rng: np.random.Generator, acceptance: float, seed: int, prompt_tokens: int, length: int) -> Script:
-    """A greedy reply. The first guess is right with probability `acceptance`, and the drafter knows how sure it is."""
+    """Makes up a greedy reply in which the drafter's first guess is right with probability `acceptance`.
+
+    The drafter is well calibrated: at each position, the target's token is drawn from the drafter's probabilities.
+    """
     mean = min(max(acceptance, 1e-6), 1 - 1e-6)
-    first = rng.beta(_CONCENTRATION * mean, _CONCENTRATION * (1 - mean), (length, 1)).clip(1e-9, 1 - 1e-9)
-    chances = np.hstack([first, (1 - first) * _RUNNERS_UP])
-    ranks = (rng.random((length, 1)) > chances.cumsum(1)).sum(1, keepdims=True)
-    logits = np.log(np.minimum(chances, first * 0.9 ** np.arange(len(_IDS))))
-    target = Candidates((_FIRST_ID + ranks).astype(np.uint32), np.zeros((length, 1)))
-    return Script((_FIRST_ID,) * prompt_tokens, Sampling(seed), target, Candidates(np.tile(_IDS, (length, 1)), logits))
+    confidence = rng.beta(_CONFIDENCE_CONCENTRATION * mean, _CONFIDENCE_CONCENTRATION * (1 - mean), (length, 1))
+    confidence = confidence.clip(1e-9, 1 - 1e-9)
+    chances = np.hstack([confidence, (1 - confidence) * _RUNNER_UP_CHANCES])
+
+    # A rank past the last guess gives a token that the drafter does not list.
+    right_ranks = (rng.random((length, 1)) > chances.cumsum(1)).sum(1, keepdims=True)
+    target = Candidates((_FIRST_ID + right_ranks).astype(np.uint32), np.zeros((length, 1)))
+
+    # The cap keeps the guesses in order, even where the first has little confidence.
+    cap = confidence * 0.9 ** np.arange(len(_GUESS_IDS))
+    drafter = Candidates(np.tile(_GUESS_IDS, (length, 1)), np.log(np.minimum(chances, cap)))
+    return Script((_FIRST_ID,) * prompt_tokens, Sampling(seed), target, drafter)
 
 
-class Tables:
-    """Replays `recording`, or with none, makes up a script for each request at its device's acceptance.
+class ReplaySource:
+    """Replays logits from `recording`. Without one, it makes them up for each request, at the device's acceptance rate.
 
-    Its head passes the share of mismatches that a trained one would, but at random.
+    `filled` pads the drafter's candidates to the size of a lockstep upload, so that uploads have their real size.
     """
 
     sequences = 256
@@ -66,21 +83,25 @@ class Tables:
     def __init__(
         self, scenario: Scenario, acceptances: list[float], recording: list[Script] | None, filled: bool
     ) -> None:
-        self._seed, self._acceptances, self._recording = scenario.seed, acceptances, recording
-        self._scripts = {script.sampling.seed: script for script in recording or ()}
-        tables = (ids for each in recording or () for ids in (each.target.ids, each.drafter.ids, each.prompt))
-        pieces = [b"word"] * (max([2 * _FIRST_ID, *(int(np.max(ids)) for ids in tables)]) + 1 + MAX_WEIGHTS)
-        self.vocabulary = Vocabulary(pieces, pieces, frozenset())
+        self._seed = scenario.seed
+        self._acceptances = acceptances
+        self._recording = recording or []
+        # The target finds a reply's script by its sampling seed. A synthetic reply's seed is its device's index.
+        self._scripts = {script.sampling.seed: script for script in self._recording}
+        self.vocabulary = _placeholder_vocabulary(self._recording)
         self.target: Target = RecordedTarget(self._scripts)
         self.cache_tokens = scenario.server.cache_tokens
-        size = scenario.models.state_size
-        self.head: Head | None = Head(np.array([0.0, 0.0, 1.0]), np.zeros(size), np.array([0.0, 1.0]))
-        self._drafters = [RecordedDrafter(filled=filled, state_size=size) for _ in acceptances]
+
+        state_size = scenario.models.state_size
+        self._drafters = [RecordedDrafter(filled=filled, state_size=state_size) for _ in acceptances]
         self.drafters: Sequence[Drafter] = self._drafters
+        # This WISV head reads only RecordedTarget's random feature. So it accepts the same share of mismatches as a
+        # trained head would, but picks them at random.
+        self.head: Head | None = Head(np.array([0.0, 0.0, 1.0]), np.zeros(state_size), np.array([0.0, 1.0]))
 
     def request(self, device: int, index: int, prompt_tokens: int, reply_tokens: int) -> Open:
         if self._recording:
-            script = self._recording[_turn(self._seed, device, index, len(self._recording))]
+            script = self._recording[_shuffled_choice(self._seed, device, index, len(self._recording))]
         else:
             rng = np.random.default_rng([self._seed, 3, device, index])
             script = synthetic_script(rng, self._acceptances[device], device, prompt_tokens, reply_tokens)
@@ -89,8 +110,8 @@ class Tables:
         return Open(TokensPrompt(script.prompt), sampling=script.sampling, max_tokens=min(reply_tokens, script.length))
 
 
-class Real:
-    """Each device has a copy of the drafter. Time still comes from the profiles."""
+class RealSource:
+    """Runs the real target model, and a copy of the real draft model for each device. `stack` closes them."""
 
     def __init__(
         self, scenario: Scenario, users: int, texts: list[str], head: Head | None, max_rows: int, stack: ExitStack
@@ -102,31 +123,46 @@ class Real:
             from edgespec.models.target import DecoderTarget
             from edgespec.sim.model_pair import ModelPair
 
-        models, self._seed = scenario.models, scenario.seed
-        self._sampling = Sampling(temperature=models.temperature)
-        pair = ModelPair(stack, models.target, models.drafter, texts, max_rows, threads=1)
-        self._prompts, self.vocabulary, self.head = pair.prompts, pair.vocabulary, head
+        self._seed = scenario.seed
+        self._temperature = scenario.models.temperature
+        pair = ModelPair(stack, scenario.models.target, scenario.models.drafter, texts, max_rows, threads=1)
+        self._prompts = pair.prompts
+        self.vocabulary = pair.vocabulary
+        self.head = head
         if head:
             pair.ready_for(head)
-        # A cache of the scenario's size may not fit in this machine, and the replies need no more than this.
-        context = min(
-            scenario.server.context, max(map(len, pair.prompts)) + int(scenario.workload.reply_tokens.high) + 1
-        )
+
+        # The scenario's KV cache may not fit in this machine's memory, so allocate only what the replies can use.
+        longest_sequence = max(map(len, pair.prompts)) + int(scenario.workload.reply_tokens.high) + 1
+        context = min(scenario.server.context, longest_sequence)
         self.cache_tokens = min(scenario.server.cache_tokens, users * (context + 32) + max_rows)
         self.sequences = pair.target.sequences
         pair.target.resize(self.cache_tokens)
         self.target: Target = DecoderTarget(pair.target, self.sequences)
+
         copies = [pair.drafter, *(pair.another_drafter() for _ in range(users - 1))]
         for each in copies:
             each.resize(context + drafter.TREE_CACHE_TOKENS)
         self.drafters: Sequence[Drafter] = [drafter.DecoderDrafter(each, context, pair.padding) for each in copies]
 
     def request(self, device: int, index: int, prompt_tokens: int, reply_tokens: int) -> Open:
-        prompt = self._prompts[_turn(self._seed, device, index, len(self._prompts))]
-        sampling = replace(self._sampling, seed=self._seed << 32 | device << 22 | index)
+        prompt = self._prompts[_shuffled_choice(self._seed, device, index, len(self._prompts))]
+        sampling = Sampling(seed=self._seed << 32 | device << 22 | index, temperature=self._temperature)
         return Open(TokensPrompt(prompt), sampling=sampling, max_tokens=reply_tokens)
 
 
-def _turn(seed: int, device: int, index: int, count: int) -> int:
-    """Each device goes through all `count` in an order of its own."""
-    return int(np.random.default_rng([seed, 3, device, index // count]).permutation(count)[index % count])
+def _placeholder_vocabulary(recording: list[Script]) -> Vocabulary:
+    """Makes a vocabulary that covers every id in use, and has spare ids at its end for padding uploads."""
+    highest_id = 2 * _FIRST_ID
+    for script in recording:
+        for ids in (script.target.ids, script.drafter.ids, script.prompt):
+            highest_id = max(highest_id, int(np.max(ids)))
+    pieces = [b"word"] * (highest_id + 1 + MAX_WEIGHTS)
+    return Vocabulary(pieces, pieces, frozenset())
+
+
+def _shuffled_choice(seed: int, device: int, index: int, count: int) -> int:
+    """Picks one of `count` items for a request. Each device goes through them all, shuffled anew for each cycle."""
+    cycle, place = divmod(index, count)
+    order = np.random.default_rng([seed, 3, device, cycle]).permutation(count)
+    return int(order[place])

@@ -1,11 +1,10 @@
-"""Reads recorded links and arrivals, and tables of radio measurements."""
+"""Reads the public data formats that a scenario can name: link traces, request arrivals and Sionna's radio tables.
 
-import csv
-import io
+docs/reference/data.md says where each kind of file comes from.
+"""
+
 import json
 import re
-from collections.abc import Iterator
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,160 +13,152 @@ import numpy as np
 from edgespec.config.files import read_text
 from edgespec.core.errors import UsageError
 from edgespec.core.sampling import Floats
+from edgespec.sim.csv_columns import read_columns
 
-_MISSING = ("", "-", "na", "n/a", "nan", "null")
-_HEADER_ROWS = 20
+_MISSING_SNR = ("", "-", "na", "n/a", "nan", "null")
+_MAX_TOKENS = 1e9
+# The highest modulation and coding scheme (MCS) in the 3GPP table that radio/cell.py uses.
+_MAX_MCS = 27
 
 
 class Series(NamedTuple):
-    """Values at ascending points, to interpolate between."""
+    """A function that is given by its values at ascending points, and interpolated between them."""
 
     points: Floats
     values: Floats
 
 
+class PacketTrace(NamedTuple):
+    """A Mahimahi trace: the times at which one packet may cross the link, in each direction."""
+
+    up_s: Floats
+    down_s: Floats
+
+
 class Arrival(NamedTuple):
+    """One request: when it is made, and the lengths of its prompt and its reply."""
+
     at_s: float
     prompt_tokens: int
     reply_tokens: int
 
 
-def read_link(path: Path) -> Series | tuple[Floats, Floats]:
-    """A CSV's dB by seconds, or the seconds at which Mahimahi lets a packet leave: up, and down.
-
-    Either file of a Mahimahi pair names both.
-    """
+def read_link(path: Path) -> Series | PacketTrace:
+    """Reads a Mahimahi trace, whose lines are plain integers, or else a CSV of the signal-to-noise ratio over time."""
     text = read_text(path)
-    if not text.lstrip().partition("\n")[0].strip().isdigit():
-        return _snr(text, path)
-    own, other = _opportunities(text, path), path.with_suffix(".down" if path.suffix == ".up" else ".up")
-    theirs = _opportunities(read_text(other), other) if path.suffix in (".up", ".down") and other.exists() else own
-    return (own, theirs) if path.suffix == ".up" else (theirs, own)
+    first_line = text.lstrip().partition("\n")[0]
+    if first_line.strip().isdigit():
+        return _parse_mahimahi_pair(text, path)
+    return _parse_snr(text, path)
 
 
-def _opportunities(text: str, path: Path) -> Floats:
-    times: list[int] = []
+def _parse_mahimahi_pair(text: str, path: Path) -> PacketTrace:
+    """Loads both NAME.up and NAME.down, given either. A file with no partner serves for both directions."""
+    times_s = _parse_mahimahi(text, path)
+    if path.suffix == ".up" and (down := path.with_suffix(".down")).exists():
+        return PacketTrace(times_s, _parse_mahimahi(read_text(down), down))
+    if path.suffix == ".down" and (up := path.with_suffix(".up")).exists():
+        return PacketTrace(_parse_mahimahi(read_text(up), up), times_s)
+    return PacketTrace(times_s, times_s)
+
+
+def _parse_mahimahi(text: str, path: Path) -> Floats:
+    times_ms: list[int] = []
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):
-        if line:
-            if not re.fullmatch("[0-9]{1,12}", line) or (times and int(line) < times[-1]):
-                raise UsageError(f"line {number} of {path} is {line[:30]!r}; write whole milliseconds that never fall")
-            times.append(int(line))
-    if not (times and times[-1]):
+        if not line:
+            continue
+        if not re.fullmatch("[0-9]{1,12}", line) or (times_ms and int(line) < times_ms[-1]):
+            raise UsageError(f"line {number} of {path} is {line[:30]!r}; write whole milliseconds that never fall")
+        times_ms.append(int(line))
+    if not times_ms or times_ms[-1] == 0:
         raise UsageError(f"{path} has no time after 0; write the millisecond of each packet on a line of its own")
-    return np.divide(times, 1e3)
+    return np.divide(times_ms, 1e3)
 
 
-def _snr(text: str, path: Path) -> Series:
-    """A missing value is bridged from its neighbours, and rows of one second share it evenly."""
-    rows = [
-        (_time(time, where), np.nan if snr.lower() in _MISSING else _number(snr, where, -100, 100))
-        for where, (time, snr) in _rows(text, path, ("Timestamp", "SNR"))
-    ]
-    times, values = np.array(sorted(rows, key=lambda row: row[0])).T
-    _, firsts, which, counts = np.unique(times, return_index=True, return_inverse=True, return_counts=True)
-    tick_s = np.diff(np.unique(times)).min(initial=1)
-    times = times - times[0] + (np.arange(len(times)) - firsts[which]) / counts[which] * tick_s
-    if not (known := ~np.isnan(values)).any():
+def _parse_snr(text: str, path: Path) -> Series:
+    """Returns the ratio in dB against the seconds since the first row. Missing values are interpolated."""
+    samples = []
+    for time, snr in read_columns(text, path, ("Timestamp", "SNR")):
+        time_s = time.seconds()
+        snr_db = np.nan if snr.text.lower() in _MISSING_SNR else snr.number(-100, 100)
+        samples.append((time_s, snr_db))
+    samples.sort(key=lambda sample: sample[0])
+    timestamps_s, snrs_db = np.array(samples).T
+
+    known = ~np.isnan(snrs_db)
+    if not known.any():
         raise UsageError(f"{path} has no value under SNR; give a trace that has some")
-    return Series(times, np.interp(times, times[known], values[known]))
+    times_s = timestamps_s - timestamps_s[0] + _offsets_within_tick(timestamps_s)
+    return Series(times_s, np.interp(times_s, times_s[known], snrs_db[known]))
+
+
+def _offsets_within_tick(timestamps_s: Floats) -> Floats:
+    """Spreads rows that share a timestamp evenly over one tick of the logger's clock, which is at most a second."""
+    distinct_s, first_rows, ticks, rows_per_tick = np.unique(
+        timestamps_s, return_index=True, return_inverse=True, return_counts=True
+    )
+    tick_s = np.diff(distinct_s).min(initial=1)
+    rank_in_tick = np.arange(len(timestamps_s)) - first_rows[ticks]
+    return np.asarray(rank_in_tick / rows_per_tick[ticks] * tick_s)
 
 
 def read_arrivals(path: Path) -> list[Arrival]:
-    rows = [
-        (_time(time, where), *(_number(count, where, 0, 1e9, whole=True) for count in counts))
-        for where, (time, *counts) in _rows(read_text(path), path, ("TIMESTAMP", "ContextTokens", "GeneratedTokens"))
-    ]
-    rows.sort(key=lambda row: row[0])
-    return [Arrival(time - rows[0][0], max(1, int(prompt)), max(1, int(reply))) for time, prompt, reply in rows]
+    """Reads requests in the format of Azure's LLM inference traces. They are sorted, and the first is at time 0."""
+    arrivals = []
+    for time, prompt, reply in read_columns(read_text(path), path, ("TIMESTAMP", "ContextTokens", "GeneratedTokens")):
+        arrivals.append(Arrival(time.seconds(), max(1, prompt.count(_MAX_TOKENS)), max(1, reply.count(_MAX_TOKENS))))
+    arrivals.sort(key=lambda arrival: arrival.at_s)
+    start_s = arrivals[0].at_s
+    return [arrival._replace(at_s=arrival.at_s - start_s) for arrival in arrivals]
 
 
 def read_bler(path: Path) -> dict[int, Series]:
-    """For each MCS, the block error rate by dB, for the largest code block. Sampling noise is made monotone."""
+    """Reads one of Sionna's tables. Returns the block error rate against the SNR in dB for each MCS, slowest first."""
     try:
-        curves = {}
-        for mcs, entry in _json(path)["category"]["0"]["index"]["1"]["MCS"].items():
-            errors = np.array(entry["CBS"][max(entry["CBS"], key=int)]["BLER"], float)
-            curves[int(mcs)] = curve = Series(
-                np.array(entry["SNR_db"], float), np.maximum.accumulate(errors[::-1])[::-1]
-            )
-            sound = np.isfinite(curve).all() and (np.diff(curve.points) >= 0).all() and (errors >= 0).all()
-            if not (sound and 0 <= int(mcs) <= 27 and np.interp(-np.inf, *curve) <= 1):
-                raise ValueError
-        return {mcs: curves[mcs] for mcs in range(min(curves), 28) if mcs in curves}
+        entries = _read_json(path)["category"]["0"]["index"]["1"]["MCS"]
+        curves = {int(mcs): _parse_bler_curve(entry) for mcs, entry in entries.items()}
+        if min(curves) < 0 or max(curves) > _MAX_MCS:
+            raise ValueError
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
         raise UsageError(
             f"{path} is not a table of block error rates; give one like Sionna's PUSCH_table1.json"
         ) from None
+    return {mcs: curves[mcs] for mcs in sorted(curves)}
+
+
+def _parse_bler_curve(entry: Any) -> Series:
+    """Takes the curve of the largest code block size. Raises ValueError if it is not a curve of probabilities."""
+    largest_block = max(entry["CBS"], key=int)
+    measured = np.array(entry["CBS"][largest_block]["BLER"], float)
+    # The rates were sampled, so they can rise slightly with the SNR. Link adaptation needs them never to rise.
+    error_rates = np.maximum.accumulate(measured[::-1])[::-1]
+    curve = Series(np.array(entry["SNR_db"], float), error_rates)
+    if not np.isfinite(curve).all() or (np.diff(curve.points) < 0).any():
+        raise ValueError
+    # np.interp also rejects a curve that is empty or not flat.
+    highest_rate = np.interp(-np.inf, *curve)
+    if (measured < 0).any() or highest_rate > 1:
+        raise ValueError
+    return curve
 
 
 def read_channel_parameters(path: Path) -> dict[str, Any]:
-    """The keys of a cell that one of Sionna's TR 38.901 files sets. Without sight, its K factor is a placeholder."""
+    """Reads one of Sionna's TR 38.901 parameter files, and returns the `cell` keys of a scenario that it sets."""
+    table = _read_json(path)
     try:
-        table = _json(path)
-        keys: dict[str, Any] = {"shadowing": f"{table['sigmaSF']}dB", "shadowing_distance": f"{table['corrDistSF']}m"}
+        shadowing = {"shadowing": f"{table['sigmaSF']}dB", "shadowing_distance": f"{table['corrDistSF']}m"}
+        # A file for a channel with no line of sight has zeros for the Rician K factor.
         if table["muK"] or table["sigmaK"]:
-            return keys | {"sight": "los", "fading": "rician", "k_factor": f"{table['muK']}dB"}
-        return keys | {"sight": "nlos", "fading": "rayleigh"}
+            return shadowing | {"sight": "los", "fading": "rician", "k_factor": f"{table['muK']}dB"}
+        return shadowing | {"sight": "nlos", "fading": "rayleigh"}
     except (LookupError, TypeError):
         raise UsageError(
             f"{path} lacks sigmaSF, corrDistSF, muK or sigmaK; give a file like Sionna's UMi_LoS.json"
         ) from None
 
 
-def _json(path: Path) -> Any:
+def _read_json(path: Path) -> Any:
     try:
         return json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not JSON: {error}; fetch it again") from None
-
-
-def _rows(text: str, path: Path, names: tuple[str, ...]) -> Iterator[tuple[str, list[str]]]:
-    """Where each row is, and its cells under `names`. The header may follow a title, and have any common delimiter."""
-    wanted = [name.lower() for name in names]
-    try:
-        for delimiter in ",;\t|":
-            reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-            for _, row in zip(range(_HEADER_ROWS), reader, strict=False):
-                header = [re.sub(r"[\W_]", "", cell.lower()) for cell in row]
-                if set(wanted) <= set(header):
-                    found = False
-                    for cells in reader:
-                        if "".join(cells).strip() and cells != row:
-                            found, where = True, f"line {reader.line_num} of {path}"
-                            if "".join(cells[len(header) :]).strip():
-                                raise UsageError(f"{where} has more cells than the header; quote any with {delimiter}")
-                            cells += [""] * len(header)
-                            yield where, [cells[header.index(name)].strip() for name in wanted]
-                    if not found:
-                        raise UsageError(f"{path} has a header and no rows; give a whole trace")
-                    return
-    except csv.Error as error:
-        raise UsageError(f"{path} is not CSV: {error}; save it as CSV") from None
-    raise UsageError(f"{path} has no header with {', '.join(names)}; add one, or give another file")
-
-
-def _time(text: str, where: str) -> float:
-    """Seconds, from a number of them or a date with its year first."""
-    if re.fullmatch(r"[0-9]{1,12}([.,][0-9]+)?", text):
-        return float(text.replace(",", "."))
-    tidy = re.sub(r"^(\d{4})[./](\d\d)[./](\d\d)[_ ](\d\d)[.:](\d\d)[.:]", r"\1-\2-\3 \4:\5:", text)
-    try:
-        moment = datetime.fromisoformat(tidy)
-    except ValueError:
-        raise UsageError(
-            f"{where} has the time {text[:40]!r}; write it as 2024-01-31 12:00:00, or in seconds"
-        ) from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-
-
-def _number(text: str, where: str, lowest: float, highest: float, *, whole: bool = False) -> float:
-    tidy = text.replace("\N{MINUS SIGN}", "-")
-    if whole and re.fullmatch(r"[1-9]\d{0,2}([,.\s']\d{3})+", tidy):
-        tidy = re.sub(r"\D", "", tidy)
-    try:
-        number = float(tidy.replace(",", "."))
-    except ValueError:
-        number = np.nan
-    if not lowest <= number <= highest or (whole and not number.is_integer()):
-        raise UsageError(f"{where} has {text[:40]!r}; write a {'whole ' * whole}number from {lowest:g} to {highest:g}")
-    return number

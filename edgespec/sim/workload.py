@@ -1,117 +1,139 @@
-"""When each device asks for a reply, and of what size."""
+"""Generates the requests of a run: when each device asks for a reply, and how long the prompt and the reply are."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 
 from edgespec.core.errors import UsageError
-from edgespec.core.messages import Mode
 from edgespec.core.ngram import Corpus
 from edgespec.sim.experiment import Experiment
 from edgespec.sim.phone import Phone, ReplyRecord
 from edgespec.sim.results import Row
-from edgespec.sim.sources import Source
+from edgespec.sim.sources import TokenSource
 from edgespec.sim.traces import Arrival
 from edgespec.sim.virtual_time import Clock
 
-# Closed-loop devices make their first requests within this time.
-_START_S = 1.0
-# About as many replies as a device's memory holds.
-_REMEMBERED = 500
+# In a closed loop, the first requests are spread over this time plus the shortest think time.
+_START_SPREAD_S = 1.0
+# A real device's text store holds about this many replies.
+_REMEMBERED_REPLIES = 500
+
+
+@dataclass
+class _User:
+    """The requests of one device."""
+
+    device: int
+    phone: Phone
+    rng: np.random.Generator
+    # The first request in the queue is in progress, and `record` is its reply. The others wait for it.
+    queue: deque[Arrival] = field(default_factory=deque)
+    record: ReplyRecord = field(default_factory=lambda: ReplyRecord(0.0))
+    requests_made: int = 0
+    past_replies: deque[list[int]] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_REPLIES))
 
 
 class Workload:
-    """Poisson and recorded requests go to the devices in turn. Each device has one reply open, and queues the rest."""
+    """Schedules requests on the clock as soon as it is made.
 
-    def __init__(
-        self, experiment: Experiment, mode: Mode, clock: Clock, phones: Sequence[Phone], source: Source
-    ) -> None:
-        self._scenario, self._settings = experiment.scenario, experiment.scenario.workload
-        self._mode, self._clock, self._phones, self._source = mode, clock, phones, source
-        self._rngs = [np.random.default_rng([self._scenario.seed, 4, device]) for device in range(len(phones))]
-        self._queues: list[deque[Arrival]] = [deque() for _ in phones]
-        self._said: list[deque[list[int]]] = [deque(maxlen=_REMEMBERED) for _ in phones]
-        self._asked = [0] * len(phones)
-        self._open: dict[int, ReplyRecord] = {}
-        self._ended: list[Row] = []
-        if self._settings.arrivals == "closed":
-            for device, rng in enumerate(self._rngs):
-                self._think(device, rng.random() * (_START_S + self._settings.think_s.low))
+    In a closed loop, each device asks again a think time after its reply ends. In an open loop, requests come from a
+    Poisson process or a trace, and go to the devices in turn. A device runs one reply at a time and queues the rest.
+    """
+
+    def __init__(self, experiment: Experiment, clock: Clock, phones: Sequence[Phone], source: TokenSource) -> None:
+        self._scenario = experiment.scenario
+        self._config = experiment.scenario.workload
+        self._clock = clock
+        self._source = source
+        self._users = [
+            _User(device, phone, np.random.default_rng([self._scenario.seed, 4, device]))
+            for device, phone in enumerate(phones)
+        ]
+        self._finished: list[Row] = []
+
+        if self._config.arrivals == "closed":
+            for user in self._users:
+                self._think(user, user.rng.random() * (_START_SPREAD_S + self._config.think_s.low))
+        elif experiment.arrivals:
+            sped_up = (each._replace(at_s=each.at_s / self._config.speed) for each in experiment.arrivals)
+            self._schedule_next(enumerate(sped_up))
         else:
-            recorded = (each._replace(at_s=each.at_s / self._settings.speed) for each in experiment.arrivals or ())
-            self._next(enumerate(recorded if experiment.arrivals else self._poisson()))
+            self._schedule_next(enumerate(self._poisson_arrivals()))
 
     def replies(self) -> list[Row]:
-        """Also those that have not ended or begun."""
-        waiting = [
-            _row(device, arrival, ReplyRecord(0.0) if place else self._open[device])
-            for device, queue in enumerate(self._queues)
-            for place, arrival in enumerate(queue)
-        ]
-        return sorted(self._ended + waiting, key=lambda row: row["asked_s"])
+        """Returns a row for every request so far, in order of arrival, including those in progress or queued."""
+        rows = list(self._finished)
+        for user in self._users:
+            for place, arrival in enumerate(user.queue):
+                record = user.record if place == 0 else ReplyRecord(0.0)
+                rows.append(_reply_row(user.device, arrival, record))
+        return sorted(rows, key=lambda row: row["asked_s"])
 
-    def _sized(self, at_s: float, rng: np.random.Generator) -> Arrival:
-        spans = self._settings.prompt_tokens, self._settings.reply_tokens
-        return Arrival(at_s, *(round(span.at(rng.random())) for span in spans))
+    def _draw_arrival(self, at_s: float, rng: np.random.Generator) -> Arrival:
+        prompt_tokens = round(self._config.prompt_tokens.at(rng.random()))
+        reply_tokens = round(self._config.reply_tokens.at(rng.random()))
+        return Arrival(at_s, prompt_tokens, reply_tokens)
 
-    def _poisson(self) -> Iterator[Arrival]:
-        rng, at_s = np.random.default_rng([self._scenario.seed, 5]), 0.0
+    def _poisson_arrivals(self) -> Iterator[Arrival]:
+        rng = np.random.default_rng([self._scenario.seed, 5])
+        at_s = 0.0
         while True:
-            at_s += rng.exponential(1 / self._settings.rate_per_s)
-            yield self._sized(at_s, rng)
+            at_s += rng.exponential(1 / self._config.rate_per_s)
+            yield self._draw_arrival(at_s, rng)
 
-    def _next(self, arrivals: Iterator[tuple[int, Arrival]]) -> None:
-        if following := next(arrivals, None):
-            index, arrival = following
-            self._clock.at(arrival.at_s, partial(self._arrive, index % len(self._phones), arrival))
-            self._clock.at(arrival.at_s, partial(self._next, arrivals))
+    def _schedule_next(self, arrivals: Iterator[tuple[int, Arrival]]) -> None:
+        """Schedules one arrival of an open loop. The one after it is scheduled when that time comes."""
+        if upcoming := next(arrivals, None):
+            index, arrival = upcoming
+            user = self._users[index % len(self._users)]
+            self._clock.at(arrival.at_s, partial(self._arrive, user, arrival))
+            self._clock.at(arrival.at_s, partial(self._schedule_next, arrivals))
 
-    def _think(self, device: int, seconds: float) -> None:
-        arrival = self._sized(self._clock.now + seconds, self._rngs[device])
-        self._clock.at(arrival.at_s, partial(self._arrive, device, arrival))
+    def _think(self, user: _User, seconds: float) -> None:
+        arrival = self._draw_arrival(self._clock.now + seconds, user.rng)
+        self._clock.at(arrival.at_s, partial(self._arrive, user, arrival))
 
-    def _arrive(self, device: int, arrival: Arrival) -> None:
-        self._queues[device].append(arrival)
-        if device not in self._open:
-            self._ask(device)
+    def _arrive(self, user: _User, arrival: Arrival) -> None:
+        user.queue.append(arrival)
+        if len(user.queue) == 1:
+            self._start_reply(user)
 
-    def _ask(self, device: int) -> None:
-        _, prompt_tokens, reply_tokens = self._queues[device][0]
-        reply_tokens = min(reply_tokens, self._scenario.server.context)
-        request = self._source.request(device, self._asked[device], prompt_tokens, reply_tokens)
-        self._asked[device] += 1
+    def _start_reply(self, user: _User) -> None:
+        arrival = user.queue[0]
+        reply_tokens = min(arrival.reply_tokens, self._scenario.server.context)
+        request = self._source.request(user.device, user.requests_made, arrival.prompt_tokens, reply_tokens)
+        user.requests_made += 1
         request = replace(request, no_lookup=not self._scenario.server.lookup)
-        if self._mode == "lockstep":
+        if self._scenario.mode == "lockstep":
             request = replace(request, mode="lockstep", rule=self._scenario.rule)
-        self._open[device] = self._phones[device].ask(request, partial(self._done, device))
+        user.record = user.phone.ask(request, partial(self._finish_reply, user))
 
-    def _done(self, device: int) -> None:
-        record = self._open.pop(device)
-        if record.refusal:
-            raise UsageError(f"the server refused a request: {record.refusal}")
-        self._ended.append(_row(device, self._queues[device].popleft(), record))
+    def _finish_reply(self, user: _User) -> None:
+        if user.record.refusal:
+            raise UsageError(f"the server refused a request: {user.record.refusal}")
+        self._finished.append(_reply_row(user.device, user.queue.popleft(), user.record))
         if self._scenario.models.memory:
-            self._said[device].append(record.tokens)
-            self._phones[device].corpus = Corpus(self._said[device])
-        if self._settings.arrivals == "closed":
-            self._think(device, self._settings.think_s.at(self._rngs[device].random()))
-        elif self._queues[device]:
-            self._ask(device)
+            user.past_replies.append(user.record.tokens)
+            user.phone.corpus = Corpus(user.past_replies)
+        if self._config.arrivals == "closed":
+            self._think(user, self._config.think_s.at(user.rng.random()))
+        elif user.queue:
+            self._start_reply(user)
 
 
-def _row(device: int, arrival: Arrival, record: ReplyRecord) -> Row:
-    times = [at for at, _ in record.commits]
-    finished = bool(times and record.commits[-1][1].finish_reason)
+def _reply_row(device: int, arrival: Arrival, record: ReplyRecord) -> Row:
+    commit_times_s = [at_s for at_s, _ in record.commits]
+    finished = any(commit.finish_reason for _, commit in record.commits)
     return {
         "device": device,
         "asked_s": arrival.at_s,
         "tokens": len(record.tokens),
         "accepted": record.accepted,
-        "ttft_s": times[0] - arrival.at_s if times else None,
-        "latency_s": times[-1] - arrival.at_s if finished else None,
+        "ttft_s": commit_times_s[0] - arrival.at_s if commit_times_s else None,
+        "latency_s": commit_times_s[-1] - arrival.at_s if finished else None,
         "tokens_per_s": record.tokens_per_s or None,
-        "longest_gap_s": float(np.diff(times).max()) if times[1:] else None,
+        "longest_gap_s": float(np.diff(commit_times_s).max()) if len(commit_times_s) > 1 else None,
     }

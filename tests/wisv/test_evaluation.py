@@ -66,7 +66,7 @@ def test_saved_outcomes_are_reused_until_the_code_changes(tmp_path, monkeypatch)
     monkeypatch.setattr(evaluation, "_MemoizedModels", Mock())
 
     def reported_tokens(code_digest, tokens_if_run):
-        monkeypatch.setattr("edgespec.sim.experiment._code", lambda: code_digest)
+        monkeypatch.setattr("edgespec.sim.experiment.code_digest", lambda: code_digest)
         monkeypatch.setattr(evaluation, "_run_reply", lambda *_: Outcome(tokens_if_run, 1, 0, 1.0, 0, True))
         experiment = prepare(load_scenario("wisv", {}))
         head = Head(np.zeros(2), np.zeros(2), np.zeros(2))

@@ -1,1 +1,1 @@
-"""The simulator's wireless links: channels, cells, Wi-Fi and recorded traces."""
+"""The simulator's wireless links: a cellular band (cell.py, channel.py), Wi-Fi, and replayed Mahimahi traces."""
