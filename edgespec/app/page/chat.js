@@ -1,196 +1,176 @@
-import { element, markdown } from "./markdown.js";
+// The page's entry point. It holds the open chat and the running request, and handles the controls.
 
-// Each chat is stored under a key of its own, so that two tabs do not overwrite each other's.
-// A message's `pieces` are [text, whether it was drafted].
-const PREFIX = "edgespec.chat.1.";
-const TOKEN = "edgespec.token";
+import { streamReply } from "./api.js";
+import { element } from "./markdown.js";
+import { renderMessage } from "./message.js";
+import { loadAllChats, loadChat, newChat, storeChat, textOf } from "./storage.js";
+
+// The list follows a streaming reply only while it is scrolled to within this distance of its end.
+const FOLLOW_WITHIN_PX = 60;
+
 const $ = (id) => document.getElementById(id);
-const textOf = (message) => message.pieces.map(([text]) => text).join("");
 
-let chat = stored(sessionStorage.getItem("chat")) ?? blank();
-let running = null;
-const folds = new WeakMap();
+let currentChat = loadChat(sessionStorage.getItem("chat")) ?? newChat();
+// The AbortController of the reply that is streaming into the current chat, if there is one.
+let runningRequest = null;
 
-function blank() {
-  return { id: `${Date.now()}.${Math.random().toString(36).slice(2)}`, messages: [] };
+function showError(text) {
+  $("problem").textContent = text;
+  $("problem").hidden = !text;
 }
 
-function stored(id) {
+function saveChat(chat) {
   try {
-    const found = JSON.parse(localStorage.getItem(PREFIX + id));
-    return found.messages.map(textOf).length ? found : null;
+    storeChat(chat);
   } catch {
-    return null;
+    showError("This chat cannot be saved, since the browser's storage is full. Delete an old one.");
   }
 }
 
-function save(which) {
-  try {
-    if (which.messages.length && !which.deleted) localStorage.setItem(PREFIX + which.id, JSON.stringify(which));
-    else localStorage.removeItem(PREFIX + which.id);
-  } catch {
-    complain("This chat cannot be saved, since the browser's storage is full. Delete an old one.");
-  }
+function render(article, message) {
+  const isStreaming = Boolean(runningRequest) && message === currentChat.messages.at(-1);
+  return renderMessage(article, message, { showDrafts: $("details").checked, isStreaming });
 }
 
-function complain(text) {
-  Object.assign($("problem"), { textContent: text, hidden: !text });
+function showChat() {
+  const list = $("messages");
+  list.replaceChildren(...currentChat.messages.map((message) => render(element("article"), message)));
+  list.scrollTop = list.scrollHeight;
+  $("send").textContent = runningRequest ? "Stop" : "Send";
+  sessionStorage.setItem("chat", currentChat.id);
 }
 
-function figures({ tokens, accepted, tokens_per_s, rtt_s, uplink_bytes, energy_j }) {
-  const parts = [
-    `${tokens_per_s.toFixed(1)} tokens/s`,
-    `${Math.round((100 * accepted) / tokens)}% drafted`,
-    `${Math.round(1e3 * rtt_s)} ms round trip`,
-    `${(uplink_bytes / 1e3).toFixed(1)} kB up`,
-  ];
-  if (energy_j) parts.push(`${energy_j.toFixed(1)} J`);
-  return parts.map((part) => part.replaceAll(" ", "\u00a0")).join(" · ");
-}
-
-function article(message, node = element("article")) {
-  const fold = message.thinking && thinking(message), parts = [];
-  if (message.role === "user") parts.push(textOf(message));
-  else if (!textOf(message) && running && message === chat.messages.at(-1)) parts.push("…");
-  else if (!$("details").checked) parts.push(element("div", markdown(textOf(message))));
-  else {
-    const pieces = message.pieces.map(([text, drafted]) => (drafted ? element("mark", text) : text));
-    parts.push(Object.assign(element("div", pieces), { className: "pieces" }));
-  }
-  if (message.figures && $("details").checked) parts.push(element("footer", figures(message.figures)));
-  if (message.cut) parts.push(element("footer", "This chat has filled the model's context. Start a new one."));
-  if (message.alone) parts.push(element("footer", "Written by this device's small model alone."));
-  for (const child of [...node.childNodes]) if (child !== fold) child.remove();
-  if (fold && !node.firstChild) node.append(fold);
-  node.append(...parts);
-  return Object.assign(node, { className: message.role });
-}
-
-function thinking(message) {
-  // One node lasts for as long as the message does, so that it can be unfolded while it streams.
-  if (!folds.has(message)) folds.set(message, element("details", element("summary", "Thinking"), element("p")));
-  folds.get(message).lastChild.textContent = message.thinking;
-  return folds.get(message);
-}
-
-function show(onlyLast = false) {
-  const list = $("messages"), following = list.scrollHeight - list.scrollTop - list.clientHeight < 60;
-  if (onlyLast) article(chat.messages.at(-1), list.lastChild);
-  else list.replaceChildren(...chat.messages.map((message) => article(message)));
-  if (following || !onlyLast) list.scrollTop = list.scrollHeight;
-  $("send").textContent = running ? "Stop" : "Send";
-  sessionStorage.setItem("chat", chat.id);
-}
-
-async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let held = ""; ; ) {
-    const { value, done } = await reader.read();
-    if (done) throw new Error("The reply was cut off.");
-    const parts = (held + value).split("\n\n");
-    held = parts.pop();
-    for (const part of parts) {
-      if (part === "data: [DONE]") return;
-      yield JSON.parse(part.slice("data: ".length));
-    }
-  }
-}
-
-async function ask(text) {
-  const mine = chat, reply = { role: "assistant", pieces: [] }, request = (running = new AbortController());
-  mine.messages.push({ role: "user", pieces: [[text, false]] });
-  const messages = mine.messages.map((message) => ({ role: message.role, content: textOf(message) }));
-  mine.messages.push(reply);
-  show();
-  try {
-    const body = JSON.stringify({ messages, stream: true, edgespec: true });
-    const post = () => {
-      const headers = { authorization: `Bearer ${localStorage.getItem(TOKEN) ?? ""}` };
-      return fetch("v1/chat/completions", { method: "POST", body, headers, signal: request.signal });
-    };
-    let response = await post();
-    if (response.status === 401) {
-      // The token alone, or the whole URL that holds it.
-      const [, token] = prompt("Paste the URL that edgespec pair printed for you.")?.match(/([\w-]+)(?:@|\s*$)/) ?? [];
-      if (token) localStorage.setItem(TOKEN, token);
-      if (token) response = await post();
-    }
-    for await (const { error, choices, edgespec } of response.ok ? events(response) : [await response.json()]) {
-      if (error) throw new Error(error.message);
-      if (choices[0].finish_reason === "length") reply.cut = true;
-      if (!edgespec?.tokens) continue;
-      const { accepted_text: drafted, alone, ...numbers } = edgespec, { content, reasoning_content } = choices[0].delta;
-      if (reasoning_content) reply.thinking = (reply.thinking ?? "") + reasoning_content;
-      if (drafted) reply.pieces.push([drafted, true]);
-      reply.pieces.push([content.slice(drafted.length), false]);
-      Object.assign(reply, { figures: numbers, alone });
-      if (mine === chat) show(true);
-    }
-  } catch (error) {
-    if (!request.signal.aborted) complain(error instanceof TypeError ? "The backend does not answer. Check that edgespec app runs." : error.message);
-  }
-  if (!reply.pieces.length) {
-    // Nothing came, so the message goes back to where it can be sent again.
-    mine.messages.length -= 2;
-    $("text").value = [text, $("text").value].filter(Boolean).join("\n");
-  }
-  if (running === request) running = null;
-  save(mine);
-  if (mine !== chat) return;
+function showChatWithoutScrolling() {
   const top = $("messages").scrollTop;
-  show();
+  showChat();
   $("messages").scrollTop = top;
 }
 
-function open(other) {
-  running?.abort();
-  running = null;
-  chat = other.id === chat.id ? chat : other;
-  complain("");
-  show();
+function showLastMessage() {
+  const list = $("messages");
+  const isAtEnd = list.scrollHeight - list.scrollTop - list.clientHeight < FOLLOW_WITHIN_PX;
+  render(list.lastChild, currentChat.messages.at(-1));
+  if (isAtEnd) list.scrollTop = list.scrollHeight;
 }
 
-function listChats() {
-  const ids = Object.keys(localStorage).filter((key) => key.startsWith(PREFIX)).map((key) => key.slice(PREFIX.length));
-  const rows = ids.sort().reverse().map(stored).filter(Boolean).map((each) => {
-    const title = element("button", textOf(each.messages[0]).slice(0, 100)), remove = element("button", "Delete");
-    title.onclick = () => {
-      open(each);
-      $("history").close();
-    };
-    remove.onclick = () => {
-      if (!confirm("Delete this chat?")) return;
-      save(Object.assign(each.id === chat.id ? chat : each, { deleted: true }));
-      if (chat.deleted) open(blank());
-      listChats();
-    };
-    return element("li", title, remove);
-  });
-  $("chats").replaceChildren(...rows);
+// The user may open another chat while the reply streams, so this keeps hold of the one that it began with.
+async function sendMessage(text) {
+  const chat = currentChat;
+  const request = new AbortController();
+  runningRequest = request;
+
+  chat.messages.push({ role: "user", pieces: [[text, false]] });
+  const messages = chat.messages.map((message) => ({ role: message.role, content: textOf(message) }));
+  const reply = { role: "assistant", pieces: [] };
+  chat.messages.push(reply);
+  showChat();
+
+  try {
+    for await (const chunk of streamReply(messages, request.signal)) {
+      addChunk(reply, chunk);
+      if (chat === currentChat) showLastMessage();
+    }
+  } catch (error) {
+    if (!request.signal.aborted) showError(describeError(error));
+  }
+
+  if (!reply.pieces.length) {
+    // No reply came, so the user's message goes back into the text box, to be sent again.
+    chat.messages.splice(-2);
+    $("text").value = [text, $("text").value].filter(Boolean).join("\n");
+  }
+  if (runningRequest === request) runningRequest = null;
+  saveChat(chat);
+  if (chat === currentChat) showChatWithoutScrolling();
 }
 
+function addChunk(reply, { choices, edgespec }) {
+  const { delta, finish_reason } = choices[0];
+  if (finish_reason === "length") reply.cut = true;
+  // The chunk that gives the finish reason has no text and no statistics.
+  if (!edgespec?.tokens) return;
+
+  // A chunk's text starts with that of its accepted draft tokens.
+  const { accepted_text: draftedText, alone, ...figures } = edgespec;
+  if (draftedText) reply.pieces.push([draftedText, true]);
+  reply.pieces.push([delta.content.slice(draftedText.length), false]);
+  if (delta.reasoning_content) reply.thinking = (reply.thinking ?? "") + delta.reasoning_content;
+  reply.figures = figures;
+  reply.alone = alone;
+}
+
+function describeError(error) {
+  // fetch reports a network failure as a TypeError.
+  return error instanceof TypeError ? "The backend does not answer. Check that edgespec app runs." : error.message;
+}
+
+function openChat(chat) {
+  runningRequest?.abort();
+  runningRequest = null;
+  // The current chat may be newer than its stored copy.
+  if (chat.id !== currentChat.id) currentChat = chat;
+  showError("");
+  showChat();
+}
+
+function deleteChat(listedChat) {
+  const chat = listedChat.id === currentChat.id ? currentChat : listedChat;
+  // The mark keeps a reply that is still streaming from saving the chat again.
+  chat.deleted = true;
+  saveChat(chat);
+  if (chat === currentChat) openChat(newChat());
+}
+
+function showHistory() {
+  $("chats").replaceChildren(...loadAllChats().map(renderHistoryRow));
+}
+
+function renderHistoryRow(chat) {
+  const openButton = element("button", textOf(chat.messages[0]).slice(0, 100));
+  openButton.onclick = () => {
+    openChat(chat);
+    $("history").close();
+  };
+  const deleteButton = element("button", "Delete");
+  deleteButton.onclick = () => {
+    if (!confirm("Delete this chat?")) return;
+    deleteChat(chat);
+    showHistory();
+  };
+  return element("li", openButton, deleteButton);
+}
+
+// The Send button is the Stop button while a reply streams.
 $("composer").onsubmit = (event) => {
   event.preventDefault();
   const text = $("text").value.trim();
-  if (running) running.abort();
-  else if (text) {
+  if (runningRequest) {
+    runningRequest.abort();
+  } else if (text) {
     $("text").value = "";
-    complain("");
-    ask(text);
+    showError("");
+    sendMessage(text);
   }
 };
+
+// Enter sends the message, except on a touch screen, whose keyboard needs it for new lines.
 $("text").onkeydown = (event) => {
-  // A phone's keyboard needs Enter for new lines.
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing || matchMedia("(pointer: coarse)").matches) return;
+  const isPlainEnter = event.key === "Enter" && !event.shiftKey && !event.isComposing;
+  if (!isPlainEnter || matchMedia("(pointer: coarse)").matches) return;
   event.preventDefault();
-  if (!running) $("composer").requestSubmit();
+  if (!runningRequest) $("composer").requestSubmit();
 };
-$("new").onclick = () => open(blank());
-$("details").onchange = () => show();
+
+$("new").onclick = () => openChat(newChat());
+$("details").onchange = showChat;
 $("open-history").onclick = () => {
-  listChats();
+  showHistory();
   $("history").showModal();
 };
-// A phone may close a page that is out of sight.
-document.onvisibilitychange = () => running && save(chat);
-show();
+
+// A phone may close a page that is in the background, so a reply in progress is saved first.
+document.onvisibilitychange = () => {
+  if (runningRequest) saveChat(currentChat);
+};
+
+showChat();
