@@ -55,9 +55,9 @@ async def live(address, setting, replies, curve, seconds):
         nonlocal tokens
         for text, script in cycle(replies[first:] + replies[:first]):
             if not real:
-                client._worker.drafter.start(script)
+                client._engine.supervisor.drafter.start(script)
             # The simulator keeps no prefix between replies.
-            client._credential = b""
+            client._engine.cache_secret = b""
             settings = {"seed": script.sampling.seed, "max_tokens": script.length, "mode": mode, "rule": "coupled"}
             settings["server_lookup"] = False
             async for chunk in client.generate(text, **settings):
@@ -70,7 +70,7 @@ async def live(address, setting, replies, curve, seconds):
                 edgespec.connect_async(address, drafter=DEFAULT_DRAFTER if real else "none", link=link)
             )
             if not real:
-                client._worker = Replay(curve, client._target)
+                client._engine.supervisor = Replay(curve, client._engine.target)
             tasks.append(asyncio.create_task(device(client, user * len(replies) // users)))
         await asyncio.sleep(WARMUP_S)
         before, began_at = tokens, time.monotonic()

@@ -73,8 +73,9 @@ def run(rig, prompts):
     for script in scripts:
         alone.append(user(rig.client(address, "none"), server_lookup=False))
         drafting.append(user(client := rig.client(address, "ngram")))
-        client._client._worker = replay = Replay(curve, client._client._target)
-        replay.drafter.start(script)
+        engine = client._client._engine
+        engine.supervisor = Replay(curve, engine.target)
+        engine.supervisor.drafter.start(script)
 
     rounds = defaultdict(lambda: defaultdict(list))
     ours = {"edgespec, no drafter": alone, "edgespec, replayed drafts": drafting}

@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from edgespec import UsageError, connect
     from edgespec.core.messages import LOSSY_RULES
-    from edgespec.device.request import Settings, make_request
+    from edgespec.core.reply_settings import Settings, make_request
 
     if arguments.logprobs is not None and not arguments.json:
         raise UsageError("log-probabilities are printed only as JSON; add --json")

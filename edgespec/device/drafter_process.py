@@ -1,6 +1,13 @@
-"""Runs a drafter's model in a process of its own, so that a crash or a hang in native code cannot take a reply with it.
+"""Runs the draft model in a child process, so that a crash or a hang in native code does not end the reply.
 
-The process reads pickled requests from its parent, answers each in turn, and ends when its input does.
+The parent writes pickled requests to the child's standard input, each after its length. The child answers them in order
+on its standard output, and exits when its input ends. The requests and their answers are:
+
+    LoadRequest   loads the model           DraftModelInfo
+    DraftBatch    runs one forward pass     the candidates for each path
+    Open          tokenizes the prompt      the same request, with token ids
+
+The answer to a request that fails is an EdgespecError.
 """
 
 import asyncio
@@ -19,12 +26,13 @@ from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.errors import EdgespecError
 from edgespec.core.interfaces import DraftBatch
 from edgespec.core.messages import Open
+from edgespec.draft_models.backend import Backend
 from edgespec.draft_models.loading import load_backend
 
-# A request has hung when it has taken this long, and so many times as long as the quickest pass.
+# A request counts as hung once it has taken both this many seconds and the time of this many one-row forward passes.
 HUNG_S = 5
 _HUNG_PASSES = 100
-_SIZE_BYTES = 4
+_LENGTH_BYTES = 4
 
 
 class LoadRequest(NamedTuple):
@@ -34,122 +42,169 @@ class LoadRequest(NamedTuple):
 
 
 class DraftModelInfo(NamedTuple):
-    """The answer to Load: the parts of a Backend that are data."""
+    """What the parent needs to know about the loaded model."""
 
     context: int
     vocabulary: Vocabulary
     runs_on: str
+    # Whether one forward pass can score several paths of the draft tree.
     trees: bool
+    # Whether the model has a tokenizer, which it needs in order to answer offline.
     encodes: bool
+    # The time of a forward pass over one row.
     pass_s: float
 
 
-class DrafterProcess:
-    """The parent's side. `failed` is told why, if the process ends by itself, hangs, or fails a pass."""
+class _Pending(NamedTuple):
+    request: LoadRequest | DraftBatch | Open
+    answer: asyncio.Future[Any]
 
-    def __init__(self, process: asyncio.subprocess.Process, failed: Callable[[str], None]) -> None:
+
+class DrafterProcess:
+    """The parent's handle on the child.
+
+    If the child exits, hangs or fails a forward pass, it is killed, and `on_failure` is called once with the reason.
+    """
+
+    def __init__(self, process: asyncio.subprocess.Process, on_failure: Callable[[str], None]) -> None:
         self._process = process
-        self._failed = failed
-        self._fault: EdgespecError | None = None
-        self._waiting: deque[tuple[object, asyncio.Future[Any]]] = deque()
-        self._patience_s = float(HUNG_S)
-        # Counted in ticks, so that a phone's sleep is not taken for a hang.
+        self._on_failure = on_failure
+        # Once the child has stopped, every request fails with this.
+        self._error: EdgespecError | None = None
+        self._pending: deque[_Pending] = deque()
+        self._timeout_s = float(HUNG_S)
+        # The watchdog counts ticks and reads no clock, so that a phone's sleep does not look like a hang.
         self._silent_s = 0
-        self._tick: asyncio.TimerHandle | None = None
-        self._reader = asyncio.create_task(self._read())
+        self._watchdog: asyncio.TimerHandle | None = None
+        self._reader = asyncio.create_task(self._read_answers())
 
     @classmethod
-    async def spawn(cls, failed: Callable[[str], None]) -> "DrafterProcess":
-        pipe, env = asyncio.subprocess.PIPE, os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-        command = sys.executable, "-P", "-c", f"from {__name__} import main; main()"
-        return cls(await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, env=env), failed)
+    async def spawn(cls, on_failure: Callable[[str], None]) -> "DrafterProcess":
+        # The child imports from the same places as the parent, and -P keeps the working directory out of those.
+        command = [sys.executable, "-P", "-c", f"from {__name__} import main; main()"]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        process = await asyncio.create_subprocess_exec(
+            *command, stdin=asyncio.subprocess.PIPE, stdout=asyncio.subprocess.PIPE, env=environment
+        )
+        return cls(process, on_failure)
 
     async def ask(self, request: LoadRequest | DraftBatch | Open) -> Any:
-        if self._fault:
-            raise self._fault
+        """Sends a request and returns its answer. Raises an EdgespecError if the request or the child fails."""
+        if self._error:
+            raise self._error
         assert self._process.stdin
-        self._process.stdin.write(_framed(request))
-        self._waiting.append((request, answer := asyncio.get_running_loop().create_future()))
-        # A load may be a download, of any length.
-        if not (self._tick or isinstance(request, LoadRequest)):
-            self._tick = asyncio.get_running_loop().call_later(1, self._watch)
-        if isinstance(value := await answer, EdgespecError):
-            raise value
-        return value
+        self._process.stdin.write(_frame(request))
+        future = asyncio.get_running_loop().create_future()
+        self._pending.append(_Pending(request, future))
+        # Loading has no timeout, because it may include a download.
+        if not self._watchdog and not isinstance(request, LoadRequest):
+            self._schedule_watchdog()
+        answer = await future
+        if isinstance(answer, EdgespecError):
+            raise answer
+        return answer
 
     async def close(self) -> None:
-        overdue = self._waiting and self._silent_s >= max(2, self._patience_s / HUNG_S)
-        self._end("it hangs" if overdue else None)
+        """Kills the child. A hang is reported even before its timeout, or a client that exits soon would never say."""
+        looks_hung = self._pending and self._silent_s >= max(2, self._timeout_s / HUNG_S)
+        self._stop("it hangs" if looks_hung else None)
         await self._reader
 
-    async def _read(self) -> None:
+    async def _read_answers(self) -> None:
         assert self._process.stdout and self._process.stdin
         with suppress(asyncio.IncompleteReadError):
             while True:
-                size = int.from_bytes(await self._process.stdout.readexactly(_SIZE_BYTES))
-                value = pickle.loads(await self._process.stdout.readexactly(size))
-                if self._fault:
-                    continue
-                (request, answer), self._silent_s = self._waiting.popleft(), 0
-                if isinstance(value, DraftModelInfo):
-                    self._patience_s = max(HUNG_S, _HUNG_PASSES * value.pass_s)
-                elif isinstance(value, EdgespecError) and isinstance(request, DraftBatch):
-                    self._end(str(value))
-                if not answer.cancelled():
-                    answer.set_result(value)
+                length = int.from_bytes(await self._process.stdout.readexactly(_LENGTH_BYTES))
+                answer = pickle.loads(await self._process.stdout.readexactly(length))
+                if not self._error:
+                    self._deliver(answer)
         self._process.stdin.close()
-        self._end(f"it crashed with status {await self._process.wait()}")
+        status = await self._process.wait()
+        self._stop(f"it crashed with status {status}")
 
-    def _watch(self) -> None:
-        self._tick, self._silent_s = None, self._silent_s + 1 if self._waiting else 0
-        if self._silent_s > self._patience_s:
-            self._end("it hangs")
-        elif self._waiting:
-            self._tick = asyncio.get_running_loop().call_later(1, self._watch)
+    def _deliver(self, answer: object) -> None:
+        request, future = self._pending.popleft()
+        self._silent_s = 0
+        if isinstance(answer, DraftModelInfo):
+            self._timeout_s = max(HUNG_S, _HUNG_PASSES * answer.pass_s)
+        elif isinstance(answer, EdgespecError) and isinstance(request, DraftBatch):
+            self._stop(str(answer))
+        if not future.cancelled():
+            future.set_result(answer)
 
-    def _end(self, reason: str | None) -> None:
-        if self._fault:
+    def _schedule_watchdog(self) -> None:
+        self._watchdog = asyncio.get_running_loop().call_later(1, self._check_for_hang)
+
+    def _check_for_hang(self) -> None:
+        self._watchdog = None
+        if not self._pending:
+            self._silent_s = 0
             return
-        self._fault = EdgespecError(f"the drafter has stopped ({reason or 'closed'}); try again, or pick another")
+        self._silent_s += 1
+        if self._silent_s > self._timeout_s:
+            self._stop("it hangs")
+        else:
+            self._schedule_watchdog()
+
+    def _stop(self, failure: str | None) -> None:
+        """Kills the child and fails the pending requests. `failure` is None for an ordinary close."""
+        if self._error:
+            return
+        self._error = EdgespecError(f"the drafter has stopped ({failure or 'closed'}); try again, or pick another")
         with suppress(ProcessLookupError):
             self._process.kill()
-        if reason:
-            self._failed(reason)
-        while self._waiting:
-            if not (answer := self._waiting.popleft()[1]).cancelled():
-                answer.set_result(self._fault)
+        if failure:
+            self._on_failure(failure)
+        while self._pending:
+            future = self._pending.popleft().answer
+            if not future.cancelled():
+                future.set_result(self._error)
 
 
 def main() -> None:
-    # A signal to the whole group is the parent's to act on.
+    """The child's entry point."""
+    # Ctrl-C signals the whole process group. It is the parent's job to stop the child.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     logging.basicConfig(format="edgespec: %(message)s")
-    # Native libraries may print.
+    # Native libraries may print, which would corrupt the answers. So their output goes to standard error.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    value: object
-    while size := int.from_bytes(sys.stdin.buffer.read(_SIZE_BYTES)):
+    answer: object
+    while length := int.from_bytes(sys.stdin.buffer.read(_LENGTH_BYTES)):
         try:
-            match pickle.loads(sys.stdin.buffer.read(size)):
+            match pickle.loads(sys.stdin.buffer.read(length)):
                 case LoadRequest(name, context, threads):
                     backend = load_backend(name, context, threads)
-                    began_at = time.monotonic()
-                    backend.drafter.run(DraftBatch((0,), ((),), 1, 1, 2))
-                    data = backend.drafter.context, backend.vocabulary, backend.runs_on, backend.trees
-                    value = DraftModelInfo(*data, bool(backend.encode), time.monotonic() - began_at)
+                    answer = _describe(backend)
                 case DraftBatch() as batch:
-                    value = backend.drafter.run(batch)
+                    answer = backend.drafter.run(batch)
                 case Open() as request if backend.encode:
-                    value = backend.encode(request)
+                    answer = backend.encode(request)
+        except EdgespecError as error:
+            answer = error
         except Exception as error:
-            value = error if isinstance(error, EdgespecError) else EdgespecError(f"{type(error).__name__}: {error}")
+            answer = EdgespecError(f"{type(error).__name__}: {error}")
         with suppress(OSError):
-            answers.write(_framed(value))
+            answers.write(_frame(answer))
             answers.flush()
     os._exit(0)
 
 
-def _framed(value: object) -> bytes:
+def _describe(backend: Backend) -> DraftModelInfo:
+    began_at = time.monotonic()
+    backend.drafter.run(DraftBatch((0,), ((),), 1, 1, 2))
+    pass_s = time.monotonic() - began_at
+    return DraftModelInfo(
+        context=backend.drafter.context,
+        vocabulary=backend.vocabulary,
+        runs_on=backend.runs_on,
+        trees=backend.trees,
+        encodes=bool(backend.encode),
+        pass_s=pass_s,
+    )
+
+
+def _frame(value: object) -> bytes:
     data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-    return len(data).to_bytes(_SIZE_BYTES) + data
+    return len(data).to_bytes(_LENGTH_BYTES) + data

@@ -1,4 +1,7 @@
-"""A drafter's model as a client sees it: checked against the target, named once if it fails, and started again."""
+"""Supervises the draft model's process: starts it, checks its vocabulary, and restarts it after a failure.
+
+A draft model only adds speed, so its failure never fails a reply that a server verifies. The user is warned once.
+"""
 
 import asyncio
 import logging
@@ -14,66 +17,89 @@ from edgespec.device.drafter_process import DrafterProcess, DraftModelInfo, Load
 
 log = logging.getLogger("edgespec")
 
-# After a fault. It doubles with each one, up to an hour.
+# The wait before a restart. It doubles with each failure, up to the maximum.
 RESTART_S = 15.0
+_MAX_RESTART_S = 3600
 
 
 class DrafterSupervisor:
-    """One reply uses it at a time, and holds `lock`. `traits` is None unless the model is loaded."""
+    """The client's draft model. It has one KV cache, so one reply uses it at a time, and holds `lock` meanwhile."""
 
     def __init__(self, load: LoadRequest) -> None:
         self.name = load.name
         self.lock = asyncio.Lock()
+        # This is None while the model is not loaded.
         self.traits: DraftModelInfo | None = None
         self._load = load
         self._process: DrafterProcess | None = None
         self._restart: asyncio.Task[None] | None = None
-        self._faults = 0
+        self._failures = 0
         self._failed_at = 0.0
+        # Whether the model can draft for a target, by the fingerprint of the target's vocabulary.
         self._fits: dict[bytes, bool] = {}
 
+    @property
+    def may_have_tokenizer(self) -> bool:
+        """False only if the model is loaded, and is known to have no tokenizer."""
+        return not self.traits or self.traits.encodes
+
     async def start(self, *, quietly: bool) -> None:
-        """A mistake of the user's is raised, unless `quietly`. Any other fault is named."""
+        """Starts the process and loads the model.
+
+        A UsageError, such as a wrong model name, is raised unless `quietly`. Any other failure becomes a warning.
+        """
         if self._process:
             await self._process.close()
-        faults = self._faults
+        failures_before = self._failures
         try:
-            self._process = await DrafterProcess.spawn(self._failed)
+            self._process = await DrafterProcess.spawn(self._record_failure)
             self.traits = await self._process.ask(self._load)
         except (EdgespecError, OSError) as error:
             if isinstance(error, UsageError) and not quietly:
                 raise
-            if faults == self._faults:
-                self._failed(str(error))
+            # If the process crashed, it has recorded this failure already.
+            if self._failures == failures_before:
+                self._record_failure(str(error))
 
     async def revive(self) -> None:
-        """Starts a model that has failed, if it is time. That goes on if the caller is cancelled."""
-        due = time.monotonic() >= self._failed_at + min(3600, RESTART_S * 2 ** min(self._faults - 1, 20))
-        if not self.traits and due and (not self._restart or self._restart.done()):
+        """Restarts a failed model, if its wait is over. Cancelling the caller does not stop the restart."""
+        is_restarting = self._restart and not self._restart.done()
+        if not self.traits and not is_restarting and time.monotonic() >= self._restart_at():
             self._restart = asyncio.create_task(self.start(quietly=True))
         if self._restart:
             await asyncio.shield(self._restart)
 
     async def check(self, target: ModelInfo, connection: Connection) -> None:
-        key = target.vocabulary_fingerprint
-        if (traits := self.traits) and key not in self._fits:
-            same = traits.vocabulary.fingerprint == key
-            tokens = () if same else (await connection.describe(with_tokens=True)).tokens
-            if problem := disagreement(traits.vocabulary.ordinary, tokens):
-                log.warning("%s, so %s is not used; pick one of the target's family, or ngram", problem, self.name)
-            self._fits[key] = not problem
+        """Checks that the draft and target models give their tokens the same ids, once for each target vocabulary.
+
+        The fingerprints usually settle it. Only if they differ is the target's whole vocabulary downloaded.
+        """
+        fingerprint = target.vocabulary_fingerprint
+        if not self.traits or fingerprint in self._fits:
+            return
+        vocabulary = self.traits.vocabulary
+        problem = None
+        if vocabulary.fingerprint != fingerprint:
+            description = await connection.describe(with_tokens=True)
+            problem = disagreement(vocabulary.ordinary, description.tokens)
+        if problem:
+            log.warning("%s, so %s is not used; pick one of the target's family, or ngram", problem, self.name)
+        self._fits[fingerprint] = not problem
 
     def context_for(self, target: ModelInfo | None) -> int:
-        """The longest prefix that it can draft for, or 0 unless it runs and has passed the check."""
-        fits = target and self._fits.get(target.vocabulary_fingerprint)
-        return self.traits.context if self.traits and fits else 0
+        """Returns the longest prefix that the model can draft after. It is 0 unless it is loaded and passed `check`."""
+        if self.traits and target and self._fits.get(target.vocabulary_fingerprint):
+            return self.traits.context
+        return 0
 
     async def run(self, batch: DraftBatch) -> Sequence[Candidates]:
+        """Runs one forward pass."""
         assert self._process
         candidates: Sequence[Candidates] = await self._process.ask(batch)
         return candidates
 
     async def encode(self, request: Open) -> Open:
+        """Tokenizes the prompt with the draft model's own chat template, for a reply that no server has opened."""
         assert self._process
         encoded: Open = await self._process.ask(request)
         return encoded
@@ -84,7 +110,13 @@ class DrafterSupervisor:
         if self._process:
             await self._process.close()
 
-    def _failed(self, reason: str) -> None:
-        if not self._faults:
+    def _restart_at(self) -> float:
+        doublings = min(self._failures - 1, 20)
+        return self._failed_at + min(_MAX_RESTART_S, RESTART_S * 2.0**doublings)
+
+    def _record_failure(self, reason: str) -> None:
+        if not self._failures:
             log.warning("replies go on without the drafter %s until it works again: %s", self.name, reason)
-        self.traits, self._faults, self._failed_at = None, self._faults + 1, time.monotonic()
+        self.traits = None
+        self._failures += 1
+        self._failed_at = time.monotonic()

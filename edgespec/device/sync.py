@@ -1,4 +1,4 @@
-"""The Python API without asyncio. The asynchronous client runs on a thread behind it."""
+"""The blocking Python API. It runs the asynchronous client on an event loop in a background thread."""
 
 import asyncio
 from collections.abc import Awaitable, Coroutine, Iterator
@@ -7,16 +7,18 @@ from contextlib import AsyncExitStack, contextmanager
 from threading import Thread
 from typing import TypeVar, Unpack
 
+from edgespec.core.engine import Chunk
 from edgespec.core.errors import UsageError
-from edgespec.device.client import AsyncClient, AsyncReply, Chunk, Options, connect_async
-from edgespec.device.request import PromptInput, Settings
+from edgespec.core.reply_settings import PromptInput, Settings
+from edgespec.device.client import AsyncClient, AsyncReply, connect_async
+from edgespec.device.connect_options import Options
 from edgespec.wire.address import DEFAULT_ADDRESS
 
 _T = TypeVar("_T")
 
 
 class Reply:
-    """Starts when it is iterated over. Leaving the loop early cancels it."""
+    """A stream of chunks. Generation starts when it is iterated over, and leaving the loop early cancels it."""
 
     def __init__(self, reply: AsyncReply, loop: asyncio.AbstractEventLoop) -> None:
         self.totals = reply.totals
@@ -26,16 +28,17 @@ class Reply:
     def __iter__(self) -> Iterator[Chunk]:
         chunks = aiter(self._reply)
 
-        # Begun on the loop's thread, `chunks` is closed there too, once nothing refers to it.
-        async def following() -> Chunk | None:
+        # asyncio closes an abandoned generator on the loop that first advanced it. So `anext` must be called on the
+        # loop's thread, or leaving early would not cancel the reply.
+        async def next_chunk() -> Chunk | None:
             return await anext(chunks, None)
 
-        while chunk := _wait(self._loop, following()):
+        while chunk := _run_on(self._loop, next_chunk()):
             yield chunk
 
 
 class Client:
-    """Made by `connect`."""
+    """A connection to a daemon, with a drafter. Make one with `connect`."""
 
     def __init__(self, client: AsyncClient, loop: asyncio.AbstractEventLoop) -> None:
         self._client = client
@@ -43,11 +46,11 @@ class Client:
 
     @property
     def target(self) -> str:
-        """The name of the server's model, or empty until a server has answered."""
+        """The name of the server's target model. It is empty until a server has answered."""
         return self._client.target
 
     def generate(self, prompt: PromptInput, **settings: Unpack[Settings]) -> Reply:
-        """A reply to one user message, or to a chat of `{"role": ..., "content": ...}` messages."""
+        """Returns the reply to one user message, or to a chat of `{"role": ..., "content": ...}` messages."""
         return Reply(self._client.generate(prompt, **settings), self._loop)
 
 
@@ -59,16 +62,19 @@ def connect(server: str = DEFAULT_ADDRESS, **options: Unpack[Options]) -> Iterat
     thread.start()
     stack = AsyncExitStack()
     try:
-        yield Client(_wait(loop, stack.enter_async_context(connect_async(server, **options))), loop)
+        client = _run_on(loop, stack.enter_async_context(connect_async(server, **options)))
+        yield Client(client, loop)
     finally:
-        _wait(loop, stack.aclose())
-        _wait(loop, loop.shutdown_asyncgens())
+        _run_on(loop, stack.aclose())
+        _run_on(loop, loop.shutdown_asyncgens())
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
         loop.close()
 
 
-def _wait(loop: asyncio.AbstractEventLoop, awaitable: Awaitable[_T]) -> _T:
+def _run_on(loop: asyncio.AbstractEventLoop, awaitable: Awaitable[_T]) -> _T:
+    """Runs `awaitable` on the loop's thread, and blocks until it has a result."""
+
     async def run() -> _T:
         return await awaitable
 
@@ -80,4 +86,4 @@ def _wait(loop: asyncio.AbstractEventLoop, awaitable: Awaitable[_T]) -> _T:
     try:
         return future.result()
     finally:
-        future.cancel()  # On Ctrl-C.
+        future.cancel()  # This stops the work if Ctrl-C has interrupted the wait.

@@ -10,7 +10,8 @@ import openai
 import pytest
 
 import edgespec
-from tests.conftest import SMALL, app_on, serving
+from tests.conftest import SMALL, app_on, serving, tiny_target
+from tests.device.test_client import STALL
 
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
 ESSAY = [{"role": "user", "content": "Write a long essay about rivers."}]
@@ -37,6 +38,12 @@ def client(app):
         yield client
 
 
+@pytest.fixture
+def tiny_client(tiny_app):
+    with client_of(tiny_app) as client:
+        yield client
+
+
 def chat(client, messages=FRANCE, **settings):
     return client.chat.completions.create(model="any", messages=messages, **settings)
 
@@ -50,6 +57,14 @@ def test_a_chat_has_the_daemons_own_text_and_counts(client, server):
     # The template's 30 tokens, and the message's 7.
     assert (answer.usage.prompt_tokens, answer.usage.completion_tokens, answer.usage.total_tokens) == (37, 20, 57)
     assert answer.model == SMALL == client.models.list().data[0].id == client.models.retrieve(SMALL).id
+
+
+def test_text_parts_are_joined_by_line_breaks(tiny_client):
+    def reply_to(content):
+        return chat(tiny_client, [{"role": "user", "content": content}], temperature=0, max_tokens=8).choices[0]
+
+    parts = [{"type": "text", "text": "One"}, {"type": "text", "text": "two"}]
+    assert reply_to(parts) == reply_to("One\ntwo") != reply_to("One two")
 
 
 def test_requests_work_as_real_clients_send_them(client):
@@ -72,19 +87,23 @@ def test_choices_differ_repeat_with_their_seed_and_stream_alike(client):
     assert texts == [choice.message.content for choice in whole.choices]
     assert (len(set(texts)), whole.usage.completion_tokens) == (3, 36)
     for choice in whole.choices:
-        assert b"".join(bytes(each.bytes) for each in choice.logprobs.content).decode() == choice.message.content
-        assert all(each.logprob <= each.top_logprobs[0].logprob < 0 for each in choice.logprobs.content)
+        assert b"".join(bytes(entry.bytes) for entry in choice.logprobs.content).decode() == choice.message.content
+        assert all(entry.logprob <= entry.top_logprobs[0].logprob < 0 for entry in choice.logprobs.content)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_completion_continues_its_text_with_no_template(client, stream):
-    answer = client.completions.create(
-        model="any", prompt="The capital of France is", temperature=0, max_tokens=2, logprobs=1, stream=stream
-    )
+def test_a_completion_continues_its_text_with_no_template(client, server, stream):
+    settings = {"prompt": "The capital of France is", "temperature": 0, "max_tokens": 2}
+    with edgespec.connect(server, drafter="none") as direct:
+        reply = direct.generate(raw=True, server_lookup=False, **settings)
+        first, second = (chunk.text for chunk in reply)
+    assert reply.totals.prompt_tokens == 5
+    answer = client.completions.create(model="any", logprobs=1, stream=stream, **settings)
     choices = [chunk.choices[0] for chunk in (answer if stream else [answer])]
-    assert "".join(choice.text for choice in choices) == " Paris."
-    assert [offset for choice in choices if choice.logprobs for offset in choice.logprobs.text_offset] == [0, 6]
+    assert "".join(choice.text for choice in choices) == first + second
+    offsets = [offset for choice in choices if choice.logprobs for offset in choice.logprobs.text_offset]
+    assert offsets == [0, len(first)]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -107,12 +126,10 @@ def test_json_mode_gives_an_object(client, seed):
 def test_drafts_that_break_a_schema_are_simply_rejected(server):
     def tokens(drafter, **settings):
         with edgespec.connect(server, drafter=drafter) as client:
-            return [
-                (chunk.tokens, chunk.accepted) for chunk in client.generate(ESSAY, seed=2, json_schema=CITY, **settings)
-            ]
+            reply = client.generate(ESSAY, seed=2, json_schema=CITY, **settings)
+            return [token for chunk in reply for token in chunk.tokens]
 
-    drafted = tokens(SMALL, mode="lockstep", rule="coupled")
-    assert sum((each for each, _ in drafted), ()) == sum((each for each, _ in tokens("none")), ())
+    assert tokens(SMALL, mode="lockstep", rule="coupled") == tokens("none")
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -124,17 +141,23 @@ def test_drafts_that_break_a_schema_are_simply_rejected(server):
         ({"temperature": "hot"}, "temperature"),
         ({"n": 99}, "n is 99"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "not text"),
-        ({"messages": [{"role": "user", "content": "word " * 600}]}, "context holds 512"),
         ({"response_format": {"type": "json_object", "schema": {"type": "colour"}}}, "schema cannot be followed"),
         ({"response_format": {"type": "json_object", "schema": {"$ref": "#/nowhere"}}}, "schema cannot be followed"),
     ],
     ids=lambda value: str(value)[:24],
 )
-def test_what_cannot_be_done_is_refused_by_name(client, settings, words, stream):
+def test_what_cannot_be_done_is_refused_by_name(tiny_client, settings, words, stream):
     with pytest.raises(openai.BadRequestError, match=words) as caught:
-        chat(client, stream=stream, **settings)
+        chat(tiny_client, stream=stream, **settings)
     assert caught.value.type == "invalid_request_error"
-    assert (caught.value.code == "context_length_exceeded") == ("context" in words)
+    assert caught.value.code is None
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompt_over_the_context_has_openais_error_code(tiny_client, stream):
+    with pytest.raises(openai.BadRequestError, match="context holds 512") as caught:
+        chat(tiny_client, [{"role": "user", "content": "word " * 600}], stream=stream)
+    assert (caught.value.type, caught.value.code) == ("invalid_request_error", "context_length_exceeded")
 
 
 @pytest.mark.parametrize(
@@ -155,36 +178,21 @@ def test_what_cannot_be_done_is_refused_by_name(client, settings, words, stream)
     ],
     ids=lambda value: str(value)[:24],
 )
-def test_other_origins_and_malformed_requests_get_an_error_in_openais_shape(app, path, headers, body, status):
-    connection = http.client.HTTPConnection(app.address.removeprefix("http://"))
+def test_other_origins_and_malformed_requests_get_an_error_in_openais_shape(tiny_app, path, headers, body, status):
+    connection = http.client.HTTPConnection(tiny_app.address.removeprefix("http://"))
     connection.request("POST", path, body, headers)
     response = connection.getresponse()
     assert (response.status, "error" in json.load(response)) == (status, status != 200)
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_cancels_its_reply(tmp_path, stream):
-    # This policy notes how far each reply has come.
-    (tmp_path / "p.py").write_text(f"""
-from edgespec.schedulers import Plan
-class Watching:
-    def plan(self, state, seen):
-        with open({str(tmp_path / "log")!r}, "a") as log:
-            print(len(seen.devices), file=log)
-        return None, dict.fromkeys(seen.devices, Plan(0))
-""")
-    endless = {"type": "json_object", "schema": {"type": "array", "items": {"const": 1}, "minItems": 9999}}
-    with serving("--policy", str(tmp_path / "p.py"), "--context=8000") as daemon, app_on(daemon.address) as app:
+def test_a_client_that_disconnects_cancels_its_reply(stream):
+    with serving("--policy", STALL, target=tiny_target()) as daemon, app_on(daemon.address) as app:
         connection = http.client.HTTPConnection(app.address.removeprefix("http://"))
-        connection.request(
-            "POST",
-            "/v1/chat/completions",
-            json.dumps({"messages": ESSAY, "stream": stream, "response_format": endless}),
-        )
-        while not (tmp_path / "log").exists():
-            assert app.poll() is None
+        connection.request("POST", "/v1/chat/completions", json.dumps({"messages": ESSAY, "stream": stream, "seed": 1}))
+        assert daemon.stdout.readline() == "stalled\n"
         connection.close()
-        chat(client_of(app), ESSAY, max_tokens=60, temperature=0)
-        assert (tmp_path / "log").read_text().split()[-1] == "1"
+        assert daemon.stdout.readline() == "cancelled\n"
+        assert client_of(app).models.list().data
         app.send_signal(signal.SIGTERM)
         assert app.wait(30) == 0

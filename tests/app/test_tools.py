@@ -15,7 +15,7 @@ RAIN = [{"role": "user", "content": "Will it rain in Bern in 3 days?"}]
 
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):
-    # Qwen3's template, opening the thinking itself as later ones do, and saved as Notepad would.
+    # This is Qwen3's template, changed to open the thinking itself as later ones do, and saved as Notepad would.
     source = template_path("Qwen-Qwen3-0.6B").read_text() + "{% if enable_thinking %}<think>\n{% endif %}"
     path = tmp_path_factory.mktemp("template") / "qwen.jinja"
     path.write_bytes(source.replace("\n", "\r\n").encode("utf-8-sig"))
@@ -36,7 +36,7 @@ def test_a_call_comes_whole_and_streamed_and_its_result_goes_back(client):
     jsonschema.validate(json.loads(call.function.arguments), WEATHER)
 
     deltas = [chunk.choices[0].delta for chunk in client.chat.completions.create(**ask, **forced, stream=True)]
-    (streamed,) = (each for delta in deltas for each in delta.tool_calls or ())
+    (streamed,) = (part for delta in deltas for part in delta.tool_calls or ())
     assert (streamed.index, streamed.id, streamed.function.arguments) == (0, call.id, call.function.arguments)
 
     messages = [*RAIN, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "It will rain."}]
@@ -54,5 +54,5 @@ def test_thinking_streams_as_reasoning_content_unless_the_template_is_told_other
         model="any", messages=RAIN, temperature=0, max_tokens=6, stream=True, extra_body=extra
     )
     deltas = [chunk.choices[0].delta.model_dump() for chunk in chunks]
-    thought, answer = ("".join(each.get(name) or "" for each in deltas) for name in ("reasoning_content", "content"))
+    thought, answer = ("".join(delta.get(name) or "" for delta in deltas) for name in ("reasoning_content", "content"))
     assert (bool(thought), bool(answer)) == (thinks, not thinks)

@@ -19,7 +19,7 @@ from edgespec.chat.grammar import Grammars
 from edgespec.chat.template import ChatTemplate
 from edgespec.chat.vocabulary import Tokenizer
 from edgespec.core.errors import UsageError
-from edgespec.device.request import make_request
+from edgespec.core.reply_settings import make_request
 from edgespec.models.llamacpp.llama import Llama
 from edgespec.models.llamacpp.tokenizer import read_tokenizer
 from tests.conftest import DIRECT, llama_serving

@@ -1,18 +1,19 @@
-"""The Python API, against a real daemon."""
+"""The Python API, against a real daemon. Where only the protocol matters, the tiny model is target and draft model."""
 
 import asyncio
-import shutil
 import socket
+from pathlib import Path
 
-import gguf
 import pytest
 
 import edgespec
-from edgespec.hub.pull import pull
-from tests.conftest import SMALL, serving
+from tests.conftest import SMALL, serving, tiny_target
 
 ESSAY = "Write a long essay about rivers."
 SETTINGS = {"seed": 7, "max_tokens": 40}
+# The tiny model's logits are nearly flat. At this temperature its picks are among a draft model's top candidates.
+TINY_SETTINGS = SETTINGS | {"temperature": 0.3}
+STALL = str(Path(__file__).with_name("policies") / "stall.py")
 
 
 def text(reply):
@@ -23,6 +24,12 @@ def text(reply):
 def expected(daemon):
     with edgespec.connect(daemon.address, drafter="none") as client:
         return text(client.generate(ESSAY, **SETTINGS))
+
+
+@pytest.fixture(scope="module")
+def tiny_expected(tiny_daemon):
+    with edgespec.connect(tiny_daemon.address, drafter="none") as client:
+        return text(client.generate(ESSAY, **TINY_SETTINGS))
 
 
 @pytest.mark.parametrize("drafter", ["ngram", f"{SMALL}+ngram"])
@@ -44,39 +51,39 @@ def test_lockstep_accepts_the_drafts_of_the_target_itself(server, expected):
     assert all(chunk.text.startswith(chunk.accepted_text) for chunk in chunks)
 
 
-def test_async_replies_overlap_on_one_client(server, expected):
+def test_async_replies_overlap_on_one_client(tiny_server, tiny_expected):
     async def main():
-        async with edgespec.connect_async(server, drafter=SMALL) as client:
+        async with edgespec.connect_async(tiny_server, drafter=tiny_target()) as client:
 
             async def ask():
-                return text([chunk async for chunk in client.generate(ESSAY, **SETTINGS)])
+                return text([chunk async for chunk in client.generate(ESSAY, **TINY_SETTINGS)])
 
             return await asyncio.gather(ask(), ask(), ask())
 
-    assert asyncio.run(main()) == [expected] * 3
+    assert asyncio.run(main()) == [tiny_expected] * 3
 
 
-def test_a_lockstep_reply_does_not_wait_for_one_that_started_with_it(server):
+def test_a_lockstep_reply_does_not_wait_for_one_that_started_with_it(tiny_server):
     async def main():
-        async with edgespec.connect_async(server, drafter=SMALL) as client:
+        async with edgespec.connect_async(tiny_server, drafter=tiny_target()) as client:
 
-            async def ask(count):
-                reply = client.generate(ESSAY, mode="lockstep", seed=1, max_tokens=count)
-                ended.append(sum([len(chunk.tokens) async for chunk in reply]))
+            async def ask(max_tokens):
+                reply = client.generate(ESSAY, mode="lockstep", seed=1, max_tokens=max_tokens)
+                finished.append(sum([len(chunk.tokens) async for chunk in reply]))
 
-            await asyncio.gather(ask(40), ask(4))
+            await asyncio.gather(ask(120), ask(4))
 
-    ended = []
+    finished = []
     asyncio.run(main())
-    assert ended[0] == 4
+    assert finished[0] == 4
 
 
-def test_the_reply_after_one_that_was_left_gets_the_model(server):
+def test_the_reply_after_an_abandoned_one_gets_the_draft_model(tiny_server):
     async def main():
-        async with edgespec.connect_async(server, drafter=pull(SMALL, "")) as client:
+        async with edgespec.connect_async(tiny_server, drafter=tiny_target()) as client:
             async for _ in client.generate(ESSAY):
                 break
-            return sum([chunk.accepted async for chunk in client.generate(ESSAY, mode="lockstep", **SETTINGS)])
+            return sum([chunk.accepted async for chunk in client.generate(ESSAY, mode="lockstep", **TINY_SETTINGS)])
 
     assert asyncio.run(main()) > 15
 
@@ -91,36 +98,48 @@ def test_a_chat_is_rendered_whole(server):
         assert "Biscuit" in text(client.generate(chat, temperature=0, max_tokens=30))
 
 
-def test_leaving_a_reply_early_leaves_the_client_usable(server, expected):
-    with edgespec.connect(server, drafter=SMALL) as client:
+def test_leaving_a_reply_early_leaves_the_client_usable(tiny_server, tiny_expected):
+    with edgespec.connect(tiny_server, drafter=tiny_target()) as client:
         for _ in client.generate(ESSAY):
             break
-        assert text(client.generate(ESSAY, **SETTINGS)) == expected
+        assert text(client.generate(ESSAY, **TINY_SETTINGS)) == tiny_expected
 
 
-def test_a_reply_survives_its_daemon_being_killed_and_started_again(expected, caplog):
-    with serving() as first, edgespec.connect(first.address, link="rtt=4ms") as client:
-        reply = client.generate(ESSAY, seed=7, max_tokens=150)
-        chunks = iter(reply)
+def test_leaving_a_reply_early_cancels_it_on_the_daemon():
+    with serving("--policy", STALL, target=tiny_target()) as daemon, edgespec.connect(daemon.address) as client:
+        for _ in client.generate(ESSAY):
+            assert daemon.stdout.readline() == "stalled\n"
+            break
+        assert daemon.stdout.readline() == "cancelled\n"
+
+
+def test_a_reply_survives_its_daemon_being_killed_and_started_again(tiny_expected, caplog):
+    settings = TINY_SETTINGS | {"max_tokens": 150}
+    with (
+        serving("--policy", STALL, target=tiny_target()) as first,
+        edgespec.connect(first.address, link="rtt=4ms") as client,
+    ):
+        chunks = iter(client.generate(ESSAY, **settings))
         start = next(chunks).text
         first.kill()
         first.wait()
-        with serving(listen=first.address):
+        with serving(listen=first.address, target=tiny_target()):
             whole = start + text(chunks)
-            assert whole == text(client.generate(ESSAY, seed=7, max_tokens=150))
-    assert whole.startswith(expected)
+            assert whole == text(client.generate(ESSAY, **settings))
+    assert whole.startswith(tiny_expected)
     assert "lost the server" in caplog.text
 
 
-def test_a_drafter_with_two_tokens_swapped_is_named_and_dropped(server, expected, tmp_path, caplog):
-    path = shutil.copy(pull(SMALL, ""), tmp_path / "swapped.gguf")
-    field = gguf.GGUFReader(path, "r+").fields["tokenizer.ggml.tokens"]
-    first, second = (field.parts[field.data[token]] for token in (81, 82))
-    first[:], second[:] = second.copy(), first.copy()
-    with edgespec.connect(server, drafter=str(path)) as client:
+def test_a_draft_model_with_two_tokens_swapped_is_warned_of_and_not_used(tiny_server, tiny_expected, tmp_path, caplog):
+    # A GGUF string is its length in 8 bytes, and then its text. Tokens 81 and 82 are "a" and "b".
+    a = (1).to_bytes(8, "little") + b"a"
+    b = (1).to_bytes(8, "little") + b"b"
+    swapped = tmp_path / "swapped.gguf"
+    swapped.write_bytes(Path(tiny_target()).read_bytes().replace(a + b, b + a, 1))
+    with edgespec.connect(tiny_server, drafter=str(swapped)) as client:
         assert "token 81 ('b' vs 'a')" in caplog.text
-        reply = client.generate(ESSAY, **SETTINGS)
-        assert text(reply) == expected
+        reply = client.generate(ESSAY, **TINY_SETTINGS)
+        assert text(reply) == tiny_expected
     assert reply.totals.drafter_busy_s == 0
 
 
@@ -136,11 +155,17 @@ def test_a_drafter_with_two_tokens_swapped_is_named_and_dropped(server, expected
     ],
     ids=lambda value: ascii(value)[:20],
 )
-def test_a_mistake_is_a_usage_error_and_the_client_goes_on(server, prompt, settings, words):
-    with edgespec.connect(server) as client:
+def test_a_mistake_is_a_usage_error_and_the_client_goes_on(tiny_server, prompt, settings, words):
+    with edgespec.connect(tiny_server) as client:
         with pytest.raises(edgespec.UsageError, match=words):
             text(client.generate(prompt, **settings))
         assert text(client.generate("hi", max_tokens=2, temperature=0))
+
+
+def test_a_prompt_over_the_context_raises_an_error_with_a_code(tiny_server):
+    with edgespec.connect(tiny_server) as client, pytest.raises(edgespec.UsageError) as caught:
+        list(client.generate("word " * 600))
+    assert caught.value.code == "context_length_exceeded"
 
 
 @pytest.mark.parametrize("link", [None, "wifi"])
@@ -152,9 +177,9 @@ def test_no_server_is_an_error_that_names_the_address(link):
             pass
 
 
-def test_a_prompt_that_no_tokens_could_fit_is_refused_before_it_is_tokenised(server):
+def test_a_prompt_that_no_tokens_could_fit_is_refused_before_it_is_tokenized(tiny_server):
     with (
-        edgespec.connect(server) as client,
+        edgespec.connect(tiny_server) as client,
         pytest.raises(edgespec.UsageError, match=r"900000 characters.* 512 tokens"),
     ):
         list(client.generate("\n" * 900_000))

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 from google.protobuf.message import DecodeError
 
-from edgespec.app.requests import read_request
+from edgespec.app.openai.requests import read_request
 from edgespec.cli import top
 from edgespec.core.errors import Refusal, UsageError
 from edgespec.core.messages import Cancel, Commit, Open, Report

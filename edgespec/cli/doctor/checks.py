@@ -9,9 +9,10 @@ from statistics import fmean
 from typing import Any
 
 from edgespec.config.store import cache_dir
+from edgespec.core.engine import Totals
 from edgespec.core.errors import EdgespecError, needs_extra
 from edgespec.core.messages import ModelInfo
-from edgespec.device.client import Totals, connect_async
+from edgespec.device.client import connect_async
 from edgespec.device.connection import Connection
 from edgespec.device.drafter_process import LoadRequest
 from edgespec.device.supervisor import DrafterSupervisor

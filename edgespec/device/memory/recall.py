@@ -1,6 +1,7 @@
-"""A client's use of its memory. A fault in that is named once, and never costs the user a reply."""
+"""Connects a client to its memory file. If the file fails, the user is warned once, and replies go on without it."""
 
 import asyncio
+import logging
 from collections.abc import Sequence
 
 from edgespec.core.errors import EdgespecError
@@ -8,40 +9,50 @@ from edgespec.core.messages import ModelInfo
 from edgespec.core.ngram import Corpus
 from edgespec.device.connection import Connection
 from edgespec.device.memory.text_store import TextStore
-from edgespec.device.supervisor import DrafterSupervisor, log
+from edgespec.device.supervisor import DrafterSupervisor
+
+log = logging.getLogger("edgespec")
 
 
 class Recall:
-    def __init__(self, memory: TextStore) -> None:
-        self._memory = memory
-        self._pieces: dict[bytes, Sequence[bytes]] = {}  # by the vocabulary's fingerprint
-        self._named = False
+    def __init__(self, store: TextStore) -> None:
+        self._store = store
+        # The pieces of each target's vocabulary, by the vocabulary's fingerprint.
+        self._pieces: dict[bytes, Sequence[bytes]] = {}
+        self._has_warned = False
 
-    async def corpus(
-        self, target: ModelInfo | None, worker: DrafterSupervisor | None, connection: Connection
+    async def load_corpus(
+        self, target: ModelInfo, supervisor: DrafterSupervisor | None, connection: Connection
     ) -> Corpus | None:
-        """The vocabulary is the drafter's if that is the same, and is otherwise fetched once."""
-        if not target:
-            return None
+        """Returns the stored texts in the target model's tokens, for prompt lookup, or None after a failure."""
+        fingerprint = target.vocabulary_fingerprint
         try:
-            if (key := target.vocabulary_fingerprint) not in self._pieces:
-                if worker and worker.traits and worker.traits.vocabulary.fingerprint == key:
-                    self._pieces[key] = worker.traits.vocabulary.ordinary
-                else:
-                    self._pieces[key] = list((await connection.describe(with_tokens=True)).tokens)
-            return await asyncio.to_thread(self._memory.corpus, self._pieces[key])
+            if fingerprint not in self._pieces:
+                self._pieces[fingerprint] = await _find_pieces(fingerprint, supervisor, connection)
+            return await asyncio.to_thread(self._store.corpus, self._pieces[fingerprint])
         except EdgespecError as error:
-            self._name(error)
+            self._warn_once(error)
             return None
 
-    async def keep(self, text: str) -> None:
+    async def save_reply(self, text: str) -> None:
+        if not text.strip():
+            return
         try:
-            if text.strip():
-                await asyncio.to_thread(self._memory.add_reply, text.replace("\0", ""))
+            await asyncio.to_thread(self._store.add_reply, text.replace("\0", ""))
         except EdgespecError as error:
-            self._name(error)
+            self._warn_once(error)
 
-    def _name(self, error: EdgespecError) -> None:
-        if not self._named:
+    def _warn_once(self, error: EdgespecError) -> None:
+        if not self._has_warned:
             log.warning("replies go on without the memory: %s", error)
-        self._named = True
+        self._has_warned = True
+
+
+async def _find_pieces(
+    fingerprint: bytes, supervisor: DrafterSupervisor | None, connection: Connection
+) -> Sequence[bytes]:
+    """Returns the target's vocabulary. It is downloaded from the server unless the draft model has the same one."""
+    if supervisor and supervisor.traits and supervisor.traits.vocabulary.fingerprint == fingerprint:
+        return supervisor.traits.vocabulary.ordinary
+    description = await connection.describe(with_tokens=True)
+    return list(description.tokens)

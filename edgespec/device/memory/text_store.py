@@ -1,4 +1,7 @@
-"""The user's earlier replies and documents, for lookup to draw on: text in one SQLite file, which suits any target."""
+"""The memory file: an SQLite database of the user's earlier replies and documents, which prompt lookup drafts from.
+
+It holds text and not tokens, so one file works with any target model.
+"""
 
 import os
 import sqlite3
@@ -16,45 +19,55 @@ from edgespec.core.ngram import Corpus
 from edgespec.device.memory.guess_tokens import TokenGuesser
 
 FORMAT = 1
-# Each for the documents and for the replies.
+# These limits apply to the documents and to the replies separately.
 MAX_BYTES = 512_000
 MAX_TEXTS = 4096
-_APPLICATION = int.from_bytes(b"edsp")
-# The faults that are not in the file.
-_OUTSIDE = ("SQLITE_BUSY", "SQLITE_CANTOPEN", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_READONLY")
-_SIZE = "length(CAST(text AS BLOB))"
+# A character takes up to 4 bytes, so a reply of this length always fits.
+_MAX_REPLY_CHARACTERS = MAX_BYTES // 4
+_APPLICATION_ID = int.from_bytes(b"edsp")
+# These errors come from the file's surroundings. Any other means that its content is wrong.
+_ENVIRONMENT_ERRORS = ("SQLITE_BUSY", "SQLITE_CANTOPEN", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_READONLY")
+_TEXT_BYTES = "length(CAST(text AS BLOB))"
 
 
 class Entry(NamedTuple):
-    # None for a reply.
+    """A document, or a reply if `name` is None."""
+
     name: str | None
     text: str
 
 
+class _CachedCorpus(NamedTuple):
+    corpus: Corpus
+    # The file's stamp from just before it was read, so that a change during the read is noticed.
+    file_stamp: object
+
+
 class TextStore:
-    """Several programs may use one file. What is removed is overwritten in it."""
+    """Several programs may use one file at once. Text that is removed is overwritten in the file."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._speller: tuple[Sequence[bytes], TokenGuesser] | None = None
-        self._tokens: dict[str, NDArray[np.int32]] = {}
-        # With the file's stamp from before it was read.
-        self._corpus: tuple[object, Corpus] | None = None
-        self.entries()
+        self._pieces: Sequence[bytes] | None = None
+        self._guess_tokens = TokenGuesser(())
+        self._tokens_by_text: dict[str, NDArray[np.int32]] = {}
+        self._cached: _CachedCorpus | None = None
+        self.entries()  # Creates the file, or fails now if it is unusable.
 
     def entries(self) -> list[Entry]:
-        """Oldest first."""
-        with self._open() as database:
+        """Returns every document and reply, oldest first."""
+        with self._transaction() as database:
             entries = [Entry(*row) for row in database.execute("SELECT name, text FROM texts ORDER BY id")]
         if not all(isinstance(name, str | None) and isinstance(text, str) for name, text in entries):
-            raise _not_memory(self.path)
+            raise _damaged_file_error(self.path)
         return entries
 
     def add_documents(self, documents: Sequence[Entry]) -> None:
-        """All or none. Each replaces any of its name."""
-        with self._open() as database:
+        """Adds all of the documents, or none if they are over a limit. Each replaces any document of the same name."""
+        with self._transaction() as database:
             database.executemany("INSERT OR REPLACE INTO texts (name, text) VALUES (?, ?)", documents)
-            count, size = database.execute(f"SELECT count(*), total({_SIZE}) FROM texts WHERE name NOT NULL").fetchone()
+            query = f"SELECT count(*), total({_TEXT_BYTES}) FROM texts WHERE name NOT NULL"
+            count, size = database.execute(query).fetchone()
             if size > MAX_BYTES or count > MAX_TEXTS:
                 raise UsageError(
                     f"{count} documents of {size:.0f} bytes would be over the limit of {MAX_TEXTS} and {MAX_BYTES} "
@@ -62,75 +75,95 @@ class TextStore:
                 )
 
     def add_reply(self, text: str) -> None:
-        """The oldest replies make room."""
-        with self._open() as database:
-            database.execute("DELETE FROM texts WHERE name IS NULL AND text = ?", [text := text[-MAX_BYTES // 4 :]])
+        """Adds a reply, or the end of a very long one. The oldest replies are evicted to stay within the limits."""
+        text = text[-_MAX_REPLY_CHARACTERS:]
+        with self._transaction() as database:
+            database.execute("DELETE FROM texts WHERE name IS NULL AND text = ?", [text])
             database.execute("INSERT INTO texts (text) VALUES (?)", [text])
-            sizes = database.execute(f"SELECT id, {_SIZE} FROM texts WHERE name IS NULL ORDER BY id DESC").fetchall()
-            kept = min(MAX_TEXTS, int((np.cumsum([size for _, size in sizes]) <= MAX_BYTES).sum()))
-            database.executemany("DELETE FROM texts WHERE id = ?", [(id_,) for id_, _ in sizes[kept:]])
-        self._corpus = None  # A file system's clock may be too coarse to show it.
+            query = f"SELECT id, {_TEXT_BYTES} FROM texts WHERE name IS NULL ORDER BY id DESC"
+            newest_first = database.execute(query).fetchall()
+            running_bytes = np.cumsum([size for _, size in newest_first])
+            kept = min(MAX_TEXTS, int((running_bytes <= MAX_BYTES).sum()))
+            database.executemany("DELETE FROM texts WHERE id = ?", [(row_id,) for row_id, _ in newest_first[kept:]])
+        # The file system's clock may be too coarse for the stamp to show this change.
+        self._cached = None
 
     def remove(self, names: Sequence[str]) -> None:
-        """All or none."""
-        held = [each.name for each in self.entries() if each.name]
-        if missing := [name for name in names if name not in held]:
-            advice = suggest(missing[0], held[:20]) if held else "add one first"
+        """Removes all of the named documents, or none if one of them is missing."""
+        stored = [entry.name for entry in self.entries() if entry.name]
+        if missing := [name for name in names if name not in stored]:
+            advice = suggest(missing[0], stored[:20]) if stored else "add one first"
             raise UsageError(f"{self.path} has no document {missing[0]!r}; {advice}")
-        with self._open() as database:
+        with self._transaction() as database:
             database.executemany("DELETE FROM texts WHERE name = ?", [(name,) for name in names])
 
     def clear(self) -> None:
-        with self._open() as database:
+        with self._transaction() as database:
             database.execute("DELETE FROM texts")
 
     def corpus(self, pieces: Sequence[bytes]) -> Corpus:
-        """What the file holds now, in the tokens of a vocabulary. It is read and sorted only after a change."""
-        if not self._speller or self._speller[0] is not pieces:
-            self._speller, self._tokens, self._corpus = (pieces, TokenGuesser(pieces)), {}, None
-        if (now := stamp(self.path)) and (kept := self._corpus) and kept[0] == now:
-            return kept[1]
-        known, spell = self._tokens, self._speller[1]
-        self._tokens = {
-            text: known[text] if text in known else np.array(spell(text), np.int32) for _, text in self.entries()
-        }
-        self._corpus = now, (corpus := Corpus(self._tokens.values()))
+        """Returns the file's texts in the tokens of the vocabulary `pieces`, indexed for lookup.
+
+        The file is read and indexed again only after it has changed, and only its new texts are tokenized.
+        """
+        if pieces is not self._pieces:
+            self._guess_tokens = TokenGuesser(pieces)
+            self._pieces = pieces
+            self._tokens_by_text = {}
+            self._cached = None
+        file_stamp = stamp(self.path)
+        cached = self._cached
+        if cached and file_stamp and cached.file_stamp == file_stamp:
+            return cached.corpus
+        self._tokens_by_text = {text: self._tokenize(text) for _, text in self.entries()}
+        corpus = Corpus(self._tokens_by_text.values())
+        self._cached = _CachedCorpus(corpus, file_stamp)
         return corpus
 
+    def _tokenize(self, text: str) -> NDArray[np.int32]:
+        tokens = self._tokens_by_text.get(text)
+        return np.array(self._guess_tokens(text), np.int32) if tokens is None else tokens
+
     @contextmanager
-    def _open(self) -> Iterator[sqlite3.Connection]:
-        """One transaction. The file is made if need be, for its owner alone to read."""
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        self._create_if_missing()
+        try:
+            with closing(sqlite3.connect(self.path.absolute())) as database, database:
+                database.execute("PRAGMA secure_delete = ON")
+                database.execute("BEGIN IMMEDIATE")
+                if not self.path.stat().st_size:
+                    self._initialize(database)
+                self._check_format(database)
+                yield database
+        except (sqlite3.Error, UnicodeDecodeError) as error:
+            error_name = getattr(error, "sqlite_errorname", "")
+            if self.path.is_dir() or not error_name.startswith(_ENVIRONMENT_ERRORS):
+                raise _damaged_file_error(self.path) from None
+            raise EdgespecError(f"cannot use {self.path}: {error}; check the file and its disk") from None
+
+    def _create_if_missing(self) -> None:
+        """Creates an empty file that only its owner can read."""
         try:
             if not self.path.exists():
                 os.close(os.open(self.path, os.O_CREAT, 0o600))
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", error)
             raise UsageError(f"cannot make {self.path}: {reason}; give a file in a folder that exists") from None
-        try:
-            with closing(sqlite3.connect(self.path.absolute())) as database, database:
-                database.execute("PRAGMA secure_delete = ON")
-                database.execute("BEGIN IMMEDIATE")
-                self._check(database)
-                yield database
-        except (sqlite3.Error, UnicodeDecodeError) as error:
-            if self.path.is_dir() or not getattr(error, "sqlite_errorname", "").startswith(_OUTSIDE):
-                raise _not_memory(self.path) from None
-            raise EdgespecError(f"cannot use {self.path}: {error}; check the file and its disk") from None
 
-    def _check(self, database: sqlite3.Connection) -> None:
-        if not self.path.stat().st_size:
-            with suppress(OSError):  # A phone's shared storage has no permissions.
-                self.path.chmod(0o600)
-            database.execute(f"PRAGMA application_id = {_APPLICATION}")
-            database.execute(f"PRAGMA user_version = {FORMAT}")
-            database.execute("CREATE TABLE texts (id INTEGER PRIMARY KEY, name TEXT UNIQUE, text TEXT NOT NULL)")
-        (application,), (version,) = (
-            database.execute(f"PRAGMA {name}").fetchone() for name in ("application_id", "user_version")
-        )
-        if application != _APPLICATION:
-            raise _not_memory(self.path)
+    def _initialize(self, database: sqlite3.Connection) -> None:
+        with suppress(OSError):  # A phone's shared storage has no permissions.
+            self.path.chmod(0o600)
+        database.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+        database.execute(f"PRAGMA user_version = {FORMAT}")
+        database.execute("CREATE TABLE texts (id INTEGER PRIMARY KEY, name TEXT UNIQUE, text TEXT NOT NULL)")
+
+    def _check_format(self, database: sqlite3.Connection) -> None:
+        (application_id,) = database.execute("PRAGMA application_id").fetchone()
+        if application_id != _APPLICATION_ID:
+            raise _damaged_file_error(self.path)
+        (version,) = database.execute("PRAGMA user_version").fetchone()
         check_format(self.path, version, FORMAT)
 
 
-def _not_memory(path: Path) -> UsageError:
+def _damaged_file_error(path: Path) -> UsageError:
     return UsageError(f"{path} is damaged, or not a memory file; give another name, and one is made")

@@ -1,0 +1,1 @@
+"""OpenAI's HTTP API: chat completions, text completions and the list of models."""

@@ -1,0 +1,169 @@
+"""Turns the engine's chunks into OpenAI's response objects, streamed or whole."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from typing import Any, TypeVar
+
+from edgespec.app.openai.requests import CompletionRequest
+from edgespec.core.engine import Chunk, EngineReply, Totals
+from edgespec.core.messages import Logprob, Logprobs
+from edgespec.core.prompt import ToolCall
+
+Json = dict[str, Any]
+Emit = Callable[[Json], Awaitable[None]]
+_T = TypeVar("_T")
+
+# The fields of `Totals` that a client gets if it asks for details.
+_DETAILS = ("accepted", "ttft_s", "tokens_per_s", "rtt_s", "uplink_bytes", "downlink_bytes", "energy_j")
+
+
+class Completion:
+    """The response to one request, which has a reply for each of its choices. Call `stream` or `collect`, once."""
+
+    def __init__(self, request: CompletionRequest, replies: Sequence[EngineReply]) -> None:
+        self._request = request
+        self._replies = replies
+        self._header = _make_header(request)
+
+    async def stream(self, emit: Emit) -> None:
+        """Emits an event for each chunk, one for the end of each choice, and then the usage if it was asked for."""
+        await self._gather(self._stream_choice(index, reply, emit) for index, reply in enumerate(self._replies))
+        if self._request.include_usage:
+            await emit(self._with_usage([]))
+
+    async def collect(self) -> Json:
+        """Returns the whole response, once every reply has finished."""
+        choices = await self._gather(self._collect_choice(index, reply) for index, reply in enumerate(self._replies))
+        return self._with_usage(choices)
+
+    async def _gather(self, readers: Iterable[Coroutine[Any, Any, _T]]) -> list[_T]:
+        """Reads the replies concurrently. If one fails, or the caller is cancelled, all of them are cancelled."""
+        tasks = [asyncio.create_task(reader) for reader in readers]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+            for reply in self._replies:
+                reply.cancel()
+
+    async def _stream_choice(self, index: int, reply: EngineReply, emit: Emit) -> None:
+        is_first = True
+        text_offset = 0
+        async for chunk in reply:
+            # The totals may be ahead of this chunk, so their finish reason goes in an event of its own, below.
+            choice = self._format_choice(index, [chunk], is_first=is_first, text_offset=text_offset)
+            details = _format_details(reply.totals, chunk) if self._request.include_details else {}
+            await emit(self._header | {"choices": [choice]} | _format_source(reply.totals, details))
+            is_first = False
+            text_offset += sum(len(_token_text(logprobs.chosen)) for logprobs in chunk.logprobs)
+        choice = self._format_choice(index, [], is_first=False)
+        choice["finish_reason"] = reply.totals.finish_reason
+        await emit(self._header | {"choices": [choice]} | _format_source(reply.totals, {}))
+
+    async def _collect_choice(self, index: int, reply: EngineReply) -> Json:
+        chunks = [chunk async for chunk in reply]
+        choice = self._format_choice(index, chunks, is_first=True)
+        choice["finish_reason"] = reply.totals.finish_reason
+        return choice
+
+    def _with_usage(self, choices: list[Json]) -> Json:
+        all_totals = [reply.totals for reply in self._replies]
+        prompt_tokens = all_totals[0].prompt_tokens
+        completion_tokens = sum(len(totals.tokens) for totals in all_totals)
+        usage = {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+        }
+        # If the draft model generated any of the choices alone, the whole response says so.
+        source = next((totals for totals in all_totals if totals.alone), all_totals[0])
+        return self._header | {"choices": choices, "usage": usage} | _format_source(source, {})
+
+    def _format_choice(self, index: int, chunks: Sequence[Chunk], *, is_first: bool, text_offset: int = 0) -> Json:
+        choice: Json = {"index": index, "finish_reason": None, "logprobs": None}
+        logprobs = [entry for chunk in chunks for entry in chunk.logprobs]
+        if self._request.chat:
+            if logprobs:
+                choice["logprobs"] = _format_chat_logprobs(logprobs)
+            key = "delta" if self._request.stream else "message"
+            choice[key] = _format_message(chunks, with_role=is_first, is_delta=self._request.stream)
+        else:
+            if logprobs:
+                choice["logprobs"] = _format_text_logprobs(logprobs, text_offset)
+            choice["text"] = "".join(chunk.text for chunk in chunks)
+        return choice
+
+
+def _make_header(request: CompletionRequest) -> Json:
+    """Returns the fields that every event of one response repeats."""
+    if request.chat:
+        id_prefix = "chatcmpl"
+        kind = "chat.completion.chunk" if request.stream else "chat.completion"
+    else:
+        id_prefix = "cmpl"
+        kind = "text_completion"
+    return {"id": f"{id_prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time())}
+
+
+def _format_message(chunks: Sequence[Chunk], *, with_role: bool, is_delta: bool) -> Json:
+    message: Json = {"role": "assistant"} if with_role else {}
+    text = "".join(chunk.text for chunk in chunks)
+    if chunks:
+        message["content"] = text
+    if reasoning := "".join(chunk.reasoning for chunk in chunks):
+        message["reasoning_content"] = reasoning
+    if calls := [call for chunk in chunks for call in chunk.tool_calls]:
+        message["content"] = text if text else None
+        message["tool_calls"] = [_format_tool_call(call) for call in calls]
+        if is_delta:
+            for index, formatted_call in enumerate(message["tool_calls"]):
+                formatted_call["index"] = index
+    return message
+
+
+def _format_tool_call(call: ToolCall) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _token_text(entry: Logprob) -> str:
+    """A token may hold only part of a character. Those bytes are shown as escapes."""
+    return entry.piece.decode(errors="backslashreplace")
+
+
+def _format_chat_logprobs(logprobs: list[Logprobs]) -> Json:
+    def format_entry(entry: Logprob) -> Json:
+        return {"token": _token_text(entry), "logprob": entry.logprob, "bytes": list(entry.piece)}
+
+    content = [format_entry(chosen) | {"top_logprobs": list(map(format_entry, top))} for chosen, top in logprobs]
+    return {"content": content}
+
+
+def _format_text_logprobs(logprobs: list[Logprobs], text_offset: int) -> Json:
+    """`text_offset` is where the first of these tokens starts in the reply's text."""
+    columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+    for chosen, top in logprobs:
+        text = _token_text(chosen)
+        columns["tokens"].append(text)
+        columns["token_logprobs"].append(chosen.logprob)
+        columns["top_logprobs"].append({_token_text(entry): entry.logprob for entry in (*top, chosen)})
+        columns["text_offset"].append(text_offset)
+        text_offset += len(text)
+    return columns
+
+
+def _format_details(totals: Totals, chunk: Chunk) -> Json:
+    details: Json = {"accepted_text": chunk.accepted_text, "tokens": len(totals.tokens)}
+    return details | {name: getattr(totals, name) for name in _DETAILS}
+
+
+def _format_source(totals: Totals, details: Json) -> Json:
+    """Returns the name of the model that generated the text, with our own `edgespec` field if it has any content."""
+    source: Json = {"model": totals.model}
+    if totals.alone:
+        source["edgespec"] = {"alone": True} | details
+    elif details:
+        source["edgespec"] = details
+    return source

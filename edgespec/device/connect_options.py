@@ -1,0 +1,115 @@
+"""The options of `connect` and `connect_async`, with their defaults and their validation."""
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from edgespec.config.catalog import read_profile
+from edgespec.core.errors import UsageError, check_range
+from edgespec.core.messages import MAX_WEIGHTS
+from edgespec.draft_models.loading import parse_drafter
+from edgespec.drafting.energy import EnergyMeter
+from edgespec.drafting.proposer import DEFAULT_TOP_K
+from edgespec.wire.address import Endpoint, parse_servers
+from edgespec.wire.link import Link, parse_link
+
+log = logging.getLogger("edgespec")
+
+DEFAULT_RETRY_S = 60.0
+DEFAULT_PROFILE = "zen5-135m"
+MAX_THREADS = 256
+
+
+class Options(TypedDict, total=False):
+    """The options of a client. The Python API's reference gives their ranges and defaults."""
+
+    drafter: str
+    link: str | None
+    threads: int
+    profile: str | None
+    power_budget_w: float | None
+    weight: float
+    upload_top_k: int
+    retry_s: float
+    offline: bool
+    broker: str | None
+    memory: str | os.PathLike[str] | None
+
+
+@dataclass(frozen=True)
+class ClientConfig:
+    """The options after validation, with every default filled in."""
+
+    servers: list[Endpoint]
+    broker: str | None
+    link: Link | None
+    draft_model: str | None
+    prompt_lookup: bool
+    memory: str | None
+    threads: int
+    meter: EnergyMeter
+    weight: float
+    upload_top_k: int
+    retry_s: float
+    offline: bool
+
+
+def read_options(server: str, options: Mapping[str, Any]) -> ClientConfig:
+    """Raises a UsageError if an option is unknown, of the wrong type, or out of range."""
+    if unknown := options.keys() - Options.__annotations__.keys():
+        raise UsageError(f"there is no option {min(unknown)}; use {', '.join(Options.__annotations__)}")
+    threads = options.get("threads", 1)
+    check_range("threads", threads, 1, MAX_THREADS, whole=True)
+    upload_top_k = options.get("upload_top_k", DEFAULT_TOP_K)
+    check_range("upload_top_k", upload_top_k, 1, MAX_WEIGHTS, whole=True)
+    retry_s = options.get("retry_s", DEFAULT_RETRY_S)
+    check_range("retry_s", retry_s, 0, 86400)
+    weight = options.get("weight", 1.0)
+    check_range("weight", weight, 0.01, 100)
+
+    drafter_name = _read_text(options, "drafter", default="ngram")
+    drafter = parse_drafter("none" if drafter_name is None else drafter_name)
+    memory = _read_text(options, "memory")
+    if memory is not None and not drafter.lookup:
+        raise UsageError("only prompt lookup drafts from a memory; make the drafter ngram, or MODEL+ngram")
+    link = _read_text(options, "link")
+    return ClientConfig(
+        servers=parse_servers(str(server)),
+        broker=_read_text(options, "broker"),
+        link=None if link is None else parse_link(link),
+        draft_model=drafter.model,
+        prompt_lookup=drafter.lookup,
+        memory=memory,
+        threads=threads,
+        meter=_make_meter(_read_text(options, "profile"), options.get("power_budget_w")),
+        weight=weight,
+        upload_top_k=upload_top_k,
+        retry_s=retry_s,
+        offline=options.get("offline", False),
+    )
+
+
+def _read_text(options: Mapping[str, Any], name: str, default: str | None = None) -> str | None:
+    """Returns an option that may be a string, a path or None."""
+    value = options.get(name, default)
+    if not isinstance(value, str | os.PathLike | None):
+        raise UsageError(f"{name} is a {type(value).__name__}; give a string")
+    return None if value is None else str(value)
+
+
+def _make_meter(profile_name: str | None, budget_w: float | None) -> EnergyMeter:
+    if budget_w is not None:
+        check_range("power_budget_w", budget_w, 0.001, 1000)
+        profile_name = profile_name or DEFAULT_PROFILE
+    profile = read_profile(profile_name, "device") if profile_name else None
+    meter = EnergyMeter(profile, budget_w or 0.0)
+    if meter.infeasible:
+        log.warning(
+            "a budget of %g W is infeasible: profile %s draws %.2f W with no drafting; raise it, or drafting will stop",
+            budget_w,
+            profile_name,
+            meter.base_w,
+        )
+    return meter
