@@ -3,10 +3,12 @@
 import json
 import os
 import shutil
+from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.app.scripted_engine import ScriptedEngine, serving_http
 from tests.conftest import app_on
 from tests.server.fleet import pair
 
@@ -23,8 +25,9 @@ def browser():
         yield playwright.chromium.launch(executable_path=CHROMIUM)
 
 
-@pytest.fixture
-def page(browser, app):
+@contextmanager
+def open_page(browser, app):
+    """Yields the page, and then checks that it had no script error, no outside request and no sideways scrolling."""
     context = browser.new_context(viewport={"width": 390, "height": 844}, is_mobile=True, has_touch=True)
     page, urls, errors = context.new_page(), [], []
     page.on("request", lambda request: urls.append(request.url))
@@ -34,6 +37,12 @@ def page(browser, app):
     assert errors == [url for url in urls if not url.startswith(app.address)] == []
     assert page.evaluate("document.documentElement.scrollWidth") == 390
     context.close()
+
+
+@pytest.fixture
+def page(browser, tiny_app):
+    with open_page(browser, tiny_app) as page:
+        yield page
 
 
 def send(page, text):
@@ -50,22 +59,74 @@ def answer_with(page, text, thinking="", finish=None, **marks):
     )
 
 
-def test_a_real_reply_streams_can_be_stopped_and_is_kept(page):
+def test_a_reply_shows_while_it_streams_can_be_stopped_and_is_kept(browser):
+    engine = ScriptedEngine([([], "Rivers"), ([" run"], " far")], hangs=True)
+    with serving_http(engine) as app, open_page(browser, app) as page:
+        send(page, "Write a long essay about rivers.")
+        expect(page.locator(".assistant")).to_have_text("Rivers run far")
+        page.get_by_role("button", name="Stop").click()
+        expect(page.get_by_role("button", name="Send")).to_be_visible()
+        assert engine.replies[0].cancelled.wait(60)
+        page.reload()
+        expect(page.locator(".assistant")).to_have_text("Rivers run far")
+
+
+def test_a_real_reply_is_kept_in_the_history_until_it_is_deleted(page):
+    def shorten(route):
+        route.continue_(post_data=json.dumps(route.request.post_data_json | {"max_tokens": 20, "seed": 1}))
+
+    page.route("**/v1/chat/completions", shorten)
     send(page, "Write a long essay about rivers.")
     expect(page.locator(".assistant p").first).to_be_visible()
-    page.get_by_role("button", name="Stop").click()
     expect(page.get_by_role("button", name="Send")).to_be_visible()
-    said = page.locator(".assistant").inner_text()
+    reply = page.locator(".assistant").inner_text()
     page.reload()
     page.get_by_role("button", name="New").click()
     expect(page.locator("article")).to_have_count(0)
     page.get_by_role("button", name="Chats").click()
     page.get_by_role("button", name="Write a long essay").click()
-    assert page.locator(".assistant").inner_text() == said
+    assert page.locator(".assistant").inner_text() == reply
     page.on("dialog", lambda dialog: dialog.accept())
     page.get_by_role("button", name="Chats").click()
     page.get_by_role("button", name="Delete").click()
     assert page.evaluate("localStorage.length") == 0
+
+
+def test_exactly_the_accepted_draft_tokens_are_coloured(browser):
+    # Each step commits its accepted draft tokens, and then the target model's own pick.
+    engine = ScriptedEngine(
+        [
+            ([], "The"),
+            ([" Rhône", " flows"], " past"),
+            ([], " the"),
+            ([" the"], " the"),
+            ([" 🌊", " at", " 北"], "京"),
+            (["."], ""),
+        ]
+    )
+    # For each character of the reply, whether the browser paints a background behind it.
+    find_painted = """reply => {
+        const walker = document.createTreeWalker(reply, NodeFilter.SHOW_TEXT), painted = [];
+        while (walker.nextNode()) {
+            const colour = getComputedStyle(walker.currentNode.parentElement).backgroundColor;
+            for (const character of walker.currentNode.data) painted.push([character, colour !== "rgba(0, 0, 0, 0)"]);
+        }
+        return painted;
+    }"""
+
+    def coloured_text(page):
+        characters = page.locator(".assistant > div").evaluate(find_painted)
+        assert "".join(character for character, _ in characters) == "The Rhône flows past the the the 🌊 at 北京."
+        return "".join(character if is_painted else "_" for character, is_painted in characters)
+
+    with serving_http(engine) as app, open_page(browser, app) as page:
+        send(page, "hi")
+        expect(page.locator(".assistant")).to_contain_text("北京.")
+        expect(page.get_by_role("button", name="Send")).to_be_visible()
+        assert set(coloured_text(page)) == {"_"}
+        page.get_by_role("switch").check()
+        assert coloured_text(page) == "___ Rhône flows_________ the____ 🌊 at 北_."
+        expect(page.locator("footer")).to_contain_text("58% drafted")  # 7 of the 12 tokens.
 
 
 def test_markdown_is_rendered_and_the_switch_shows_drafts_and_figures(page):
@@ -98,9 +159,9 @@ def test_a_reply_that_fills_the_context_while_it_thinks_says_so_and_has_figures(
     expect(page.locator(".assistant")).not_to_contain_text("…")
 
 
-def test_the_page_asks_for_a_token_until_one_is_right_and_then_keeps_it(browser, server, tmp_path):
+def test_the_page_asks_for_a_token_until_one_is_right_and_then_keeps_it(browser, tiny_server, tmp_path):
     answers = ["wrong", pair(tmp_path, "ann")]
-    with app_on(server, "--credentials", str(tmp_path)) as app, browser.new_page(ignore_https_errors=True) as page:
+    with app_on(tiny_server, "--credentials", str(tmp_path)) as app, browser.new_page(ignore_https_errors=True) as page:
         page.on("dialog", lambda dialog: dialog.accept(answers.pop(0)))
         page.goto(app.address)
         send(page, "Say yes.")
