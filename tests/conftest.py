@@ -9,6 +9,7 @@ import urllib.request
 from contextlib import closing, contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -69,8 +70,9 @@ def llama_serving(model, *flags):
             process.kill()
 
 
+@patch.dict(os.environ, LLAMA_ATTN_ROT_DISABLE="1")
 def drafters_own(text, count):
-    """The 135M model's greedy tokens, decoded plainly with a drafter's 8-bit cache."""
+    """The 135M model's greedy tokens, decoded plainly with a draft model's KV cache: 8 bits, and not rotated."""
     from edgespec.chat.template import ChatTemplate
     from edgespec.core.messages import Open
     from edgespec.core.prompt import ChatPrompt

@@ -16,7 +16,7 @@ from tests.draft_models.onnx_models import exported, ready_files, save
 from tests.hub.mock_hub import tiny_model
 from tests.models.reference import reference_logits
 
-# Each is a fixture that gives a DRAFTER argument.
+# Each names a fixture that returns a value for --drafter.
 KINDS = ["gguf", "onnx_tree", "onnx_genai", "onnx_optimum", "qnn", "llama_server"]
 
 MODEL = tiny_model(max_position_embeddings=128)
@@ -84,7 +84,7 @@ def backend(name):
 
 
 @pytest.fixture(scope="module")
-def tiny_server(gguf):
+def gguf_server(gguf):
     flags = "--listen=127.0.0.1:0", "--threads=1", f"--context={CONTEXT}", "--policy=fixed"
     with listening("serve", "--target", gguf, *flags) as process:
         yield process.address
@@ -96,10 +96,10 @@ def test_candidates_agree_with_a_fresh_computation_after_branching_and_rollback(
         (prompt, [()]),
         (prompt, [(1,), (2,), (3,)]),
         (prompt, [(2, 4), (1, 5, 5, 5, 5, 5), (2, 6, 7)]),
-        (prompt, [(1, 3, 4, 6, 7, 8)]),  # A branch leaves another in its middle.
-        ((*prompt, 2, 6), [(7, 8), (9,)]),  # A commit follows a branch,
-        ((*prompt, 2, 6, 10, 11), [(), (12,)]),  # and leaves the tree.
-        ((*prompt[:20], 13), [(), (14, 15)]),  # Another reply shares the start.
+        (prompt, [(1, 3, 4, 6, 7, 8)]),  # This branch forks from the middle of another.
+        ((*prompt, 2, 6), [(7, 8), (9,)]),  # This commit follows a branch.
+        ((*prompt, 2, 6, 10, 11), [(), (12,)]),  # This one leaves the tree.
+        ((*prompt[:20], 13), [(), (14, 15)]),  # Another reply shares a prefix.
     ]:
         found = backend.drafter.run(DraftBatch(prefix, tuple(paths), WIDTH, VOCABULARY_SIZE, 64))
         for path, (ids, logits, _) in zip(paths, found, strict=True):
@@ -116,12 +116,12 @@ def test_the_vocabulary_is_the_targets(backend, gguf):
     target.close()
 
 
-def test_tokens_are_accepted_and_are_those_of_no_drafter(name, tiny_server):
-    with edgespec.connect(tiny_server, drafter="none") as client:
+def test_tokens_are_accepted_and_are_those_of_no_drafter(name, gguf_server):
+    with edgespec.connect(gguf_server, drafter="none") as client:
         expected = [token for chunk in client.generate(PROMPT, **SETTINGS) for token in chunk.tokens]
     assert len(expected) == SETTINGS["max_tokens"]
-    with edgespec.connect(tiny_server, drafter=name) as client:
-        # In lockstep the server waits for drafts, so that a slow drafter is heard too.
+    with edgespec.connect(gguf_server, drafter=name) as client:
+        # In lockstep the server waits for drafts, so that even a slow drafter's tokens are verified.
         chunks = list(client.generate(PROMPT, mode="lockstep", rule="coupled", **SETTINGS))
         streamed = list(client.generate(PROMPT, **SETTINGS))
     assert sum(chunk.accepted for chunk in chunks) >= len(expected) // 2

@@ -1,4 +1,4 @@
-"""The store of replies and documents that lookup draws on."""
+"""The memory file, which holds replies and documents for prompt lookup to draft from."""
 
 import json
 import sqlite3
@@ -17,7 +17,10 @@ from edgespec.models.llamacpp.llama import Llama
 from edgespec.models.llamacpp.tokenizer import read_tokenizer
 from tests.conftest import EDGESPEC, SMALL
 
-ASKED = {"prompt": "Write a long essay about rivers.", "seed": 1, "max_tokens": 40, "server_lookup": False}
+ESSAY = "Write a long essay about rivers."
+# In lockstep mode the server waits for each draft, so what it accepts does not depend on the CPU.
+# test_stream_mode.py has a memory in stream mode.
+SETTINGS = {"seed": 1, "max_tokens": 40, "server_lookup": False, "mode": "lockstep", "rule": "coupled"}
 
 
 def command(*arguments):
@@ -25,14 +28,15 @@ def command(*arguments):
 
 
 def totals(client):
-    list(reply := client.generate(**ASKED))
+    reply = client.generate(ESSAY, **SETTINGS)
+    list(reply)
     return reply.totals
 
 
 def test_an_earlier_reply_drafts_the_same_text_until_the_memory_is_cleared(server, tmp_path):
     path = tmp_path / "memory.db"
-    flags = "--seed=1", "--max-tokens=40", "--no-server-lookup", "--json"
-    first = json.loads(command("generate", ASKED["prompt"], "--server", server, "--memory", path, *flags).stdout)
+    flags = "--seed=1", "--max-tokens=40", "--no-server-lookup", "--mode=lockstep", "--rule=coupled", "--json"
+    first = json.loads(command("generate", ESSAY, "--server", server, "--memory", path, *flags).stdout)
     with edgespec.connect(server, memory=path) as client:
         again = totals(client)
         assert first["text"][:30].encode() in path.read_bytes()
@@ -47,7 +51,8 @@ def test_an_earlier_reply_drafts_the_same_text_until_the_memory_is_cleared(serve
 def test_a_named_document_drafts_what_the_target_quotes_from_it(server, tmp_path):
     with edgespec.connect(server, drafter="none") as client:
         plain = totals(client)
-    (document := tmp_path / "notes.txt").write_text(f"Notes\n\n{plain.text}", "utf-16", newline="\r\n")
+    document = tmp_path / "notes.txt"
+    document.write_text(f"Notes\n\n{plain.text}", "utf-16", newline="\r\n")
     path = tmp_path / "memory.db"
     assert "documents: 1" in command("memory", path, "--add", document, document).stdout
     with edgespec.connect(server, memory=path) as client:
@@ -57,35 +62,39 @@ def test_a_named_document_drafts_what_the_target_quotes_from_it(server, tmp_path
     assert "documents: 0" in command("memory", path, "--remove", document).stdout
 
 
-def test_a_memory_that_breaks_is_named_once_and_costs_no_reply(server, tmp_path, caplog):
-    with edgespec.connect(server, memory=(path := tmp_path / "memory.db")) as client:
+def test_a_memory_that_breaks_is_warned_of_once_and_costs_no_reply(tiny_server, tmp_path, caplog):
+    path = tmp_path / "memory.db"
+    with edgespec.connect(tiny_server, memory=path) as client:
         path.write_text("something else " * 99)
         assert len(totals(client).tokens) == 40
     assert caplog.text.count("without the memory") == 1
 
 
 def test_a_reply_does_not_wait_for_an_unchanged_memory_and_counts_its_wait_for_a_changed_one(
-    server, tmp_path, monkeypatch
+    tiny_server, tmp_path, monkeypatch
 ):
-    entries, waits = TextStore.entries, []
+    read_s = 0.5
+    entries = TextStore.entries
+    read_times = []
 
-    def slowly(memory):
-        time.sleep(0.5)
-        waits.append(time.monotonic())
-        return entries(memory)
+    def read_slowly(store):
+        time.sleep(read_s)
+        read_times.append(time.monotonic())
+        return entries(store)
 
-    def first_chunk(client):
-        """How often the file was read before it, and the time that the totals leave out."""
-        reply, began_at = client.generate(**ASKED | {"max_tokens": 2}), time.monotonic()
+    def reads_before_the_first_chunk(reply):
+        began_at = time.monotonic()
         first_at, *_ = [time.monotonic() for _ in reply]
-        return sum(began_at < each < first_at for each in waits), first_at - began_at - reply.totals.ttft_s
+        return sum(began_at < read_at < first_at for read_at in read_times)
 
-    other = TextStore(tmp_path / "memory.db")
-    with edgespec.connect(server, memory=other.path) as client:
-        monkeypatch.setattr(TextStore, "entries", slowly)
-        assert first_chunk(client)[0] == first_chunk(client)[0] == 0
-        other.add_documents([Entry("a", "text")])
-        assert first_chunk(client) == (1, pytest.approx(0, abs=0.4))
+    other_program = TextStore(tmp_path / "memory.db")
+    with edgespec.connect(tiny_server, memory=other_program.path) as client:
+        monkeypatch.setattr(TextStore, "entries", read_slowly)
+        first, second, third = (client.generate(ESSAY, seed=1, max_tokens=2) for _ in range(3))
+        assert reads_before_the_first_chunk(first) == reads_before_the_first_chunk(second) == 0
+        other_program.add_documents([Entry("a", "text")])
+        assert reads_before_the_first_chunk(third) == 1
+    assert third.totals.ttft_s >= read_s
 
 
 def test_old_replies_make_room_and_documents_do_not(tmp_path):
@@ -127,9 +136,9 @@ def test_a_memory_needs_lookup_and_one_user(tmp_path):
     assert "leave out --memory" in command("app", "--insecure", "--memory", tmp_path / "m").stderr
 
 
-def test_the_speller_nearly_agrees_with_the_real_tokenizer():
+def test_guessed_tokens_nearly_agree_with_the_real_tokenizer():
     with closing(Llama(pull(SMALL, ""), cache_tokens=16, sequences=1, batch_rows=1, threads=1)) as llama:
         tokenizer, text = read_tokenizer(llama), (Path(__file__).parents[2] / "LICENSE").read_text()
         real, guessed = tokenizer.encode(text), TokenGuesser(tokenizer.vocabulary.ordinary)(text)
-    triples = [set(zip(each, each[1:], each[2:], strict=False)) for each in (real, guessed)]
+    triples = [set(zip(ids, ids[1:], ids[2:], strict=False)) for ids in (real, guessed)]
     assert len(triples[0] & triples[1]) > 0.97 * len(triples[0])
