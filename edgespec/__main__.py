@@ -1,3 +1,5 @@
+"""Runs the command line as `python -m edgespec`."""
+
 from edgespec.cli import main
 
 main()

@@ -1,10 +1,11 @@
-"""Installs the package outside the checkout. The environment borrows this one's dependencies, to spare a build."""
+"""The package as users get it: its wheel, an installed copy, and what a device needs in order to run it."""
 
+import os
 import subprocess
 import sys
 import sysconfig
-import tempfile
 import tomllib
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -12,18 +13,49 @@ import pytest
 from tests.conftest import DIRECT, SMALL, app_on
 
 ROOT = Path(__file__).parents[1]
+PIP = [sys.executable, "-m", "pip", "--quiet"]
+BUILT_IN_FOLDERS = ("sim", "device/profiles", "server/profiles")
+
+
+def files_under(folder):
+    """Returns their paths relative to the repository, without Python's caches."""
+    paths = (path for path in (ROOT / folder).rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+    return {path.relative_to(ROOT).as_posix() for path in paths}
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    subprocess.check_call([*PIP, "wheel", "--no-deps", "--wheel-dir", folder, ROOT])
+    (path,) = folder.glob("*.whl")
+    return path
+
+
+def test_the_wheel_holds_the_whole_package_and_finds_its_built_in_files(wheel, tmp_path):
+    built_in = {f"edgespec/built_in/{path}" for folder in BUILT_IN_FOLDERS for path in files_under(folder)}
+    with zipfile.ZipFile(wheel) as archive:
+        packaged = {name for name in archive.namelist() if name.startswith("edgespec/")}
+        archive.extractall(tmp_path)
+    assert packaged == files_under("edgespec") | built_in
+
+    # Python looks in the working directory first, so this runs the unpacked wheel.
+    listing = subprocess.check_output([sys.executable, "-m", "edgespec", "sim", "list"], cwd=tmp_path, text=True)
+    assert "office-gpu" in listing
+    for folder in BUILT_IN_FOLDERS:
+        assert str(tmp_path / "edgespec/built_in" / folder) in listing
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_demo_runs_from_an_installed_copy(source, tmp_path):
+def test_the_demo_runs_from_an_installed_copy(source, wheel, tmp_path):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
     def run(*command):
-        return subprocess.check_output(command, cwd=tmp_path, text=True)
+        return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
 
     run(sys.executable, "-m", "venv", "env")
-    if source == "wheel":
-        run("env/bin/pip", "wheel", "--no-deps", ROOT)
-    run("env/bin/pip", "install", "--no-deps", next(tmp_path.glob("*.whl"), f"git+{ROOT.as_uri()}"))
+    run("env/bin/pip", "install", "--no-deps", wheel if source == "wheel" else f"git+{ROOT.as_uri()}")
+    # The new environment borrows this one's dependencies, which saves compiling llama.cpp again.
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     assert str(packages) in run("env/bin/python", "-c", "import edgespec; print(edgespec.__file__)")
@@ -31,29 +63,24 @@ def test_the_demo_runs_from_an_installed_copy(source, tmp_path):
     assert "goodput" in run("env/bin/edgespec", "sim", "run", "office-gpu", "--set=models.kind=recording")
 
 
-def test_a_device_needs_no_compiler_beyond_numpy():
+def test_a_device_needs_no_compiler_beyond_numpy(tmp_path):
     """Termux packages numpy. Every other requirement of the base install, transitively, has a pure-Python wheel."""
-    with tempfile.TemporaryDirectory() as folder:
-        wanted = [
-            each
-            for each in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-            if not each.startswith("numpy")
-        ]
-        flags = ["--quiet", "--only-binary=:all:", "--platform=any", "--dest", folder]
-        subprocess.check_call([sys.executable, "-m", "pip", "download", *flags, *wanted])
-        wheels = [path.name for path in Path(folder).iterdir()]
+    requirements = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    wanted = [requirement for requirement in requirements if not requirement.startswith("numpy")]
+    subprocess.check_call([*PIP, "download", "--only-binary=:all:", "--platform=any", "--dest", tmp_path, *wanted])
+    wheels = [path.name for path in tmp_path.iterdir()]
     assert len(wheels) > len(wanted)
     assert all(name.endswith("-none-any.whl") for name in wheels)
 
 
-def test_a_device_runs_with_none_of_what_only_linux_or_unix_has(server, tmp_path, monkeypatch):
+def test_a_device_runs_without_the_parts_of_python_that_only_unix_has(server, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("""
 import asyncio, os, signal, sys
 sys.modules.update(dict.fromkeys(["fcntl", "resource", "pwd", "grp", "termios"]))
 del os.fork, os.sched_getaffinity, os.sched_setaffinity, signal.SIGHUP, signal.SIGUSR1
 del asyncio.SelectorEventLoop.add_signal_handler
 """)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     with app_on(server, "--drafter", SMALL, "--link=wifi", "--power-budget=9W") as app:
         with DIRECT.open(f"{app.address}/v1/completions", b'{"prompt": "One, two,", "temperature": 0}') as answer:
             assert b"three" in answer.read()

@@ -1,4 +1,4 @@
-"""The machine that a benchmark runs on: its cores, its CPU's name, and the memory of its processes."""
+"""The machine that a benchmark runs on: its cores, its CPU's name, and the CPU time and memory of its processes."""
 
 import os
 import platform
@@ -15,30 +15,35 @@ def cores() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 
-def pin(allowed: Sequence[int]) -> None:
-    """Keeps this thread on the `allowed` cores, along with the threads and processes that it starts afterwards.
-
-    It does nothing on systems that have no CPU affinity.
-    """
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, allowed)
-
-
 @contextmanager
 def pinned(allowed: Sequence[int]) -> Iterator[None]:
-    """Pins this thread for the length of the block. Threads and processes that start inside it stay pinned."""
+    """Keeps this thread on the `allowed` cores during the block, on systems that have CPU affinity.
+
+    Threads and processes that start inside the block stay on those cores for good.
+    """
+    if not hasattr(os, "sched_setaffinity"):
+        yield
+        return
     previous = cores()
-    pin(allowed)
+    os.sched_setaffinity(0, allowed)
     try:
         yield
     finally:
-        pin(previous)
+        os.sched_setaffinity(0, previous)
 
 
 def cpu_name() -> str:
     name = _proc_field("/proc/cpuinfo", "model name") or platform.processor() or platform.machine()
     family = _proc_field("/proc/cpuinfo", "cpu family")
     return f"{name} (family {family})" if family else name
+
+
+def process_cpu_s(pid: int) -> float:
+    """Returns the CPU time that the process has used so far, without that of its children."""
+    import psutil  # It is part of the server extra, and every command imports this module.
+
+    times = psutil.Process(pid).cpu_times()
+    return times.user + times.system
 
 
 def peak_memory_bytes(pid: int) -> int:

@@ -1,125 +1,176 @@
-"""Runs the benchmark. All servers stay up and take turns on each case, so that a slow minute slows every row."""
+"""`edgespec bench`: one user's decoding speed on edgespec and on llama-server, with each server on one core."""
 
-import argparse
 import hashlib
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
-
-from tqdm import tqdm
+from pathlib import Path
+from typing import Any
 
 from edgespec.bench import peer
-from edgespec.bench.machine import cores, cpu_name, peak_memory_bytes, pin
-from edgespec.bench.processes import daemon
-from edgespec.bench.runs import ALONE, PEER, PEER_BEST, TUNING, BenchRun, Case, Results
+from edgespec.bench.machine import cores, cpu_name, peak_memory_bytes
+from edgespec.bench.processes import ServerProcess
+from edgespec.bench.runs import NO_DRAFTER, PEER, PEER_BEST, TUNING, BenchRun, Case, Results
+from edgespec.bench.testbed import CACHE_TOKENS, Testbed
+from edgespec.bench.timing import TEMPERATURES, take_turns, time_reply
 from edgespec.core.errors import UsageError
-from edgespec.core.messages import Mode
-from edgespec.device.sync import Client, connect
 from edgespec.draft_models.loading import parse_drafter
 from edgespec.hub.pull import DRAFTER_QUANT, TARGET_QUANT, pull
 from edgespec.sim.prompts import load_prompts
 from edgespec.wire.link import parse_link
 
-CONTEXT = 4096
-_TEMPERATURES = (0.0, 0.7)
+_DEFAULT_LINKS = ("rtt=20ms", "rtt=50ms", "rtt=150ms")
+_PROMPTS = 12
+_QUICK_PROMPTS = 6
 _TUNING_PROMPTS = 6
+# Spec-Bench's prompts are loaded so that each run of this many has one from every task.
+_TASKS = 6
 
-Rows = dict[str, Callable[[Case], BenchRun]]
+Contender = Callable[[Case], BenchRun]
 
 
-def measure(arguments: argparse.Namespace) -> Results:
-    links = list(dict.fromkeys(arguments.link or ["rtt=20ms", "rtt=50ms", "rtt=150ms"]))
+@dataclass(frozen=True)
+class BenchSettings:
+    """The flags of `edgespec bench`. `links` holds the values of --link, and is empty for the default ones."""
+
+    target: str
+    drafter: str
+    peer: str | None
+    links: Sequence[str]
+    prompts: Path | None
+    count: int | None
+    max_tokens: int
+    quick: bool
+    out: Path
+
+
+def measure(settings: BenchSettings) -> Results:
+    """Runs every case that `settings.out` does not hold yet. All servers stay up, so that they can take turns."""
+    links = list(dict.fromkeys(settings.links or _DEFAULT_LINKS))
     for link in links:
         parse_link(link)
     if len(cores()) < 2:
         raise UsageError("the benchmark needs a core for the server and one for the device; run it where there are two")
-    if arguments.peer:
-        peer.check(arguments.peer)
-    cases, tuning = _cases(arguments)
-    model = parse_drafter(arguments.drafter).gguf
-    target, drafter = pull(arguments.target, TARGET_QUANT), pull(model, DRAFTER_QUANT) if model else None
-    setup = {name: getattr(arguments, name) for name in ("target", "drafter", "max_tokens", "quick")}
-    setup["prompts"] = f"{len(cases)} cases, {hashlib.sha256(repr(cases).encode()).hexdigest()[:8]}"
-    results = Results(arguments.out, {"version": version("edgespec"), "cpu": cpu_name()} | setup)
-    server_core, device_core = cores()[:1], cores()[-1:]
-    pin(device_core)
+    if settings.peer:
+        peer.check(settings.peer)
+    cases, tuning_cases = _choose_cases(settings)
+    draft_model_name = parse_drafter(settings.drafter).gguf
+    target = pull(settings.target, TARGET_QUANT)
+    draft_model = pull(draft_model_name, DRAFTER_QUANT) if draft_model_name else None
+    results = Results(settings.out, _describe_setup(settings, cases))
 
-    with ExitStack() as stack:
-        rows: Rows = {}
-        if arguments.peer and peer.is_url(arguments.peer):
-            rows[PEER] = partial(peer.reply, arguments.peer)
-        elif arguments.peer:
-
-            def start(stack: ExitStack, on: Sequence[int], setting: str = "") -> Callable[[Case], BenchRun]:
-                url, pid = stack.enter_context(peer.started(arguments.peer, target, drafter, on, CONTEXT, setting))
-                return lambda case: peer.reply(url, case)._replace(memory_bytes=peak_memory_bytes(pid))
-
-            settings = [each for each in peer.SETTINGS if drafter or "draft-simple" not in each]
-            for setting in settings[:1] if arguments.quick else settings:
-                sample = tuning[:1] if arguments.quick else tuning
-                if not all(results.has(TUNING + setting, case) for case in sample):
-                    with ExitStack() as trial:
-                        _run({TUNING + setting: start(trial, server_core, setting)}, sample, results)
-            rows[PEER] = start(stack, server_core)
-            rows[PEER_BEST] = start(stack, server_core, results.best_setting() or "")
-            rows["llama-server, both cores"] = start(stack, server_core + device_core)
-
-        address, pid = stack.enter_context(
-            daemon(arguments.target, server_core, f"--context={CONTEXT}", f"--cache-tokens={CONTEXT}")
-        )
-
-        def device(
-            on: Sequence[int], drafter: str, link: str | None, mode: Mode, lookup: bool = True
-        ) -> Callable[[Case], BenchRun]:
-            pin(on)
-            client = stack.enter_context(connect(address, drafter=drafter, link=link))
-            return lambda case: _reply(client, mode, lookup, case)._replace(memory_bytes=peak_memory_bytes(pid))
-
-        rows[ALONE] = device(device_core, "none", links[0], "stream", lookup=False)
-        rows["edgespec, only the server's lookup"] = device(device_core, "none", links[0], "stream")
-        rows["edgespec, lockstep on the server's core"] = device(server_core, arguments.drafter, None, "lockstep")
-        rows[f"edgespec, lockstep over {links[0]}"] = device(device_core, arguments.drafter, links[0], "lockstep")
-        for link in links:
-            rows[f"edgespec, stream over {link}"] = device(device_core, arguments.drafter, link, "stream")
-        _run(rows, cases, results)
+    with Testbed() as testbed:
+        contenders: dict[str, Contender] = {}
+        if settings.peer and peer.is_url(settings.peer):
+            contenders[PEER] = partial(peer.time_reply, settings.peer)
+        elif settings.peer:
+            program = _PeerProgram(settings.peer, target, draft_model)
+            _tune_peer(testbed, program, tuning_cases, results, quick=settings.quick)
+            contenders |= _peer_contenders(testbed, program, results.best_setting() or "")
+        contenders |= _edgespec_contenders(testbed, settings, links)
+        take_turns(contenders, cases, skip=results.has, on_result=results.add)
     return results
 
 
-def _cases(arguments: argparse.Namespace) -> tuple[list[Case], list[Case]]:
-    """The cases to report, and others on which to find the peer's best setting."""
-    texts = [prompt.text for prompt in load_prompts(arguments.prompts)]
-    count = arguments.count or min(len(texts), 6 if arguments.quick else 12)
+def _choose_cases(settings: BenchSettings) -> tuple[list[Case], list[Case]]:
+    """Returns the cases to report, and the cases on which to find the peer's best setting."""
+    texts = [prompt.text for prompt in load_prompts(settings.prompts)]
+    count = settings.count or min(len(texts), _QUICK_PROMPTS if settings.quick else _PROMPTS)
     if count > len(texts):
         raise UsageError(
             f"--count is {count}, but there are {len(texts)} prompts; lower it, or give more with --prompts"
         )
-    # A prompt's second case finds it cached, on every server. The temperatures take turns at going first.
-    each = [
-        [Case(text, seed, _TEMPERATURES[(seed + seed // 6 + turn) % 2], arguments.max_tokens) for turn in range(2)]
-        for seed, text in enumerate(texts[: count + _TUNING_PROMPTS])
-    ]
-    # With no prompts to spare, the peer is tuned on those that are reported, which can only favour it.
-    tuning = [pair[0] for pair in each[-_TUNING_PROMPTS:]]
-    return [case for pair in each[:count] for case in pair[: 1 if arguments.quick else 2]], tuning
+    first_cases = []
+    reported = []
+    for seed, text in enumerate(texts[: count + _TUNING_PROMPTS]):
+        # On every server, a prompt's second case hits the prefix cache. So the temperatures take turns at going first.
+        greedy_first = (seed + seed // _TASKS) % 2 == 0
+        temperatures = TEMPERATURES if greedy_first else TEMPERATURES[::-1]
+        cases = [Case(text, seed, temperature, settings.max_tokens) for temperature in temperatures]
+        first_cases.append(cases[0])
+        if seed < count:
+            reported += cases[:1] if settings.quick else cases
+    # With no prompts to spare, the peer is tuned on the reported ones, which can only favour it.
+    return reported, first_cases[-_TUNING_PROMPTS:]
 
 
-def _run(rows: Rows, cases: list[Case], results: Results) -> None:
-    missing = [(row, case) for case in cases for row in rows if not results.has(row, case)]
-    for row, case in (progress := tqdm(missing, unit="reply", leave=False, disable=None)):
-        progress.set_description(row[:50])
-        results.add(row, case, rows[row](case))
+def _describe_setup(settings: BenchSettings, cases: list[Case]) -> dict[str, Any]:
+    """Returns all that must be the same for saved runs to be resumed."""
+    digest = hashlib.sha256(repr(cases).encode()).hexdigest()[:8]
+    return {
+        "version": version("edgespec"),
+        "cpu": cpu_name(),
+        "target": settings.target,
+        "drafter": settings.drafter,
+        "max_tokens": settings.max_tokens,
+        "quick": settings.quick,
+        "prompts": f"{len(cases)} cases, {digest}",
+    }
 
 
-def _reply(client: Client, mode: Mode, lookup: bool, case: Case) -> BenchRun:
-    reply = client.generate(
-        case.text,
-        mode=mode,
-        server_lookup=lookup,
-        seed=case.seed,
-        temperature=case.temperature,
-        max_tokens=case.max_tokens,
-    )
-    tokens = sum(len(chunk.tokens) for chunk in reply)
-    totals = reply.totals
-    return BenchRun(tokens, totals.tokens_per_s, totals.accepted, totals.uplink_bytes, totals.drafter_busy_s)
+@dataclass(frozen=True)
+class _PeerProgram:
+    """A llama-server executable, and the models that it loads."""
+
+    path: str
+    target: Path
+    draft_model: Path | None
+
+    def serving(self, setting: str, on_cores: Sequence[int]) -> AbstractContextManager[ServerProcess]:
+        return peer.serving(
+            self.path, self.target, setting, cores=on_cores, cache_tokens=CACHE_TOKENS, draft_model=self.draft_model
+        )
+
+
+def _tune_peer(testbed: Testbed, program: _PeerProgram, cases: list[Case], results: Results, *, quick: bool) -> None:
+    """Times llama-server with each of its candidate settings in turn, and saves the runs in `results`."""
+    candidates = [setting for setting in peer.SETTINGS if program.draft_model or not peer.needs_draft_model(setting)]
+    if quick:
+        candidates = candidates[:1]
+        cases = cases[:1]
+    for setting in candidates:
+        row = TUNING + setting
+        if all(results.has(row, case) for case in cases):
+            continue
+        with program.serving(setting, testbed.server_core) as server:
+            contender = _with_memory(server, partial(peer.time_reply, server.address))
+            take_turns({row: contender}, cases, skip=results.has, on_result=results.add)
+
+
+def _peer_contenders(testbed: Testbed, program: _PeerProgram, best_setting: str) -> dict[str, Contender]:
+    def start(setting: str, on_cores: Sequence[int]) -> Contender:
+        server = testbed.enter_context(program.serving(setting, on_cores))
+        return _with_memory(server, partial(peer.time_reply, server.address))
+
+    return {
+        PEER: start("", testbed.server_core),
+        PEER_BEST: start(best_setting, testbed.server_core),
+        "llama-server, both cores": start("", testbed.server_core + testbed.device_core),
+    }
+
+
+def _edgespec_contenders(testbed: Testbed, settings: BenchSettings, links: list[str]) -> dict[str, Contender]:
+    """Starts one daemon, and connects a device to it for each row."""
+    server = testbed.serve(settings.target, f"--context={CACHE_TOKENS}")
+
+    def device(drafter: str, link: str | None, on_cores: Sequence[int] | None = None, **options: Any) -> Contender:
+        client = testbed.connect(server, drafter, link, on_cores)
+        return _with_memory(server, partial(time_reply, client, **options))
+
+    drafter = settings.drafter
+    contenders = {
+        NO_DRAFTER: device("none", links[0], server_lookup=False),
+        "edgespec, only the server's lookup": device("none", links[0]),
+        "edgespec, lockstep on the server's core": device(drafter, None, testbed.server_core, mode="lockstep"),
+        f"edgespec, lockstep over {links[0]}": device(drafter, links[0], mode="lockstep"),
+    }
+    for link in links:
+        contenders[f"edgespec, stream over {link}"] = device(drafter, link)
+    return contenders
+
+
+def _with_memory(server: ServerProcess, contender: Contender) -> Contender:
+    """Adds the server's peak memory to each of the contender's runs."""
+    return lambda case: contender(case)._replace(memory_bytes=peak_memory_bytes(server.pid))

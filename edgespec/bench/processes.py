@@ -1,49 +1,54 @@
-"""Starts servers as child processes, each on cores of its own."""
+"""Starts servers as child processes that are pinned to given cores, and stops them again."""
 
 import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import IO
+from typing import IO, NamedTuple
 
-from edgespec.bench import machine
-from edgespec.bench.machine import pin
+from edgespec.bench.machine import pinned
 from edgespec.core.errors import EdgespecError, UsageError
 
+# -P keeps the working directory off the module path, so that the child runs this same edgespec.
+EDGESPEC = (sys.executable, "-P", "-m", "edgespec")
+# What `edgespec serve` and `edgespec app` print before their address, once they accept connections.
 READY = "listening on "
+_STOP_TIMEOUT_S = 30
+
+
+class ServerProcess(NamedTuple):
+    address: str
+    pid: int
 
 
 @contextmanager
 def child(
     command: Sequence[str], cores: Sequence[int], stdout: int | IO[bytes], stderr: IO[bytes] | None
 ) -> Iterator["subprocess.Popen[str]"]:
-    # Unwinding on SIGTERM stops the child too.
+    """Runs `command` on `cores` for the length of the block."""
+    # SIGTERM becomes an exception, which unwinds this block and so stops the child too.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
-    own = machine.cores()
-    pin(cores)
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, text=True) as process:
-        pin(own)
+    with pinned(cores):
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, text=True)
+    with process:
         try:
             yield process
         finally:
             process.terminate()
             try:
-                process.wait(30)
+                process.wait(_STOP_TIMEOUT_S)
             except subprocess.TimeoutExpired:
                 process.kill()
 
 
 @contextmanager
-def daemon(target: str, cores: Sequence[int], *flags: str) -> Iterator[tuple[str, int]]:
-    """Runs `edgespec serve` on a free port. Yields its address and its process id."""
-    command = [sys.executable, "-P", "-m", "edgespec", "serve", f"--target={target}", "--listen=127.0.0.1:0"]
-    command += ["--log-level=warning", *flags]
-    with child(command, cores, subprocess.PIPE, None) as process:
+def listening(command: Sequence[str], cores: Sequence[int], stderr: IO[bytes] | None = None) -> Iterator[ServerProcess]:
+    """Runs a server whose first line of output is READY and its address, and waits for that line."""
+    with child(command, cores, subprocess.PIPE, stderr) as process:
         assert process.stdout
         line = process.stdout.readline()
         if not line.startswith(READY):
-            raise (UsageError if process.wait() == 2 else EdgespecError)(
-                "the daemon did not start; see its error above"
-            )
-        yield line.removeprefix(READY).strip(), process.pid
+            error_type = UsageError if process.wait() == 2 else EdgespecError
+            raise error_type("the daemon did not start; see its error above")
+        yield ServerProcess(line.removeprefix(READY).strip(), process.pid)

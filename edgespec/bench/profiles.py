@@ -1,13 +1,13 @@
-"""Measures the target's and the drafter's cost curves on one core, as profiles for the simulator."""
+"""Measures the cost curves of the target and the draft model on one core, and saves them as simulator profiles."""
 
-import argparse
 from contextlib import closing
+from pathlib import Path
 from statistics import fmean
 
 import tomli_w
 
-from edgespec.bench.machine import cores, cpu_name, pin
-from edgespec.bench.measure import CONTEXT
+from edgespec.bench.machine import cores, cpu_name, pinned
+from edgespec.bench.testbed import CACHE_TOKENS
 from edgespec.config import schema
 from edgespec.config.profile import Profile
 from edgespec.draft_models.loading import parse_drafter
@@ -19,28 +19,36 @@ from edgespec.server.startup import BATCH_ROWS, SEQUENCES
 _REPEATS = 15
 
 
-def save_profiles(arguments: argparse.Namespace) -> str:
-    """Returns the files' paths. Power is not measured."""
-    models = {
-        "server": (arguments.target, TARGET_QUANT),
-        "device": (parse_drafter(arguments.drafter).gguf, DRAFTER_QUANT),
-    }
-    arguments.profiles.mkdir(parents=True, exist_ok=True)
-    pin(cores()[:1])
+def save_profiles(target: str, drafter: str, folder: Path) -> list[Path]:
+    """Writes server.toml, and device.toml if the drafter has a GGUF model. Returns their paths.
+
+    The profiles hold no power figures, because those are not measured.
+    """
+    models = {"server": (target, TARGET_QUANT)}
+    if draft_model := parse_drafter(drafter).gguf:
+        models["device"] = (draft_model, DRAFTER_QUANT)
+    folder.mkdir(parents=True, exist_ok=True)
     paths = []
-    for side, (model, quant) in models.items():
-        if model:
-            path = pull(model, quant)
-            with closing(
-                Llama(path, cache_tokens=CONTEXT, sequences=SEQUENCES, batch_rows=BATCH_ROWS, threads=1)
-            ) as llama:
-                curve = measure_curve(llama, BATCH_ROWS, CONTEXT, _REPEATS, fmean)
-            profile = Profile(
-                steps_s={str(rows): round(seconds, 5) for rows, seconds in curve.seconds_by_rows.items()},
-                source=f"Measured by edgespec bench: {model} on one core of {cpu_name()}, kernel {llama.kernel}",
-                per_reply_s=round(curve.per_reply_s, 8),
-                per_row_s=round(curve.per_row_s, 8),
-            )
-            paths.append(arguments.profiles / f"{side}.toml")
-            paths[-1].write_text(tomli_w.dumps(schema.write(profile)), "utf-8")
-    return "\n".join(map(str, paths))
+    with pinned(cores()[:1]):
+        for side, (model, quant) in models.items():
+            path = folder / f"{side}.toml"
+            write_profile(path, measure_profile(model, quant))
+            paths.append(path)
+    return paths
+
+
+def write_profile(path: Path, profile: Profile) -> None:
+    path.write_text(tomli_w.dumps(schema.write(profile)), "utf-8")
+
+
+def measure_profile(model: str, quant: str) -> Profile:
+    """Times the model's forward passes on one thread. `quant` applies if its name gives no quantisation."""
+    llama = Llama(pull(model, quant), cache_tokens=CACHE_TOKENS, sequences=SEQUENCES, batch_rows=BATCH_ROWS, threads=1)
+    with closing(llama):
+        curve = measure_curve(llama, BATCH_ROWS, CACHE_TOKENS, _REPEATS, fmean)
+    return Profile(
+        steps_s={str(rows): round(seconds, 5) for rows, seconds in curve.seconds_by_rows.items()},
+        source=f"Measured by edgespec bench: {model} on one core of {cpu_name()}, kernel {llama.kernel}",
+        per_reply_s=round(curve.per_reply_s, 8),
+        per_row_s=round(curve.per_row_s, 8),
+    )

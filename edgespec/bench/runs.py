@@ -1,25 +1,47 @@
-"""The benchmark's runs: a file of JSON lines that grows as they end, and their table."""
+"""The results of `edgespec bench`: the file in which its runs are saved, and the table that sums them up.
+
+The file holds JSON lines. The first describes the set-up, and each later one is one timed reply. A line is appended as
+soon as its reply ends, so a benchmark that was interrupted can resume.
+"""
 
 import json
 from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from edgespec.bench.tables import markdown_header, markdown_row
 from edgespec.config.files import read_text, write_whole
 from edgespec.core.errors import UsageError
 
 FORMAT = 1
-ALONE = "edgespec, no drafter"
+# The names of rows, which the file stores too.
+NO_DRAFTER = "edgespec, no drafter"
 PEER = "llama-server"
 PEER_BEST = "llama-server, best drafter setting"
+# The prefix of the rows that try one of llama-server's settings. The table leaves them out.
 TUNING = "tuning: "
+
+_COLUMNS = (
+    "",
+    "tokens/s (quartiles)",
+    "against llama-server",
+    "against no drafter",
+    "drafted",
+    "uplink per token",
+    "drafter per token",
+    "server memory",
+)
+
+# A case's seed and temperature, which identify it within one set-up.
+CaseKey = tuple[int, float]
 
 
 class Case(NamedTuple):
+    """One request. The saved set-up has a hash of the cases' `repr`, so these names are part of the file's format."""
+
     text: str
     seed: int
     temperature: float
@@ -27,111 +49,120 @@ class Case(NamedTuple):
 
 
 class BenchRun(NamedTuple):
+    """One timed reply. The fields are the keys of its line in the file."""
+
     tokens: int
     tokens_per_s: float
     accepted: int = 0
     uplink_bytes: int = 0
     drafter_busy_s: float = 0.0
-    # The most that the server has had resident, or 0 if that is not known.
+    # The server's peak resident size, or 0 if that is not known.
     memory_bytes: int = 0
 
 
 class Results:
-    """The first line is the set-up. Runs under another one are never mixed in."""
+    """The runs in the file at `path`, by row and case. A file that was made with another `setup` is refused."""
 
     def __init__(self, path: Path, setup: dict[str, Any]) -> None:
         self.setup = setup
-        self.rows: dict[str, dict[tuple[int, float], BenchRun]] = defaultdict(dict)
+        self.rows: dict[str, dict[CaseKey, BenchRun]] = defaultdict(dict)
         self._path = path
         try:
             path.open("a").close()
         except OSError as error:
             raise UsageError(f"cannot save runs in {path}: {error.strerror}; give another file with --out") from None
         lines = [line for line in read_text(path).split("\n") if line.strip()]
-        if lines:
-            self._load(lines)
-            # It may have been cut short, or saved by an editor in another encoding.
-            write_whole(path, "".join(f"{line}\n" for line in lines).encode())
-        else:
+        if not lines:
             path.write_text(json.dumps({"format": FORMAT} | setup) + "\n")
+            return
+        if len(lines) > 1 and not lines[-1].rstrip().endswith("}"):
+            lines.pop()  # The benchmark was killed while it wrote this line.
+        self._load(lines)
+        # Appending needs a file that ends in a whole line and is UTF-8, which an editor may have changed.
+        write_whole(path, "".join(f"{line}\n" for line in lines).encode())
 
     def has(self, row: str, case: Case) -> bool:
         return (case.seed, case.temperature) in self.rows[row]
 
     def add(self, row: str, case: Case, run: BenchRun) -> None:
         self.rows[row][case.seed, case.temperature] = run
+        entry = {"row": row, "seed": case.seed, "temperature": case.temperature} | run._asdict()
         with self._path.open("a") as file:
-            print(
-                json.dumps({"row": row, "seed": case.seed, "temperature": case.temperature} | run._asdict()), file=file
-            )
+            print(json.dumps(entry), file=file)
 
-    def speeds(self, row: str) -> dict[tuple[int, float], float]:
-        """A reply of one token has no speed."""
+    def speeds(self, row: str) -> dict[CaseKey, float]:
+        """Returns the row's tokens per second by case. It leaves out replies of one token, which have no speed."""
         return {case: run.tokens_per_s for case, run in self.rows[row].items() if run.tokens_per_s}
 
-    def merit(self, row: str) -> float:
-        """The geometric mean, in which long prompts count as much as short ones."""
+    def mean_speed(self, row: str) -> float:
+        """Returns the geometric mean, in which slow cases with long prompts count as much as quick ones."""
         return geometric_mean(self.speeds(row).values() or [1e-9])
 
     def best_setting(self) -> str | None:
-        tried = [row for row in self.rows if row.startswith(TUNING)]
-        return max(tried, key=self.merit).removeprefix(TUNING) if tried else None
+        """Returns the flags with which llama-server was fastest in tuning, or None if it was not tuned."""
+        tuning_rows = [row for row in self.rows if row.startswith(TUNING)]
+        if not tuning_rows:
+            return None
+        return max(tuning_rows, key=self.mean_speed).removeprefix(TUNING)
 
     def _load(self, lines: list[str]) -> None:
-        """Drops a last line that a kill cut short."""
         advice = "delete it, or give another file with --out"
-        if len(lines) > 1 and not lines[-1].rstrip().endswith("}"):
-            lines.pop()
+        field_types = BenchRun.__annotations__
         try:
-            saved = dict(json.loads(lines[0]))
-            if saved.pop("format") != FORMAT:
+            saved_setup = dict(json.loads(lines[0]))
+            if saved_setup.pop("format") != FORMAT:
                 raise UsageError(f"{self._path} is from a later edgespec; upgrade, or give another file with --out")
             for entry in map(json.loads, lines[1:]):
-                run = BenchRun._make(BenchRun.__annotations__[name](entry[name]) for name in BenchRun._fields)
+                run = BenchRun._make(field_types[name](entry[name]) for name in BenchRun._fields)
                 self.rows[str(entry["row"])][entry["seed"], entry["temperature"]] = run
         except (ValueError, LookupError, TypeError, RecursionError):
             raise UsageError(f"{self._path} is not a file of benchmark runs; {advice}") from None
         for name, value in self.setup.items():
-            if saved.get(name) != value:
-                raise UsageError(f"{self._path} has runs with {name} {saved.get(name)!r}, not {value!r}; {advice}")
+            saved = saved_setup.get(name)
+            if saved != value:
+                raise UsageError(f"{self._path} has runs with {name} {saved!r}, not {value!r}; {advice}")
 
 
 def table(results: Results) -> str:
-    """In Markdown. A ratio is the median over the cases that both rows ran."""
-    peer = max((row for row in (PEER, PEER_BEST) if results.rows.get(row)), key=results.merit, default=None)
+    """Returns the results as a Markdown table, with notes on how to read it."""
+    peer_rows = [row for row in (PEER, PEER_BEST) if results.rows.get(row)]
+    fastest_peer = max(peer_rows, key=results.mean_speed, default=None)
+    rows = [row for row in results.rows if not row.startswith(TUNING) and results.speeds(row)]
 
-    def ratio(row: str, base: str | None) -> str:
-        ours, theirs = results.speeds(row), results.speeds(base) if base else {}
-        ratios = [ours[case] / theirs[case] for case in ours.keys() & theirs.keys()]
-        return f"{np.median(ratios):.2f}x" if ratios else ""
-
-    def per_token(row: str, value: Callable[[BenchRun], float], form: str) -> str:
-        runs = results.rows[row].values()
-        mean = sum(map(value, runs)) / sum(run.tokens for run in runs)
-        return form.format(mean) if mean and row != ALONE else ""
-
-    lines = [
-        "| | tokens/s (quartiles) | against llama-server | against no drafter | drafted "
-        "| uplink per token | drafter per token | server memory |",
-        "|---|---|---|---|---|---|---|---|",
-    ]
-    for row in [row for row in results.rows if not row.startswith(TUNING) and results.speeds(row)]:
-        low, median, high = np.percentile(list(results.speeds(row).values()), [25, 50, 75])
-        memory = max(run.memory_bytes for run in results.rows[row].values())
-        cells = [
-            row,
-            f"{median:.1f} ({low:.1f} to {high:.1f})",
-            ratio(row, peer),
-            ratio(row, ALONE),
-            per_token(row, lambda run: run.accepted, "{:.0%}"),
-            per_token(row, lambda run: run.uplink_bytes, "{:.0f} B"),
-            per_token(row, lambda run: 1e3 * run.drafter_busy_s, "{:.1f} ms"),
-            f"{memory / 1e9:.2f} GB" if memory else "",
-        ]
-        lines.append(f"| {' | '.join(cells)} |")
-    lines.append(f"\nMeasured on {results.setup['cpu']}: medians of {len(results.rows[ALONE])} replies a row.")
+    lines = [markdown_header(_COLUMNS)]
+    lines += [markdown_row(_row_values(results, row, fastest_peer)) for row in rows]
+    lines.append(f"\nMeasured on {results.setup['cpu']}: medians of {len(results.rows[NO_DRAFTER])} replies a row.")
     if setting := results.best_setting():
         lines.append(f"llama-server's best drafter setting, found on other prompts: {setting}")
-    if peer:
-        lines.append(f"Ratios are against its faster one-core row: {peer}.")
+    if fastest_peer:
+        lines.append(f"Ratios are against its faster one-core row: {fastest_peer}.")
     return "\n".join(lines)
+
+
+def _row_values(results: Results, row: str, fastest_peer: str | None) -> list[str]:
+    runs = results.rows[row].values()
+    tokens = sum(run.tokens for run in runs)
+
+    def per_token(total: float, template: str) -> str:
+        return template.format(total / tokens) if total and row != NO_DRAFTER else ""
+
+    low, median, high = np.percentile(list(results.speeds(row).values()), [25, 50, 75])
+    memory_bytes = max(run.memory_bytes for run in runs)
+    return [
+        row,
+        f"{median:.1f} ({low:.1f} to {high:.1f})",
+        _speedup(results, row, fastest_peer) if fastest_peer else "",
+        _speedup(results, row, NO_DRAFTER),
+        per_token(sum(run.accepted for run in runs), "{:.0%}"),
+        per_token(sum(run.uplink_bytes for run in runs), "{:.0f} B"),
+        per_token(sum(1e3 * run.drafter_busy_s for run in runs), "{:.1f} ms"),
+        f"{memory_bytes / 1e9:.2f} GB" if memory_bytes else "",
+    ]
+
+
+def _speedup(results: Results, row: str, baseline: str) -> str:
+    """Returns the median ratio of two rows' speeds, over the cases that both of them ran."""
+    speeds = results.speeds(row)
+    baseline_speeds = results.speeds(baseline)
+    ratios = [speeds[case] / baseline_speeds[case] for case in speeds.keys() & baseline_speeds.keys()]
+    return f"{np.median(ratios):.2f}x" if ratios else ""

@@ -6,8 +6,8 @@ import socket
 import sys
 from typing import TYPE_CHECKING
 
+from edgespec.bench.processes import READY
 from edgespec.cli.options import add_client_arguments, add_security_arguments, client_options
-from edgespec.cli.serve import READY
 from edgespec.core.errors import EdgespecError, UsageError
 from edgespec.wire.address import format_address, parse_address
 

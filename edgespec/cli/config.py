@@ -1,4 +1,7 @@
-"""A command's flags from three places. The environment overrides the file, and the command line overrides both."""
+"""Merges a command's settings from a TOML file, the environment and the command line. Each overrides the one before.
+
+Values from the file and the environment are rewritten as flags and parsed, so they get the same checks as real flags.
+"""
 
 import argparse
 import os
@@ -10,11 +13,14 @@ from edgespec.config.paths import user_path
 from edgespec.config.toml_file import read_toml
 from edgespec.core.errors import UsageError, suggest
 
-_PREFIX = "EDGESPEC_"
-_WORDS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_VARIABLE_PREFIX = "EDGESPEC_"
+_TRUE_WORDS = ("true", "1", "yes")
+_FALSE_WORDS = ("false", "0", "no")
 
 
-class _Parser(argparse.ArgumentParser):
+class _SourceParser(argparse.ArgumentParser):
+    """Names the file or the variable that a wrong value came from."""
+
     source = ""
 
     def error(self, message: str) -> NoReturn:
@@ -22,40 +28,71 @@ class _Parser(argparse.ArgumentParser):
 
 
 def resolve(add_arguments: Callable[[argparse.ArgumentParser], None], flags: Sequence[str]) -> argparse.Namespace:
-    """Every value goes through the flag's own parser. The command must have --config, and may have --set."""
-    add_arguments(parser := _Parser(add_help=False, allow_abbrev=False))
+    """Returns the merged settings of the command that `add_arguments` defines. That must have --config."""
+    parser = _SourceParser(add_help=False, allow_abbrev=False)
+    add_arguments(parser)
     actions = {action.dest: action for action in parser._actions}
-    environment = {name: text for name in actions if (text := os.environ.get(_PREFIX + name.upper()))}
-    layers = [(_PREFIX + name.upper(), {name: text}) for name, text in environment.items()]
-    if named := parser.parse_args(flags).config or environment.get("config"):
-        path = user_path(named)
-        layers.insert(0, (str(path), _read(path, actions)))
     arguments = argparse.Namespace()
-    for parser.source, values in layers:
-        parser.parse_args([flag for name, value in values.items() for flag in _flags(actions[name], value)], arguments)
+
+    def apply(source: str, values: Mapping[str, Any]) -> None:
+        parser.source = source
+        as_flags = [flag for name, value in values.items() for flag in _as_flags(actions[name], value)]
+        parser.parse_args(as_flags, arguments)
+
+    config_file = parser.parse_args(flags).config or os.environ.get(_variable("config"))
+    if config_file:
+        path = user_path(config_file)
+        apply(str(path), _read_config(path, actions))
+    for name in actions:
+        if text := os.environ.get(_variable(name)):
+            apply(_variable(name), {name: text})
     return parser.parse_args(flags, arguments)
 
 
-def _read(path: Path, actions: Mapping[str, argparse.Action]) -> dict[str, Any]:
-    table = {key.replace("-", "_"): value for key, value in read_toml(path).items() if key != "format"}
-    for name, value in table.items():
-        if name not in actions or name == "config":
-            raise UsageError(
-                f"{path} has an unknown key {name[:80]!r}; {suggest(name, sorted(set(actions) - {'config'}))}"
-            )
-        # argparse would turn "--" into an empty list.
-        if isinstance(value, list) or value == "--" or isinstance(value, dict) != (name == "set"):
-            raise UsageError(f"in {path}, {name} is malformed; give {'a table' if name == 'set' else 'one value'}")
-        # A file is looked for beside the configuration, wherever the daemon was started.
+def _variable(name: str) -> str:
+    return _VARIABLE_PREFIX + name.upper()
+
+
+def _read_config(path: Path, actions: Mapping[str, argparse.Action]) -> dict[str, Any]:
+    values = {key.replace("-", "_"): value for key, value in read_toml(path).items() if key != "format"}
+    known_keys = sorted(actions.keys() - {"config"})
+    for name, value in values.items():
+        if name not in known_keys:
+            raise UsageError(f"{path} has an unknown key {name[:80]!r}; {suggest(name, known_keys)}")
+        _check_shape(path, name, value)
+        # A relative path starts at the configuration file's folder, wherever the daemon was started.
         if isinstance(value, str) and (actions[name].type is Path or value.endswith((".gguf", ".py"))):
-            table[name] = path.parent / user_path(value)
-    return table
+            values[name] = path.parent / user_path(value)
+    return values
 
 
-def _flags(action: argparse.Action, value: Any) -> list[str]:
+def _check_shape(path: Path, name: str, value: object) -> None:
+    """`set` takes a table, and every other key takes one value."""
+    if name == "set":
+        if not isinstance(value, dict):
+            raise UsageError(f"in {path}, set is malformed; give a table")
+    # argparse would turn "--" into an empty list.
+    elif isinstance(value, list | dict) or value == "--":
+        raise UsageError(f"in {path}, {name} is malformed; give one value")
+
+
+def _as_flags(action: argparse.Action, value: object) -> list[str]:
+    """Returns the command-line flags that give `action` this value."""
     flag = action.option_strings[0]
     if isinstance(value, dict):
-        return [f"{flag}={key}={str(each).lower() if isinstance(each, bool) else each}" for key, each in value.items()]
-    if isinstance(action, argparse.BooleanOptionalAction) and str(value).lower() in _WORDS:
-        return [action.option_strings[not _WORDS[str(value).lower()]]]
-    return [f"{flag}={str(value).lower() if action.choices else value}"]
+        return [f"{flag}={key}={_as_text(item)}" for key, item in value.items()]
+    lower_case = str(value).lower()
+    if isinstance(action, argparse.BooleanOptionalAction):
+        on_flag, off_flag = action.option_strings
+        if lower_case in _TRUE_WORDS:
+            return [on_flag]
+        if lower_case in _FALSE_WORDS:
+            return [off_flag]
+    if action.choices:
+        return [f"{flag}={lower_case}"]
+    return [f"{flag}={value}"]
+
+
+def _as_text(value: object) -> str:
+    """Spells a boolean as TOML does."""
+    return str(value).lower() if isinstance(value, bool) else str(value)

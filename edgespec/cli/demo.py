@@ -1,13 +1,23 @@
-"""Start a daemon and a device over a shaped link, stream a reply, and compare its speed with and without drafts."""
+"""Stream a reply from a local daemon over an emulated link, and compare its speed with and without drafting."""
 
 import argparse
+from typing import TYPE_CHECKING
 
-from edgespec.bench.machine import pin
-from edgespec.bench.processes import daemon
-from edgespec.cli.generate import coloured, show
-from edgespec.cli.options import DRAFTER_HELP, LINK_HELP, MODEL_HELP, PROMPT_HELP, cores, read_prompt, whole
-from edgespec.core.errors import needs_extra
-from edgespec.hub import DEFAULT_DRAFTER, DEFAULT_TARGET
+from edgespec.cli.options import (
+    DRAFTER_HELP,
+    LINK_HELP,
+    PROMPT_HELP,
+    SHOW_DEFAULT,
+    add_target_argument,
+    check_server_extra,
+    read_prompt,
+    whole,
+)
+from edgespec.cli.terminal import print_reply, uses_colour
+from edgespec.hub import DEFAULT_DRAFTER
+
+if TYPE_CHECKING:
+    from edgespec import Totals
 
 _PROMPT = "Write a Python function that checks whether a number is prime, and explain how it works."
 
@@ -15,40 +25,61 @@ _PROMPT = "Write a Python function that checks whether a number is prime, and ex
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("prompt", nargs="?", default=_PROMPT, metavar="PROMPT", help=PROMPT_HELP)
-    add("--target", default=DEFAULT_TARGET, metavar="MODEL", help=f"{MODEL_HELP} (default: %(default)s)")
-    add("--drafter", default=f"{DEFAULT_DRAFTER}+ngram", help=f"{DRAFTER_HELP} (default: %(default)s)")
-    add("--link", default="rtt=20ms", help=f"{LINK_HELP} (default: %(default)s)")
-    add("--max-tokens", type=whole(2, 4096), default=160, metavar="N", help="default: %(default)s")
+    add_target_argument(parser)
+    add("--drafter", default=f"{DEFAULT_DRAFTER}+ngram", help=f"{DRAFTER_HELP} {SHOW_DEFAULT}")
+    add("--link", default="rtt=20ms", help=f"{LINK_HELP} {SHOW_DEFAULT}")
+    add("--max-tokens", type=whole(2, 4096), default=160, metavar="N", help=f"the longest reply {SHOW_DEFAULT}")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    with needs_extra("server"):
-        import grpc  # noqa: F401
-        import llama_cpp  # noqa: F401
-    from edgespec import connect
-    from edgespec.draft_models.loading import parse_drafter
-    from edgespec.hub.pull import DRAFTER_QUANT, TARGET_QUANT, pull
+    check_server_extra()
+    from edgespec.bench.testbed import Testbed
     from edgespec.wire.link import parse_link
 
     prompt = read_prompt(arguments.prompt)
-    parse_link(arguments.link)
-    if model := parse_drafter(arguments.drafter).gguf:
-        pull(model, DRAFTER_QUANT)
+    parse_link(arguments.link)  # A mistake in it shows before any download.
+    _download_models(arguments)
+    with Testbed() as testbed:
+        server = testbed.serve(arguments.target)
+        drafted = _reply_with_drafter(server.address, prompt, arguments)
+        plain = _reply_without_drafter(server.address, prompt, drafted.seed, arguments)
+    comparison = "the same text" if plain.text == drafted.text else "another text"
+    print(f"without the device: {plain.tokens_per_s:5.1f} tokens/s, {comparison}")
+    if plain.tokens_per_s:
+        print(f"{drafted.tokens_per_s / plain.tokens_per_s:.2f}x, measured on one server core over {arguments.link}")
+
+
+def _download_models(arguments: argparse.Namespace) -> None:
+    from edgespec.draft_models.loading import parse_drafter
+    from edgespec.hub.pull import DRAFTER_QUANT, TARGET_QUANT, pull
+
+    if draft_model := parse_drafter(arguments.drafter).gguf:
+        pull(draft_model, DRAFTER_QUANT)
     pull(arguments.target, TARGET_QUANT)
-    # As in the benchmark, the server has one core, and the device, which stands for a phone, another.
-    with daemon(arguments.target, cores()[:1], "--cache-tokens=4096") as (address, _):
-        pin(cores()[-1:])
-        with connect(address, drafter=arguments.drafter, link=arguments.link) as client:
-            print(f"\n> {prompt}\n" + "(drafted tokens are green)\n" * coloured())
-            reply = client.generate(prompt, max_tokens=arguments.max_tokens)
-            show(reply)
-        drafted = reply.totals
-        share = drafted.accepted / len(drafted.tokens)
-        print(f"\nwith the device:    {drafted.tokens_per_s:5.1f} tokens/s, {share:.0%} of them drafted", flush=True)
-        with connect(address, drafter="none", link=arguments.link) as client:
-            reply = client.generate(prompt, max_tokens=arguments.max_tokens, seed=drafted.seed)
-            same = "".join(chunk.text for chunk in reply) == drafted.text
-        alone = reply.totals.tokens_per_s
-    print(f"without the device: {alone:5.1f} tokens/s, {'the same' if same else 'another'} text")
-    if alone:
-        print(f"{drafted.tokens_per_s / alone:.2f}x, measured on one server core over {arguments.link}")
+
+
+def _reply_with_drafter(address: str, prompt: str, arguments: argparse.Namespace) -> "Totals":
+    """Prints the reply as it streams in, and then its speed."""
+    from edgespec import connect
+
+    with connect(address, drafter=arguments.drafter, link=arguments.link) as client:
+        print(f"\n> {prompt}")
+        if uses_colour():
+            print("(drafted tokens are green)")
+        print()
+        reply = client.generate(prompt, max_tokens=arguments.max_tokens)
+        print_reply(reply)
+    totals = reply.totals
+    drafted_share = totals.accepted / len(totals.tokens)
+    print(f"\nwith the device:    {totals.tokens_per_s:5.1f} tokens/s, {drafted_share:.0%} of them drafted", flush=True)
+    return totals
+
+
+def _reply_without_drafter(address: str, prompt: str, seed: int, arguments: argparse.Namespace) -> "Totals":
+    from edgespec import connect
+
+    with connect(address, drafter="none", link=arguments.link) as client:
+        reply = client.generate(prompt, max_tokens=arguments.max_tokens, seed=seed)
+        for _ in reply:
+            pass
+    return reply.totals

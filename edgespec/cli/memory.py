@@ -1,45 +1,61 @@
-"""Show or change a device's memory: the documents and earlier replies that `--memory FILE` lets lookup draw on."""
+"""Show or change a device's memory: the documents and past replies that n-gram lookup drafts from with --memory."""
 
 import argparse
 import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from edgespec.core.errors import UsageError
 
+if TYPE_CHECKING:
+    from edgespec.device.memory.text_store import Entry
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE", help="the memory, which --add makes if need be")
-    # One change at a time, so that one which is refused leaves the file as it was.
+    parser.add_argument("file", type=Path, metavar="FILE", help="the memory file, which --add creates if need be")
+    # Only one change at a time, so that a change which is refused leaves the file as it was.
     add = parser.add_mutually_exclusive_group().add_argument
     add("--add", type=Path, nargs="+", action="extend", default=[], metavar="DOCUMENT", help="text files to copy in")
-    add("--remove", type=Path, nargs="+", action="extend", default=[], metavar="DOCUMENT")
+    add("--remove", type=Path, nargs="+", action="extend", default=[], metavar="DOCUMENT", help="documents to remove")
     add("--clear", action="store_true", help="remove every document and reply")
 
 
 def run(arguments: argparse.Namespace) -> None:
     from edgespec.config.files import read_text
     from edgespec.config.paths import user_path
-    from edgespec.device.memory.text_store import MAX_BYTES, Entry, TextStore
+    from edgespec.device.memory.text_store import Entry, TextStore
 
     path = user_path(arguments.file)
     if not (arguments.add or path.exists()):
         raise UsageError(f"there is no {path}; make it with --add, or by giving it to `generate` or `app` as --memory")
-    documents = [Entry(_name(each), read_text(each)) for each in arguments.add]
-    memory = TextStore(path)
+    documents = [Entry(_document_name(document), read_text(document)) for document in arguments.add]
+    store = TextStore(path)
     if arguments.clear:
-        memory.clear()
+        store.clear()
     elif arguments.remove:
-        memory.remove([_name(each) for each in arguments.remove])
+        store.remove([_document_name(document) for document in arguments.remove])
     elif documents:
-        memory.add_documents(documents)
-    entries = memory.entries()
-    for name, text in entries:
-        if name:
-            print(f"{len(text.encode()):7}  {name}")
-    for kind, named in ("documents", True), ("replies", False):
-        sizes = [len(text.encode()) for name, text in entries if bool(name) == named]
-        print(f"{kind}: {len(sizes)}, with {sum(sizes)} of {MAX_BYTES} bytes")
+        store.add_documents(documents)
+    _print_contents(store.entries())
 
 
-def _name(path: Path) -> str:
+def _document_name(path: Path) -> str:
+    """A document is stored under its real path, with `?` for any byte that is not valid UTF-8."""
     return os.path.realpath(path).encode(errors="replace").decode()
+
+
+def _print_contents(entries: Sequence["Entry"]) -> None:
+    from edgespec.device.memory.text_store import MAX_BYTES
+
+    document_sizes = []
+    reply_sizes = []
+    for name, text in entries:
+        size = len(text.encode())
+        if name:
+            print(f"{size:7}  {name}")
+            document_sizes.append(size)
+        else:
+            reply_sizes.append(size)
+    print(f"documents: {len(document_sizes)}, with {sum(document_sizes)} of {MAX_BYTES} bytes")
+    print(f"replies: {len(reply_sizes)}, with {sum(reply_sizes)} of {MAX_BYTES} bytes")

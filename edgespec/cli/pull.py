@@ -1,24 +1,26 @@
-"""Fetch a model into the cache, converting it if need be, and print its path."""
+"""Download a model into the cache, converting it if need be, and print its path."""
 
 import argparse
+from pkgutil import resolve_name
 
 from edgespec.cli.options import MODEL_HELP
+from edgespec.draft_models.kinds import KINDS, kind_of
 from edgespec.hub import DEFAULT_DRAFTER
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model", metavar="MODEL", help=f"{MODEL_HELP}; or onnx:MODEL[:int8|int4], or qnn:MODEL[:int8|int4]"
-    )
+    other_forms = ", or ".join(kind.usage for kind in KINDS if kind.fetch)
+    parser.add_argument("model", metavar="MODEL", help=f"{MODEL_HELP}; or {other_forms}")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if arguments.model.startswith(("onnx:", "qnn:")):
-        from edgespec.draft_models.onnx.find import find_graph, find_static
+    from edgespec.hub.pull import DRAFTER_QUANT, TARGET_QUANT, pull
 
-        kind, _, model = arguments.model.partition(":")
-        print(find_graph(model) if kind == "onnx" else find_static(model))
+    name = arguments.model
+    kind = kind_of(name)
+    if kind.fetch:
+        fetch = resolve_name(kind.fetch)
+        print(fetch(kind.model_name(name)))
     else:
-        from edgespec.hub.pull import DRAFTER_QUANT, TARGET_QUANT, pull
-
-        print(pull(arguments.model, DRAFTER_QUANT if arguments.model == DEFAULT_DRAFTER else TARGET_QUANT))
+        default_quant = DRAFTER_QUANT if name == DEFAULT_DRAFTER else TARGET_QUANT
+        print(pull(name, default_quant))

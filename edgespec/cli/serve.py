@@ -1,156 +1,253 @@
-"""Run the daemon, which verifies devices' drafts with the target."""
+"""Run the daemon, which decodes with the target model and verifies the tokens that devices draft."""
 
 import argparse
-import gc
 import logging
 import math
 import signal
 import sys
-from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from edgespec.cli.options import BROKER_HELP, MODEL_HELP, POLICY_HELP, add_security_arguments, assignment, cores, whole
+from edgespec.bench.processes import READY
+from edgespec.cli.options import (
+    BROKER_HELP,
+    MODEL_HELP,
+    POLICY_HELP,
+    SHOW_DEFAULT,
+    add_assignments,
+    add_security_arguments,
+    default_threads,
+    whole,
+)
 from edgespec.config.paths import user_path
 from edgespec.config.units import BITS_PER_SECOND, SECONDS, parse_quantity
 from edgespec.core.errors import UsageError, needs_extra
 from edgespec.wire.address import DEFAULT_ADDRESS, format_address, parse_address
 
 if TYPE_CHECKING:
+    from edgespec.schedulers.policy import Policy
     from edgespec.server.daemon import NetworkSettings
     from edgespec.server.startup import LoadedTarget
-
-READY = "listening on "
+    from edgespec.verifier.lossy import Head
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--config",
+        metavar="FILE",
+        help="a TOML file with these flags as keys; EDGESPEC_FLAG variables override it, and flags override both",
+    )
+    _add_model_arguments(parser)
+    _add_scheduling_arguments(parser)
+    _add_network_arguments(parser)
+
+
+def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--config", metavar="FILE", help="TOML with these flags as keys; EDGESPEC_FLAG and flags override it")
-    add("--target", metavar="MODEL", help=MODEL_HELP)
-    add("--listen", default=DEFAULT_ADDRESS, metavar="HOST:PORT", help="port 0 picks a free one (default: %(default)s)")
-    add("--threads", type=whole(1, 256), metavar="N", help="default: one for each core, up to 16")
-    add("--context", type=whole(16, 1 << 20), metavar="N", help="tokens in one reply, prompt included (default: 4096)")
-    add("--cache-tokens", type=whole(16, 1 << 22), metavar="N", help="the pool for all replies (default: by memory)")
-    add("--cache-type", choices=("f16", "q8_0"), default="f16", help="q8_0 takes half the memory (default: f16)")
-    add("--kernel", choices=("auto", "stock"), default="auto", help="stock is llama.cpp's own code (default: auto)")
-    add("--gpu-layers", type=_gpu_layers, default="auto", metavar="auto|N", help="auto: all that fit")
-    add("--chat-template", type=Path, metavar="FILE", help="a Jinja template, in place of the model's own")
-    add("--drafter", type=_drafter, metavar="MODEL", help="what to recommend to devices, or ngram (default: by target)")
-    add("--policy", default="joint", metavar="NAME|FILE.py", help=f"{POLICY_HELP} (default: %(default)s)")
-    add("--set", type=assignment, action="append", default=[], metavar="KEY=VALUE", help="a parameter of the policy")
-    add("--uplink", metavar="RATE", help="a rate such as 5mbit, for the policy to share out (default: no limit)")
-    add("--lossy", action=argparse.BooleanOptionalAction, help="let lockstep requests ask for rules that change text")
-    add("--wisv-head", type=Path, metavar="FILE", help="for the wisv rules, from `edgespec wisv train`")
-    add("--queue", type=whole(1, 4096), default=128, metavar="N", help="replies that may wait (default: %(default)s)")
-    add("--device-replies", type=whole(1, 1024), default=16, metavar="N", help="open at once (default: %(default)s)")
-    add("--drain", default="10s", metavar="TIME", help="for replies to finish after SIGTERM (default: %(default)s)")
+    add("--target", metavar="MODEL", help=f"the target model: {MODEL_HELP}")
+    add("--threads", type=whole(1, 256), metavar="N", help="threads for the target (default: one a core, up to 16)")
+    add(
+        "--context",
+        type=whole(16, 1 << 20),
+        metavar="N",
+        help="the most tokens in one prompt and its reply together (default: 4096)",
+    )
+    add(
+        "--cache-tokens",
+        type=whole(16, 1 << 22),
+        metavar="N",
+        help="the size of the KV cache, which all replies share (default: chosen by free memory)",
+    )
+    add(
+        "--cache-type",
+        choices=("f16", "q8_0"),
+        default="f16",
+        help=f"the KV cache's data type; q8_0 takes half the memory {SHOW_DEFAULT}",
+    )
+    add(
+        "--kernel",
+        choices=("auto", "stock"),
+        default="auto",
+        help=f"auto uses edgespec's CPU kernel where it can, and stock only llama.cpp's own {SHOW_DEFAULT}",
+    )
+    add(
+        "--gpu-layers",
+        type=_parse_gpu_layers,
+        default="auto",
+        metavar="auto|N",
+        help="the layers to offload to the GPU (default: auto, which is all that fit)",
+    )
+    add("--chat-template", type=Path, metavar="FILE", help="a Jinja chat template, in place of the model's own")
+    add(
+        "--drafter",
+        type=_parse_recommended_drafter,
+        metavar="MODEL",
+        help="the draft model to recommend to devices, or ngram (default: one that suits the target)",
+    )
+
+
+def _add_scheduling_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--policy", default="joint", metavar="NAME|FILE.py", help=f"the scheduler: {POLICY_HELP} {SHOW_DEFAULT}")
+    add_assignments(parser, "--set", "set a parameter of the policy; may be repeated")
+    add("--uplink", metavar="RATE", help="the uplink rate that devices share, such as 5mbit (default: no limit)")
+    add(
+        "--lossy",
+        action=argparse.BooleanOptionalAction,
+        help="let lockstep requests use lossy acceptance rules, which can change the text",
+    )
+    add("--wisv-head", type=Path, metavar="FILE", help="the head for the wisv rules, from `edgespec wisv train`")
+    add("--queue", type=whole(1, 4096), default=128, metavar="N", help=f"the most replies that wait {SHOW_DEFAULT}")
+    add(
+        "--device-replies",
+        type=whole(1, 1024),
+        default=16,
+        metavar="N",
+        help=f"the most replies that one device may have open {SHOW_DEFAULT}",
+    )
+
+
+def _add_network_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--listen",
+        default=DEFAULT_ADDRESS,
+        metavar="HOST:PORT",
+        help=f"the address for devices; port 0 picks a free one {SHOW_DEFAULT}",
+    )
+    add("--drain", default="10s", metavar="TIME", help=f"how long replies may go on after SIGTERM {SHOW_DEFAULT}")
     add_security_arguments(parser)
-    add("--metrics", metavar="HOST:PORT", help="serve /metrics and /health over HTTP")
-    add("--log-level", choices=("info", "warning"), default="info", help="info has a line for each reply (the default)")
-    add("--broker", metavar="URL", help=BROKER_HELP)
-    add("--advertise", metavar="HOST:PORT", help="the address to announce to the broker (default: that of --listen)")
+    add("--metrics", metavar="HOST:PORT", help="serve /metrics and /health over HTTP at this address")
+    add("--log-level", choices=("info", "warning"), default="info", help=f"info logs every reply {SHOW_DEFAULT}")
+    add("--broker", metavar="URL", help=f"announce this server through {BROKER_HELP}")
+    add("--advertise", metavar="HOST:PORT", help="the address to announce (default: that of --listen)")
+
+
+def _parse_gpu_layers(text: str) -> int | None:
+    return None if text == "auto" else whole(0, 9999)(text)
+
+
+def _parse_recommended_drafter(text: str) -> str:
+    """Returns "" for ngram, which recommends no draft model."""
+    from edgespec.hub.known_pairs import is_repository
+
+    if text == "ngram":
+        return ""
+    if not is_repository(text):
+        raise argparse.ArgumentTypeError(f"devices cannot fetch {text!r}: give owner/repo[:QUANT], or ngram")
+    return text
 
 
 def run(_: argparse.Namespace) -> None:
+    # Until the daemon installs its own handler, SIGTERM is a clean exit.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     with needs_extra("server"):
         import llama_cpp  # noqa: F401
 
         from edgespec.cli.config import resolve
-        from edgespec.config.files import read_text
-        from edgespec.schedulers.registry import load_policy
-        from edgespec.server.daemon import Daemon
-        from edgespec.server.head_file import check_fit, read_head
+        from edgespec.server.assembly import VerifierSettings, assemble_daemon, prepare_target
         from edgespec.server.logs import log_as_json
-        from edgespec.verifier.admission import Admission
-        from edgespec.verifier.planner import Planner
-        from edgespec.verifier.verifier import Verifier
 
+    # The flags are parsed again, this time on top of the configuration file and the environment.
     arguments = resolve(add_arguments, sys.argv[2:])
     if not arguments.target:
         raise UsageError("no target is given; pass --target MODEL, or set target in the file of --config")
     uplink_bps = math.inf
     if arguments.uplink is not None:
         uplink_bps = parse_quantity("--uplink", arguments.uplink, BITS_PER_SECOND, "1kbit", "100gbit")
-    source = read_text(user_path(arguments.policy)) if arguments.policy.endswith(".py") else None
-    policy = load_policy(arguments.policy, {key.removeprefix("policy."): value for key, value in arguments.set}, source)
-    network = _network(arguments)
+    policy = _load_policy(arguments)
+    network = _network_settings(arguments)
     if getattr(policy, "mode", None) == "lockstep":
         logging.warning("%s is made for lockstep; give the devices --mode lockstep", arguments.policy)
-    if arguments.wisv_head and not arguments.lossy:
-        raise UsageError("a head serves only lossy rules; allow them with --lossy, or leave out --wisv-head")
-    head = read_head(user_path(arguments.wisv_head)) if arguments.wisv_head else None
-    loaded = _load(arguments)
-    if head:
-        check_fit(head, loaded.model.fingerprint, loaded.llama.state_size)
-        loaded.llama.keep_states()
-    verifier = Verifier(
-        loaded.model,
-        loaded.template.vocabulary,
-        loaded.curve,
-        Planner(policy, arguments.policy, uplink_bps, lambda fault: logging.error("%s; going on with joint", fault)),
-        cache_tokens=loaded.llama.cache_tokens,
-        sequences=loaded.llama.sequences,
-        grammars=loaded.grammars,
-        max_rollback_tokens=loaded.llama.max_rollback_tokens,
-        admission=Admission(arguments.queue, arguments.device_replies),
-        lossy=bool(arguments.lossy),
-        head=head,
-    )
-    guard = f"TLS and tokens from {network.credentials.folder}" if network.credentials else "no TLS and no tokens"
-    print(*loaded.summary, guard, sep="\n", file=sys.stderr)
+    head = _read_wisv_head(arguments)
+    settings = VerifierSettings(policy, arguments.policy, arguments.queue, uplink_bps, bool(arguments.lossy), head)
+
+    # Loading the model is slow, so it comes after every check that can do without it.
+    loaded = _load_target(arguments)
+    daemon = assemble_daemon(prepare_target(loaded, head), settings, network)
+    security = f"TLS and tokens from {network.credentials.folder}" if network.credentials else "no TLS and no tokens"
+    print(*loaded.summary, security, sep="\n", file=sys.stderr)
     log_as_json(arguments.log_level)
-    gc.freeze()  # Or each full collection would walk the vocabulary again, in the middle of a step.
-    daemon = Daemon(verifier, loaded.target, loaded.template.encode, network)
     daemon.serve(lambda address: print(READY + address, flush=True))
 
 
-def _network(arguments: argparse.Namespace) -> "NetworkSettings":
-    """Fails before the model is loaded."""
+def _load_policy(arguments: argparse.Namespace) -> "Policy":
+    from edgespec.config.files import read_text
+    from edgespec.schedulers.registry import load_policy
+
+    source = read_text(user_path(arguments.policy)) if arguments.policy.endswith(".py") else None
+    parameters = {key.removeprefix("policy."): value for key, value in arguments.set}
+    return load_policy(arguments.policy, parameters, source)
+
+
+def _network_settings(arguments: argparse.Namespace) -> "NetworkSettings":
+    """Also checks that the ports are free."""
     from edgespec.credentials.folder import credentials_for
     from edgespec.server.daemon import NetworkSettings, check_free
 
-    listen, metrics = parse_address(arguments.listen), arguments.metrics and parse_address(arguments.metrics)
-    credentials = credentials_for(listen[0], arguments.credentials, insecure=arguments.insecure)
-    if listen == metrics and listen[1]:
+    listen = parse_address(arguments.listen)
+    host, port = listen
+    metrics = parse_address(arguments.metrics) if arguments.metrics else None
+    credentials = credentials_for(host, arguments.credentials, insecure=arguments.insecure)
+    if listen == metrics and port != 0:
         raise UsageError(f"--listen and --metrics are both {arguments.listen}; give each a port of its own")
-    for address in filter(None, (listen, metrics)):
-        check_free(*address)
-    advertise = arguments.advertise and format_address(*parse_address(arguments.advertise))
+    check_free(*listen)
+    if metrics:
+        check_free(*metrics)
+    advertise = format_address(*parse_address(arguments.advertise)) if arguments.advertise else None
     if arguments.broker:
         from edgespec.wire.mqtt import parse_broker
 
         parse_broker(arguments.broker)
-        if listen[0] in ("0.0.0.0", "::") and not advertise:
-            raise UsageError(f"devices cannot connect to {listen[0]}; give the address to announce as --advertise")
-    drain_s = parse_quantity("--drain", arguments.drain, SECONDS, "0s", "60min")
-    return NetworkSettings(listen, credentials, metrics, arguments.broker, advertise, drain_s, arguments.device_replies)
+        if host in ("0.0.0.0", "::") and not advertise:
+            raise UsageError(f"devices cannot connect to {host}; give the address to announce as --advertise")
+    return NetworkSettings(
+        listen=listen,
+        credentials=credentials,
+        metrics=metrics,
+        broker=arguments.broker,
+        advertise=advertise,
+        drain_s=parse_quantity("--drain", arguments.drain, SECONDS, "0s", "60min"),
+        device_replies=arguments.device_replies,
+    )
 
 
-def _load(arguments: argparse.Namespace) -> "LoadedTarget":
+def _read_wisv_head(arguments: argparse.Namespace) -> "Head | None":
+    from edgespec.server.head_file import read_head
+
+    if not arguments.wisv_head:
+        return None
+    if not arguments.lossy:
+        raise UsageError("a head serves only lossy rules; allow them with --lossy, or leave out --wisv-head")
+    return read_head(user_path(arguments.wisv_head))
+
+
+def _read_chat_template(path: Path) -> str:
     from edgespec.config.files import read_text
-    from edgespec.hub.pull import TARGET_QUANT, pull
-    from edgespec.server.startup import TargetSettings, load_target
 
-    template = arguments.chat_template and read_text(user_path(arguments.chat_template))
-    if template is not None and "{" not in template:
-        raise UsageError(f"{arguments.chat_template} is not a Jinja template; give a file such as chat_template.jinja")
+    template = read_text(user_path(path))
+    if "{" not in template:
+        raise UsageError(f"{path} is not a Jinja template; give a file such as chat_template.jinja")
+    return template
+
+
+def _load_target(arguments: argparse.Namespace) -> "LoadedTarget":
+    with needs_extra("server"):
+        from edgespec.hub.pull import TARGET_QUANT, pull
+        from edgespec.server.startup import TargetSettings, load_target
+
+    settings = TargetSettings(
+        threads=arguments.threads or default_threads(),
+        context=arguments.context,
+        cache_tokens=arguments.cache_tokens,
+        cache_type=arguments.cache_type,
+        kernel=arguments.kernel,
+        gpu_layers=arguments.gpu_layers,
+        chat_template=_read_chat_template(arguments.chat_template) if arguments.chat_template else None,
+        drafter=arguments.drafter,
+    )
     path = pull(arguments.target, TARGET_QUANT)
-    # Devices see the name, so it leaves out the server's folders.
+    # Devices see the model's name, so for a local file it leaves out the server's folders.
     name = path.name if path == user_path(arguments.target) else arguments.target
     print(f"loading {name} and measuring its cost curve", file=sys.stderr)
-    flags = {each.name: getattr(arguments, each.name) for each in fields(TargetSettings)}
-    flags.update(threads=arguments.threads or min(16, len(cores())), chat_template=template)
-    return load_target(path, name, TargetSettings(**flags))
-
-
-def _gpu_layers(text: str) -> int | None:
-    return None if text == "auto" else whole(0, 9999)(text)
-
-
-def _drafter(text: str) -> str:
-    from edgespec.hub.known_pairs import is_repository
-
-    if text != "ngram" and not is_repository(text):
-        raise argparse.ArgumentTypeError(f"devices cannot fetch {text!r}: give owner/repo[:QUANT], or ngram")
-    return "" if text == "ngram" else text
+    return load_target(path, name, settings)

@@ -1,187 +1,218 @@
-"""Simulate many devices over wireless links, with the real verifier, devices and policies."""
+"""Simulate many devices on wireless links, with the same verifier, drafting code and policies that run live."""
 
 import argparse
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from edgespec.cli.options import MODEL_HELP, POLICY_HELP, PROMPTS_HELP, assignment, cores, whole
+from edgespec.bench.machine import cores
+from edgespec.cli.options import (
+    POLICY_HELP,
+    PROMPTS_HELP,
+    SHOW_DEFAULT,
+    add_assignments,
+    add_draft_model_argument,
+    add_subcommand,
+    add_target_argument,
+    default_threads,
+    whole,
+)
+from edgespec.cli.terminal import align_columns
 from edgespec.core.errors import UsageError, needs_extra
-from edgespec.hub import DEFAULT_DRAFTER, DEFAULT_TARGET
 
-_SCENARIO_HELP = "a TOML file, or one that is built in: `edgespec sim list` names them"
+_MAX_SEED = 2**32 - 1
+_BUILT_IN_FOLDERS = {"scenarios": "sim", "device profiles": "device/profiles", "server profiles": "server/profiles"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    add_subcommand(commands, "list", _list)
 
-    def command(name: str, action: Callable[[argparse.Namespace], None]) -> Callable[..., Any]:
-        each = commands.add_parser(name, help=action.__doc__, description=action.__doc__, allow_abbrev=False)
-        each.set_defaults(action=action)
-        return each.add_argument
+    _add_scenario_arguments(add_subcommand(commands, "run", _run_once), "run")
 
-    command("list", _list)
-    for name, action in {"run": _run, "compare": _compare, "sweep": _sweep}.items():
-        add = command(name, action)
-        add("scenario", metavar="SCENARIO", help=_SCENARIO_HELP)
-        add("--set", type=assignment, action="append", default=[], metavar="KEY=VALUE", help="as in cell.rtt=20ms")
-        add("--policy", action="append", default=[], metavar="NAME|FILE.py", help=f"best-fixed, {POLICY_HELP}")
-        add("--seed", type=whole(0, 2**32 - 1), metavar="N", help="default: the scenario's")
-        add("--out", type=Path, metavar="DIR", help=f"for tables and a report (default: results/SCENARIO-{name})")
-        add("--json", action="store_true", help="print JSON, and write files only with --out")
-        if name == "sweep":
-            add(
-                "--vary",
-                type=assignment,
-                action="append",
-                default=[],
-                metavar="KEY=A,B",
-                help="or A;B, if they hold commas",
-            )
-        if name != "run":
-            add("--seeds", type=whole(1, 10_000), default=5, metavar="N", help="how many (default: %(default)s)")
-            add("--jobs", type=whole(1, 1024), metavar="N", help="local processes (default: one a core)")
-            add("--dask", metavar="ADDRESS", help="run on this Dask scheduler's workers")
+    compare = add_subcommand(commands, "compare", _compare)
+    _add_scenario_arguments(compare, "compare")
+    _add_study_arguments(compare)
 
-    add = command("plot", _plot)
+    sweep = add_subcommand(commands, "sweep", _sweep)
+    _add_scenario_arguments(sweep, "sweep")
+    add_assignments(sweep, "--vary", "a key and its values; write A;B if they hold commas", "KEY=A,B")
+    _add_study_arguments(sweep)
+
+    _add_plot_arguments(add_subcommand(commands, "plot", _plot))
+    _add_record_arguments(add_subcommand(commands, "record", _record))
+
+
+def _add_scenario_arguments(parser: argparse.ArgumentParser, command: str) -> None:
+    add = parser.add_argument
+    add("scenario", metavar="SCENARIO", help="a TOML file, or a built-in scenario from `edgespec sim list`")
+    add_assignments(parser, "--set", "override a key of the scenario, as in cell.rtt=20ms; may be repeated")
+    add("--policy", action="append", default=[], metavar="NAME|FILE.py", help=f"best-fixed, {POLICY_HELP}")
+    add("--seed", type=whole(0, _MAX_SEED), metavar="N", help="the random seed (default: the scenario's)")
+    add("--out", type=Path, metavar="DIR", help=f"the folder for the results (default: results/SCENARIO-{command})")
+    add("--json", action="store_true", help="print JSON, and write files only if --out is given")
+
+
+def _add_study_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--seeds", type=whole(1, 10_000), default=5, metavar="N", help=f"the seeds to run each case on {SHOW_DEFAULT}")
+    add("--jobs", type=whole(1, 1024), metavar="N", help="the number of local processes (default: one a core)")
+    add("--dask", metavar="ADDRESS", help="run on this Dask scheduler's workers")
+
+
+def _add_plot_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("results", type=Path, metavar="DIR", help="the folder of a run or a sweep")
-    add("--kind", choices=("metric", "cdf", "trace", "devices"), default="metric", help="default: %(default)s")
-    add("--y", metavar="COLUMN", help="what to show (default: goodput, latency, backlog or share, by kind)")
-    add("--x", metavar="KEY", help="a swept key; for --kind devices, a column")
-    add("--out", type=Path, required=True, metavar="FILE", help="ending in .pdf or .svg")
+    add("--kind", choices=("metric", "cdf", "trace", "devices"), default="metric", help=f"the plot {SHOW_DEFAULT}")
+    add("--y", metavar="COLUMN", help="the column to plot (default: goodput, latency, backlog or share, by kind)")
+    add("--x", metavar="KEY", help="the swept key on the x axis; for --kind devices, a column")
+    add("--out", type=Path, required=True, metavar="FILE", help="the figure to write, ending in .pdf or .svg")
 
-    add = command("record", _record)
-    add("--out", type=Path, required=True, metavar="FILE.npz")
-    add("--target", default=DEFAULT_TARGET, metavar="MODEL", help=f"{MODEL_HELP} (default: %(default)s)")
-    add("--drafter", default=DEFAULT_DRAFTER, metavar="MODEL", help="default: %(default)s")
+
+def _add_record_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--out", type=Path, required=True, metavar="FILE.npz", help="the recording to write")
+    add_target_argument(parser)
+    add_draft_model_argument(parser)
     add("--prompts", type=Path, metavar="FILE", help=PROMPTS_HELP)
-    add("--count", type=whole(1, 1000), default=12, metavar="N", help="the most prompts (default: %(default)s)")
-    add("--max-tokens", type=whole(1, 4096), default=128, metavar="N", help="default: %(default)s")
-    add("--temperature", type=float, default=0.7, metavar="T", help="default: %(default)s")
-    add("--seed", type=whole(0, 2**32 - 1), default=0, metavar="N", help="of the first reply (default: 0)")
+    add("--count", type=whole(1, 1000), default=12, metavar="N", help=f"the most prompts to use {SHOW_DEFAULT}")
+    add("--max-tokens", type=whole(1, 4096), default=128, metavar="N", help=f"the longest reply {SHOW_DEFAULT}")
+    add("--temperature", type=float, default=0.7, metavar="T", help=f"0 is greedy decoding {SHOW_DEFAULT}")
+    add("--seed", type=whole(0, _MAX_SEED), default=0, metavar="N", help=f"the first reply's seed {SHOW_DEFAULT}")
 
 
 def run(arguments: argparse.Namespace) -> None:
     arguments.action(arguments)
 
 
-def _list(arguments: argparse.Namespace) -> None:
-    """Name the built-in scenarios and profiles, with their files."""
+def _list(_: argparse.Namespace) -> None:
+    """List the built-in scenarios and profiles, and the folders that hold them."""
     from edgespec.config.catalog import built_in
     from edgespec.config.toml_file import read_toml
 
-    for title, folder in {
-        "scenarios": "sim",
-        "device profiles": "device/profiles",
-        "server profiles": "server/profiles",
-    }.items():
+    for title, folder in _BUILT_IN_FOLDERS.items():
         paths = built_in(folder)
-        print(f"{title}, in {next(iter(paths.values())).parent}")
+        first_path = next(iter(paths.values()))
+        print(f"{title}, in {first_path.parent}")
         for name, path in paths.items():
             table = read_toml(path)
             print(f"  {name:14}{table.get('description') or table['source']}")
 
 
-def _run(arguments: argparse.Namespace) -> None:
+def _run_once(arguments: argparse.Namespace) -> None:
     """Run a scenario once."""
     from edgespec import sim
     from edgespec.sim.studies.report import device_table, format_value
 
     if len(arguments.policy) > 1:
         raise UsageError("`sim run` takes one policy; use `edgespec sim compare` for several")
-    out = _out(arguments, "run")
-    result = sim.run(
-        arguments.scenario, _changes(arguments) | dict(zip(["policy"], arguments.policy, strict=False)), out=out
-    )
+    overrides = _overrides(arguments)
+    if arguments.policy:
+        overrides["policy"] = arguments.policy[0]
+    out = _output_folder(arguments, "run")
+    result = sim.run(arguments.scenario, overrides, out=out)
+
     setup = {name: result.scenario[name] for name in ("policy", "mode", "seed")}
     setup["parameters"] = result.scenario["policies"].get(Path(setup["policy"]).stem, {})
     if arguments.json:
         print(json.dumps({"simulated": True} | setup | result.summary | {"devices": result.devices}))
         return
-    _print(device_table(result.devices))
-    print("", *(f"{name:26}{format_value(value)}" for name, value in (setup | result.summary).items()), sep="\n")
+    _print_table(device_table(result.devices))
+    print()
+    for name, value in (setup | result.summary).items():
+        print(f"{name:26}{format_value(value)}")
     print(f"\nSimulated. Tables and report.html are in {out}")
 
 
 def _compare(arguments: argparse.Namespace) -> None:
-    """Run the policies given with --policy, or else every built-in one, on the same draws."""
+    """Compare the policies given with --policy, or else all built-in ones, on the same random draws."""
     from edgespec.sim.studies.sweeps import COMPARISON
 
+    if arguments.policy:
+        _run_study(arguments, {"policy": arguments.policy}, "compare")
+        return
     mode = dict(arguments.set).get("mode")
     cases = [case for case in COMPARISON if mode in (None, "auto", case["mode"])]
-    _study(arguments, {"policy": arguments.policy} if arguments.policy else cases or [{"mode": mode}], "compare")
+    # An unknown mode matches no case. Passing it on lets the scenario's own check name the mistake.
+    _run_study(arguments, cases or [{"mode": mode}], "compare")
 
 
 def _sweep(arguments: argparse.Namespace) -> None:
-    """Run every combination of some keys' values, on several seeds. It resumes where it was stopped."""
-    vary = {
-        key: [each.strip() for each in text.split(";" if ";" in text else ",") if each.strip()]
-        for key, text in arguments.vary
-    }
-    if len(vary) < len(arguments.vary) or ("policy" in vary and arguments.policy):
-        raise UsageError("a key is varied twice; give all its values in one --vary")
-    _study(arguments, ({"policy": arguments.policy} if arguments.policy else {}) | vary, "sweep")
+    """Run every combination of the varied keys' values, on several seeds. A sweep that was stopped resumes."""
+    varied = {"policy": arguments.policy} if arguments.policy else {}
+    for key, text in arguments.vary:
+        if key in varied:
+            raise UsageError("a key is varied twice; give all its values in one --vary")
+        separator = ";" if ";" in text else ","
+        varied[key] = [value.strip() for value in text.split(separator) if value.strip()]
+    _run_study(arguments, varied, "sweep")
 
 
-def _study(arguments: argparse.Namespace, vary: Any, command: str) -> None:
+def _run_study(arguments: argparse.Namespace, vary: Any, command: str) -> None:
     with needs_extra("sim"):
         import scipy  # noqa: F401
     from edgespec import sim
 
-    out, jobs = _out(arguments, command), arguments.jobs or len(cores())
+    out = _output_folder(arguments, command)
+    jobs = arguments.jobs or len(cores())
     study = sim.sweep(
-        arguments.scenario, vary, _changes(arguments), seeds=arguments.seeds, out=out, jobs=jobs, dask=arguments.dask
+        arguments.scenario, vary, _overrides(arguments), seeds=arguments.seeds, out=out, jobs=jobs, dask=arguments.dask
     )
     if arguments.json:
         print(json.dumps({"simulated": True, "runs": study.table("runs")}))
     else:
-        _print(study.overview())
+        _print_table(study.overview())
         print(f"\nSimulated, with 95% intervals over {arguments.seeds} seeds. Tables and report.html are in {out}")
 
 
 def _plot(arguments: argparse.Namespace) -> None:
-    """Draw one figure, as wide as a paper's column."""
+    """Draw one figure from saved results, as wide as a column of a paper."""
     from edgespec import sim
 
     sim.plot(sim.load(arguments.results), arguments.out, arguments.kind, y=arguments.y, x=arguments.x)
 
 
 def _record(arguments: argparse.Namespace) -> None:
-    """Record a real target's replies and a drafter's guesses, for scenarios to replay."""
+    """Record the logits of a real target and draft model over some replies, for scenarios to replay."""
     from tqdm import tqdm
 
     from edgespec.core.sampling import Sampling
     from edgespec.sim.prompts import load_prompts
     from edgespec.sim.recording import make_scripts, save_recording
 
-    if arguments.out.suffix != ".npz" or not arguments.out.parent.is_dir():
-        raise UsageError(
-            f"cannot save a recording as {arguments.out}; give a name that ends in .npz, in a folder that exists"
-        )
+    out = arguments.out
+    if out.suffix != ".npz" or not out.parent.is_dir():
+        raise UsageError(f"cannot save a recording as {out}; give a name that ends in .npz, in a folder that exists")
     texts = [prompt.text for prompt in load_prompts(arguments.prompts)[: arguments.count]]
-    settings, scripts = Sampling(arguments.seed, arguments.temperature), []
-    made = make_scripts(
-        arguments.target, arguments.drafter, texts, settings, arguments.max_tokens, min(16, len(cores()))
+    sampling = Sampling(arguments.seed, arguments.temperature)
+    source = f"{Path(arguments.drafter).name} drafting for {Path(arguments.target).name}"
+    replies = make_scripts(
+        arguments.target, arguments.drafter, texts, sampling, arguments.max_tokens, default_threads()
     )
-    for script in tqdm(made, total=len(texts), unit="reply", disable=None):
+    scripts = []
+    for script in tqdm(replies, total=len(texts), unit="reply", disable=None):
         scripts.append(script)
-        save_recording(
-            arguments.out, scripts, f"{Path(arguments.drafter).name} drafting for {Path(arguments.target).name}"
-        )
-    print(f"{arguments.out}: {len(scripts)} replies, {sum(script.length for script in scripts)} tokens")
+        # Saving after every reply leaves a usable file if the command is interrupted.
+        save_recording(out, scripts, source)
+    print(f"{out}: {len(scripts)} replies, {sum(script.length for script in scripts)} tokens")
 
 
-def _changes(arguments: argparse.Namespace) -> dict[str, Any]:
-    return dict(arguments.set) | ({} if arguments.seed is None else {"seed": arguments.seed})
+def _overrides(arguments: argparse.Namespace) -> dict[str, Any]:
+    overrides = dict(arguments.set)
+    if arguments.seed is not None:
+        overrides["seed"] = arguments.seed
+    return overrides
 
 
-def _out(arguments: argparse.Namespace, command: str) -> Path | None:
-    default = None if arguments.json else Path("results", f"{Path(arguments.scenario).stem}-{command}")
-    return Path(arguments.out) if arguments.out else default
+def _output_folder(arguments: argparse.Namespace, command: str) -> Path | None:
+    if arguments.out:
+        return Path(arguments.out)
+    if arguments.json:
+        return None
+    return Path("results", f"{Path(arguments.scenario).stem}-{command}")
 
 
-def _print(lines: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(text.rjust(width) for text, width in zip(line, widths, strict=True)))
+def _print_table(rows: Sequence[Sequence[str]]) -> None:
+    for line in align_columns(rows, str.rjust):
+        print(line)

@@ -1,34 +1,49 @@
-"""Train a head for the lossy wisv rules, and measure what lossy rules gain and lose."""
+"""Train the head for WISV's lossy acceptance rules, and measure the speed and accuracy of the lossy rules."""
 
 import argparse
 from pathlib import Path
 
-from edgespec.cli.options import MODEL_HELP, assignment, cores, whole
+from edgespec.cli.options import (
+    SHOW_DEFAULT,
+    add_assignments,
+    add_draft_model_argument,
+    add_subcommand,
+    add_target_argument,
+    default_threads,
+    whole,
+)
 from edgespec.core.errors import UsageError, needs_extra
-from edgespec.hub import DEFAULT_DRAFTER, DEFAULT_TARGET
 
-_HEAD = "head.json"
+_HEAD_FILE = "head.json"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, action, count in ("train", _train, 80), ("test", _test, 120):
-        command = commands.add_parser(name, help=action.__doc__, description=action.__doc__, allow_abbrev=False)
-        command.set_defaults(action=action)
-        add = command.add_argument
-        add("questions", type=Path, metavar="FILE", help="JSON lines with `question` and `answer`, as in GSM8K")
-        add("--out", type=Path, default="wisv", metavar="DIR", help=f"for {_HEAD}, and to resume from (default: wisv)")
-        add(
-            "--count",
-            type=whole(1, 10_000),
-            default=count,
-            metavar="N",
-            help="the most questions (default: %(default)s)",
-        )
-        add("--target", default=DEFAULT_TARGET, metavar="MODEL", help=f"{MODEL_HELP} (default: %(default)s)")
-        add("--drafter", default=DEFAULT_DRAFTER, metavar="MODEL", help="default: %(default)s")
-    add("--scenario", default="wisv", help="gives the policy, the profiles, and a link for each group (default: wisv)")
-    add("--set", type=assignment, action="append", default=[], metavar="KEY=VALUE", help="changes the scenario")
+    _add_shared_arguments(add_subcommand(commands, "train", _train), default_count=80)
+
+    test = add_subcommand(commands, "test", _test)
+    _add_shared_arguments(test, default_count=120)
+    test.add_argument(
+        "--scenario",
+        default="wisv",
+        help=f"the scenario that gives the policy, the profiles and each group's link {SHOW_DEFAULT}",
+    )
+    add_assignments(test, "--set", "override a key of the scenario; may be repeated")
+
+
+def _add_shared_arguments(parser: argparse.ArgumentParser, default_count: int) -> None:
+    add = parser.add_argument
+    add("questions", type=Path, metavar="FILE", help="JSON lines with `question` and `answer`, as in GSM8K")
+    add(
+        "--out",
+        type=Path,
+        default="wisv",
+        metavar="DIR",
+        help=f"the folder for {_HEAD_FILE}, and for the progress from which a run resumes {SHOW_DEFAULT}",
+    )
+    add("--count", type=whole(1, 10_000), default=default_count, metavar="N", help=f"the most questions {SHOW_DEFAULT}")
+    add_target_argument(parser)
+    add_draft_model_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -38,38 +53,41 @@ def run(arguments: argparse.Namespace) -> None:
         import scipy  # noqa: F401
     if arguments.out.exists() and not arguments.out.is_dir():
         raise UsageError(f"{arguments.out} is a file; give --out a folder")
-    arguments.action(arguments, min(16, len(cores())))
+    arguments.action(arguments)
 
 
-def _train(arguments: argparse.Namespace, threads: int) -> None:
-    """Label the mismatches in the target's answers to the first questions, and fit a head to them."""
+def _train(arguments: argparse.Namespace) -> None:
+    """Label each rejected draft token by whether accepting it changes the target's answer, and fit a head to that."""
     from edgespec.server.head_file import save_head
     from edgespec.wisv.questions import read_questions
     from edgespec.wisv.training import train
 
     questions = read_questions(arguments.questions)[: arguments.count]
-    fit = train(questions, arguments.target, arguments.drafter, arguments.out, threads)
-    save_head(arguments.out / _HEAD, fit.head)
+    fit = train(questions, arguments.target, arguments.drafter, arguments.out, default_threads())
+    head_path = arguments.out / _HEAD_FILE
+    save_head(head_path, fit.head)
     print(f"{len(questions)} questions gave {fit.examples} model-labelled examples; {fit.changed} changed the answer")
     print(f"cross-validated area under the ROC curve: head {fit.head_auc:.3f}, margin rule {fit.margin_auc:.3f}")
-    print(f"serve with --lossy --wisv-head {arguments.out / _HEAD}")
+    print(f"serve with --lossy --wisv-head {head_path}")
 
 
-def _test(arguments: argparse.Namespace, threads: int) -> None:
-    """Compare lossy and exact rules in virtual time, on questions that the head was not trained on."""
+def _test(arguments: argparse.Namespace) -> None:
+    """Compare the lossy and the exact rules in simulated time, on questions that the head was not trained on."""
     from edgespec.server.head_file import read_head
     from edgespec.sim.experiment import prepare
     from edgespec.sim.scenario import load_scenario
     from edgespec.wisv.evaluation import evaluate, table
     from edgespec.wisv.questions import read_questions
 
-    if not (arguments.out / _HEAD).exists():
-        raise UsageError(f"{arguments.out} has no {_HEAD}; run `edgespec wisv train` with the same --out first")
-    head = read_head(arguments.out / _HEAD)
-    questions = [each for each in read_questions(arguments.questions) if each.digest not in head.questions]
-    if not questions:
+    head_path = arguments.out / _HEAD_FILE
+    if not head_path.exists():
+        raise UsageError(f"{arguments.out} has no {_HEAD_FILE}; run `edgespec wisv train` with the same --out first")
+    head = read_head(head_path)
+    held_out = [question for question in read_questions(arguments.questions) if question.digest not in head.questions]
+    if not held_out:
         raise UsageError(f"the head was trained on every question in {arguments.questions}; give a file of others")
     models = {"models.target": arguments.target, "models.drafter": arguments.drafter}
     experiment = prepare(load_scenario(arguments.scenario, models | dict(arguments.set)))
-    outcomes = evaluate(experiment, head, questions[: arguments.count], arguments.out, threads)
-    print(table(outcomes), f"\n{len(outcomes)} questions. Text and accuracy are real; times are simulated.", sep="\n")
+    outcomes = evaluate(experiment, head, held_out[: arguments.count], arguments.out, default_threads())
+    print(table(outcomes))
+    print(f"\n{len(outcomes)} questions. Text and accuracy are real; times are simulated.")

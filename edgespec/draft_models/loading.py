@@ -7,18 +7,8 @@ from edgespec.core.errors import UsageError
 from edgespec.core.interfaces import DraftBatch
 from edgespec.core.messages import ModelInfo
 from edgespec.draft_models.backend import Backend
+from edgespec.draft_models.kinds import GGUF, kind_of
 from edgespec.hub.known_pairs import is_repository
-
-# Every kind of draft model, by the prefix of its name. A new kind is one module and one row here. Each value is a
-# module of this package with `load(name, context, threads) -> Backend`. It is imported only when it is named, so its
-# dependencies can be optional.
-_MODULE_BY_PREFIX = {
-    "": "llamacpp",  # A GGUF file or a repository, which is any name with none of the other prefixes.
-    "onnx:": "onnx",
-    "qnn:": "qnn",
-    "http:": "llama_server",
-    "https:": "llama_server",
-}
 
 AUTO = "auto"
 # A phone's memory limits the draft model's KV cache. Beyond this many tokens, a reply continues without the model.
@@ -34,7 +24,7 @@ class Choice(NamedTuple):
     @property
     def gguf(self) -> str | None:
         """The model's name if it is a GGUF that `pull` can find, or else None."""
-        if self.model and self.model != AUTO and _module_for(self.model) == "llamacpp":
+        if self.model and self.model != AUTO and kind_of(self.model) is GGUF:
             return self.model
         return None
 
@@ -56,16 +46,10 @@ def recommended(target: ModelInfo) -> str | None:
 
 
 def load_backend(name: str, context: int, threads: int) -> Backend:
-    """Loads the draft model `name` with the module for its prefix, and warms it up."""
-    module = _module_for(name)
-    load = import_module(f"edgespec.draft_models.{module}").load
-    # A prefix is stripped if it is the module's own name. Any other, such as a URL's scheme, is passed on.
-    backend: Backend = load(name.removeprefix(f"{module}:"), min(context, MAX_CONTEXT), threads)
+    """Loads the draft model `name` with the module for its kind, and warms it up."""
+    kind = kind_of(name)
+    load = import_module(f"edgespec.draft_models.{kind.module}").load
+    backend: Backend = load(kind.model_name(name), min(context, MAX_CONTEXT), threads)
     # The first pass takes page faults. If it were timed, the draft model would look slow.
     backend.drafter.run(DraftBatch(prefix=(0,), paths=((),), width=1, vocabulary_size=1, prefill_rows=2))
     return backend
-
-
-def _module_for(name: str) -> str:
-    longest_prefix = max((prefix for prefix in _MODULE_BY_PREFIX if name.startswith(prefix)), key=len)
-    return _MODULE_BY_PREFIX[longest_prefix]

@@ -1,47 +1,57 @@
+"""`edgespec bench`, and the library behind it."""
+
+import json
 import os
-import subprocess
+import re
 from collections import Counter
 from pathlib import Path
 
 import pytest
 
-from edgespec.bench.runs import ALONE, PEER, PEER_BEST, BenchRun, Case, Results, table
+from edgespec.bench.machine import cores
+from edgespec.bench.runs import NO_DRAFTER, PEER, PEER_BEST, BenchRun, Case, Results, table
+from edgespec.bench.timing import take_turns
 from edgespec.core.errors import UsageError
 from edgespec.sim.prompts import load_prompts
-from tests.conftest import EDGESPEC, SMALL
+from tests.cli.running import edgespec
+from tests.conftest import SMALL, tiny_target
 
 PUBLIC = Path(__file__).parents[3] / "shared/data/prompts"
 
 
 @pytest.mark.skipif(not PUBLIC.exists(), reason="the public prompts are not beside the checkout")
 def test_public_prompt_sets_load_whole_and_a_dozen_cover_every_task():
-    names = {"spec_bench": 480, "gsm8k_test_300": 300, "humaneval": 164}
-    assert {name: len(load_prompts(PUBLIC / f"{name}.jsonl")) for name in names} == names
+    sizes = {"spec_bench": 480, "gsm8k_test_300": 300, "humaneval": 164}
+    assert {name: len(load_prompts(PUBLIC / f"{name}.jsonl")) for name in sizes} == sizes
     tasks = Counter(prompt.task for prompt in load_prompts(PUBLIC / "spec_bench.jsonl")[:12])
     assert list(tasks.values()) == [2] * 6
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_prompts_read_alike_however_they_were_saved(tmp_path, encoding):
+def test_a_prompts_file_reads_the_same_in_any_encoding(tmp_path, encoding):
     (tmp_path / "p").write_bytes('\r\n{"prompt": "é\u2028"}\r\n\r\n'.encode(encoding))
     assert [prompt.text for prompt in load_prompts(tmp_path / "p")] == ["é\u2028"]
 
 
-@pytest.mark.parametrize("line", ["hello", "[1]", '{"prompt": 3}', '{"turns": []}', '{"prompt": " "}', "[" * 5000])
-def test_a_line_that_is_no_prompt_is_named(tmp_path, line):
+@pytest.mark.parametrize(
+    "line",
+    ["hello", "[1]", '{"prompt": 3}', '{"turns": []}', '{"prompt": " "}', "[" * 5000],
+    ids=lambda line: line[:16],
+)
+def test_the_error_for_a_malformed_prompt_names_its_line(tmp_path, line):
     (tmp_path / "p").write_text(f'{{"prompt": "fine"}}\n{line}\n')
     with pytest.raises(UsageError, match="line 2"):
         load_prompts(tmp_path / "p")
 
 
-def test_ratios_are_paired_and_against_the_peers_faster_row(tmp_path):
-    results = Results(tmp_path / "runs", {"cpu": "some CPU"})
-    for row, speeds in {PEER: (10, 10, 10), PEER_BEST: (10, 20, 40), ALONE: (90, 40, 40)}.items():
+def test_speedups_are_paired_by_case_and_taken_against_the_peers_faster_row(tmp_path):
+    setup = {"cpu": "some CPU"}
+    results = Results(tmp_path / "runs", setup)
+    for row, speeds in {PEER: (10, 10, 10), PEER_BEST: (10, 20, 40), NO_DRAFTER: (90, 40, 40)}.items():
         for seed, speed in enumerate(speeds):
             results.add(row, Case("", seed, 0.0, 8), BenchRun(8, speed))
-    assert f"| {ALONE} | 40.0 (40.0 to 65.0) | 2.00x | 1.00x |" in table(
-        Results(tmp_path / "runs", {"cpu": "some CPU"})
-    )
+    reopened = Results(tmp_path / "runs", setup)
+    assert f"| {NO_DRAFTER} | 40.0 (40.0 to 65.0) | 2.00x | 1.00x |" in table(reopened)
 
 
 def test_another_kind_of_file_is_never_overwritten(tmp_path):
@@ -51,9 +61,47 @@ def test_another_kind_of_file_is_never_overwritten(tmp_path):
     assert (tmp_path / "notes").read_text() == "my notes"
 
 
+def test_contenders_take_turns_on_each_case_and_skip_what_is_done():
+    first, second = Case("first", 0, 0.0, 8), Case("second", 1, 0.0, 8)
+    order = []
+    results = take_turns(
+        {"a": lambda case: case.text, "b": lambda case: case.text.upper(), "c": lambda case: case.seed},
+        [first, second],
+        skip=lambda name, case: (name, case) == ("c", first),
+        on_result=lambda name, case, result: order.append(result),
+    )
+    assert order == ["first", "FIRST", "second", "SECOND", 1]
+    assert results == {"a": ["first", "second"], "b": ["FIRST", "SECOND"], "c": [1]}
+
+
+@pytest.mark.skipif(len(cores()) < 2, reason="the benchmark needs two cores")
+def test_bench_saves_its_runs_and_resumes_after_a_kill(tmp_path):
+    (tmp_path / "prompts.jsonl").write_text('{"prompt": "Write a story."}\n')
+    bench = ["bench", "--target", tiny_target(), "--drafter=ngram", "--prompts=prompts.jsonl", "--link=wifi"]
+    done = edgespec(*bench, "--max-tokens=4", cwd=tmp_path)
+    assert done.status == 0
+    assert re.search(r"edgespec, stream over wifi \| [\d.]+ \(", done.out)
+
+    saved = tmp_path / "edgespec-bench.jsonl"
+    lines = saved.read_text().splitlines(keepends=True)
+    # Release 1 wrote this digest for the same flags. With another one, its runs could not be resumed.
+    assert json.loads(lines[0])["prompts"] == "2 cases, 05e1a316"
+    saved.write_text("".join(lines[:5]) + lines[5][:20])
+    assert edgespec(*bench, "--max-tokens=4", cwd=tmp_path).status == 0
+    resumed = saved.read_text().splitlines(keepends=True)
+    assert resumed[:5] == lines[:5]
+    assert len(resumed) == 1 + 2 * 5  # The set-up, and two cases for each of five rows.
+
+    refused = edgespec(*bench, "--max-tokens=5", cwd=tmp_path)
+    assert refused.status == 2
+    assert "max_tokens 4, not 5" in refused.err
+
+
 @pytest.mark.long
 @pytest.mark.skipif("LLAMA_SERVER" not in os.environ, reason="LLAMA_SERVER does not give the path of llama-server")
 def test_bench_starts_and_times_a_real_llama_server(tmp_path):
     flags = ["--peer", os.environ["LLAMA_SERVER"], "--target", SMALL, "--count=1", "--max-tokens=8"]
-    printed = subprocess.check_output([*EDGESPEC, "bench", *flags], cwd=tmp_path, text=True)
-    assert all(f"| {row} | " in printed for row in (PEER, PEER_BEST, "llama-server, both cores"))
+    done = edgespec("bench", *flags, cwd=tmp_path)
+    assert done.status == 0, done.err
+    for row in (PEER, PEER_BEST, "llama-server, both cores"):
+        assert f"| {row} | " in done.out

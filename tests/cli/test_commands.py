@@ -1,116 +1,96 @@
+"""`generate`, `demo` and the handling of mistakes, each run as a user would run it."""
+
 import json
 import os
 import re
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 import pytest
 
 from edgespec.hub.pull import pull
-from tests.conftest import EDGESPEC, SMALL
+from tests.cli.running import edgespec
+from tests.conftest import SMALL, tiny_target
+
+SERVE = ["serve", "--target", SMALL, "--listen=127.0.0.1:0"]
 
 
-def edgespec(*arguments, stdin=b"", **options):
-    done = subprocess.run([*EDGESPEC, *map(str, arguments)], input=stdin, capture_output=True, **options)
-    return done.returncode, done.stdout.decode(), done.stderr.decode()
+def test_generate_prints_the_reply_up_to_a_stop_string(server):
+    done = edgespec("generate", "What is the capital of France?", "--server", server, "--temperature=0", "--stop= is P")
+    assert done == (0, "The capital of France\n", "")
 
 
-def test_generate_prints_the_reply_up_to_a_stop(server):
-    flags = ["--server", server, "--temperature=0", "--stop", " is P"]
-    assert edgespec("generate", "What is the capital of France?", *flags) == (0, "The capital of France\n", "")
-
-
-def test_generate_json_has_the_public_fields_and_reads_a_prompt_as_windows_saves_it(server):
-    flags = ["--server", server, "--seed=1", "--max-tokens=6", "--json", "--logprobs=2"]
-    clean = json.loads(edgespec("generate", "Name a\nriver.", *flags)[1])
-    saved = json.loads(edgespec("generate", "-", *flags, stdin="Name a\r\nriver.\r\n".encode("utf-16"))[1])
-    assert (saved["tokens"], saved["logprobs"]) == (clean["tokens"], clean["logprobs"])
+def test_generate_json_has_the_public_fields_and_reads_a_prompt_as_windows_saves_it(tiny_server):
+    flags = ["--server", tiny_server, "--seed=1", "--max-tokens=6", "--json", "--logprobs=2"]
+    typed = json.loads(edgespec("generate", "Name a\nriver.", *flags).out)
+    piped = json.loads(edgespec("generate", "-", *flags, stdin="Name a\r\nriver.\r\n".encode("utf-16")).out)
+    assert piped["tokens"] == typed["tokens"]
+    assert piped["logprobs"] == typed["logprobs"]
     fields = "text tokens finish_reason accepted steps ttft_s tokens_per_s uplink_bytes downlink_bytes"
-    assert clean.keys() >= set(fields.split())
-    assert [each["token"] for each in clean["logprobs"]] == clean["tokens"]
+    assert typed.keys() >= set(fields.split())
+    assert [entry["token"] for entry in typed["logprobs"]] == typed["tokens"]
 
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
         ([], "COMMAND"),
-        (["serve", "--target", "missing.gguf", "--listen=127.0.0.1:0"], "missing.gguf"),
-        (["serve", "--target", SMALL, "--listen", "7450"], "HOST:PORT"),
-        (["serve", "--target", SMALL, "--threads", "0"], "--threads"),
+        ([*SERVE, "--target", "missing.gguf"], "missing.gguf"),
+        ([*SERVE, "--listen", "7450"], "HOST:PORT"),
+        ([*SERVE, "--threads", "0"], "--threads"),
         (["serve", "--config", "~nobody-here/e.toml"], "cannot read ~nobody-here"),
-        (["serve", "--target", SMALL, "--listen=127.0.0.1:0", "--credentials=~nobody-here"], "no certificate"),
-        (["serve", "--target", SMALL, "--listen=127.0.0.1:0", "--chat-template=~nobody-here"], "cannot read"),
-        (["serve", "--target", SMALL, "--listen=127.0.0.1:1", "--metrics=127.0.0.1:1"], "port of its own"),
-        (["generate", " "], "empty"),
-        (["generate", "hi", "--temperature", "-1"], "temperature"),
-        (["generate", "hi", "--link", "rtt=20"], "unit"),
+        ([*SERVE, "--credentials=~nobody-here"], "no certificate"),
+        ([*SERVE, "--chat-template=~nobody-here"], "cannot read"),
+        ([*SERVE, "--listen={address}", "--metrics={address}"], "port of its own"),
+        (["generate", " ", "--server={address}"], "empty"),
+        (["generate", "hi", "--server={address}", "--temperature", "-1"], "temperature"),
+        (["generate", "hi", "--server={address}", "--link", "rtt=20"], "unit"),
         (["demo", "--link", "wify"], "did you mean wifi"),
         (["bench", "--peer", "missing"], "not a program"),
         (["bench", "--prompts", "missing.jsonl"], "missing.jsonl"),
     ],
-    ids=str,
+    ids=lambda value: value if isinstance(value, str) else " ".join(value[:1]),
 )
-def test_a_mistake_is_one_line_and_status_2(arguments, words, tmp_path):
-    status, out, err = edgespec(*arguments, cwd=tmp_path)
-    assert (status, out, len(err.splitlines())) == (2, "", 1)
-    assert words in err
+def test_a_mistake_is_one_line_and_status_2(arguments, words, closed_address, tmp_path):
+    done = edgespec(*(argument.format(address=closed_address) for argument in arguments), cwd=tmp_path)
+    assert (done.status, done.out) == (2, "")
+    assert len(done.err.splitlines()) == 1
+    assert words in done.err
 
 
-def test_a_truncated_model_is_a_clear_error_as_target_and_as_drafter(server, tmp_path):
-    cut = tmp_path / "cut.gguf"
-    cut.write_bytes(pull(SMALL, "").read_bytes()[:5_000_000])
-    for arguments in (
-        ["serve", "--listen=127.0.0.1:0", "--target"],
-        ["generate", "hi", "--server", server, "--drafter"],
-    ):
-        status, _, err = edgespec(*arguments, cut)
-        assert status == 2
-        assert "cut short" in err.splitlines()[-1]
-        assert "Traceback" not in err
+def test_a_truncated_model_is_a_clear_error_as_target_and_as_draft_model(tiny_server, tmp_path):
+    truncated = tmp_path / "truncated.gguf"
+    with pull(SMALL, "").open("rb") as model:
+        truncated.write_bytes(model.read(5_000_000))
+    for arguments in ([*SERVE, "--target"], ["generate", "hi", "--server", tiny_server, "--drafter"]):
+        done = edgespec(*arguments, truncated)
+        assert done.status == 2
+        assert "cut short" in done.err.splitlines()[-1]
+        assert "Traceback" not in done.err
 
 
-def without(packages, *arguments):
-    """They are hidden from the drafter's process too."""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({packages}))")
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join([folder, *sys.path])}
-        return subprocess.run([*EDGESPEC, *arguments], env=environment, capture_output=True, text=True)
+def environment_without(packages, folder):
+    """Returns an environment in which importing the packages fails, in child processes too."""
+    (folder / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({packages}))")
+    return os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), *sys.path])}
 
 
-def test_the_base_install_generates_and_names_the_extra_for_the_rest(server):
-    extras = ["llama_cpp", "grpc", "jinja2", "gguf"]
-    assert without(extras, "generate", "hi", "--server", server, "--max-tokens=2").returncode == 0
-    assert "'llama' extra" in without(extras, "generate", "hi", "--server", server, "--drafter", SMALL).stderr
-    assert "'server' extra" in without(extras, "serve", "--target", SMALL).stderr
-    assert "'llama' extra" in without(extras, "doctor", "--target", SMALL).stderr
+def test_the_base_install_generates_and_names_the_extra_that_other_commands_need(tiny_server, tmp_path):
+    base = environment_without(["llama_cpp", "grpc", "jinja2", "gguf"], tmp_path)
+    generate = ["generate", "hi", "--server", tiny_server]
+    assert edgespec(*generate, "--max-tokens=2", env=base).status == 0
+    assert "'llama' extra" in edgespec(*generate, "--drafter", SMALL, env=base).err
+    assert "'server' extra" in edgespec(*SERVE, env=base).err
+    assert "'llama' extra" in edgespec("doctor", "--target", SMALL, env=base).err
 
 
-def test_help_imports_nothing_heavy():
-    assert "generate" in without(["numpy", "grpclib", "google", "asyncio"], "--help").stdout
+def test_help_imports_nothing_heavy(tmp_path):
+    bare = environment_without(["numpy", "grpclib", "google", "asyncio"], tmp_path)
+    assert "generate" in edgespec("--help", env=bare).out
 
 
-def test_the_demo_colours_a_reply_and_compares_speeds():
-    prompt = "Repeat this five times: the quick brown fox jumps over the lazy dog."
-    flags = ["--target", SMALL, "--drafter=ngram", "--max-tokens=24"]
-    status, out, _ = edgespec("demo", prompt, *flags, env=os.environ | {"FORCE_COLOR": "1", "NO_COLOR": ""})
-    assert status == 0
-    assert re.search(r"green.*with the device: +[\d.]+ tokens/s.*without the device: +[\d.]+ tokens/s", out, re.DOTALL)
-
-
-@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="the benchmark needs two cores")
-def test_bench_saves_its_runs_and_resumes_after_a_kill(tmp_path):
-    (tmp_path / "prompts.jsonl").write_text('{"prompt": "Write a story."}\n')
-    flags = ["bench", "--target", SMALL, "--drafter=ngram", "--prompts=prompts.jsonl", "--max-tokens=4", "--link=wifi"]
-    status, table, _ = edgespec(*flags, cwd=tmp_path)
-    assert status == 0
-    assert re.search(r"edgespec, stream over wifi \| [\d.]+ \(", table)
-    saved = tmp_path / "edgespec-bench.jsonl"
-    lines = saved.read_text().splitlines(keepends=True)
-    saved.write_text("".join(lines[:5]) + lines[5][:20])
-    assert edgespec(*flags, cwd=tmp_path)[0] == 0
-    again = saved.read_text().splitlines(keepends=True)
-    assert (again[:5], len(again)) == (lines[:5], 1 + 2 * 5)
-    status, _, err = edgespec(*flags, "--max-tokens=5", cwd=tmp_path)
-    assert (status, "max_tokens 4, not 5" in err) == (2, True)
+def test_the_demo_streams_a_reply_and_compares_speeds():
+    flags = ["--target", tiny_target(), "--drafter=ngram", "--max-tokens=8"]
+    done = edgespec("demo", "Say hello.", *flags, env=os.environ | {"FORCE_COLOR": "1", "NO_COLOR": ""})
+    assert done.status == 0
+    speed = r": +[\d.]+ tokens/s"
+    assert re.search(rf"green.*with the device{speed}.*without the device{speed}", done.out, re.DOTALL)

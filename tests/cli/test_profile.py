@@ -20,20 +20,21 @@ PHONE = "Samsung Galaxy S24"
 MICROSECONDS = {"step": 9_500, "prompt": 21_000}
 
 
-def job(kind):
+def mock_job(kind):
     mock = create_autospec(kind, instance=True)
-    mock.wait.return_value, mock.url = JobStatus(JobStatus.State.SUCCESS), f"https://hub.invalid/{kind.__name__}"
+    mock.wait.return_value = JobStatus(JobStatus.State.SUCCESS)
+    mock.url = f"https://hub.invalid/{kind.__name__}"
     return mock
 
 
-def inference(model, device, options):
-    mock = job(qai_hub.InferenceJob)
+def mock_inference_job(model, device, options):
+    mock = mock_job(qai_hub.InferenceJob)
     microseconds = MICROSECONDS[options.removeprefix("--qnn_options context_enable_graphs=")]
     mock.download_profile.return_value = {"execution_summary": {"estimated_inference_time": microseconds}}
     return mock
 
 
-def upload(model, name):
+def mock_upload(model, name):
     mock = create_autospec(qai_hub.Model, instance=True)
     mock.model_type = qai_hub.SourceModelType.ONNX
     return mock
@@ -48,12 +49,12 @@ def drafter(tmp_path_factory):
 def client(monkeypatch):
     client = create_autospec(qai_hub.Client, instance=True)
     client.get_devices.return_value = [qai_hub.Device(PHONE, "14"), qai_hub.Device("Snapdragon X Elite CRD")]
-    client.upload_model.side_effect = upload
+    client.upload_model.side_effect = mock_upload
     # The client's own code checks the arguments, and turns them into single jobs.
     client.submit_compile_and_link_jobs.side_effect = partial(qai_hub.Client.submit_compile_and_link_jobs, client)
-    client.submit_compile_job.return_value = job(qai_hub.CompileJob)
-    client.submit_link_job.return_value = job(qai_hub.LinkJob)
-    client.submit_inference_job.side_effect = inference
+    client.submit_compile_job.return_value = mock_job(qai_hub.CompileJob)
+    client.submit_link_job.return_value = mock_job(qai_hub.LinkJob)
+    client.submit_inference_job.side_effect = mock_inference_job
     monkeypatch.setattr(qai_hub, "Client", lambda: client)
     return client
 
@@ -80,12 +81,12 @@ def test_both_graphs_are_linked_and_timed_into_a_profile_that_the_simulator_read
         assert not any(tensor.external_data for tensor in call.args[0].graph.initializer)
     assert client.submit_compile_job.call_count == 2
     binary = client.submit_link_job.return_value.get_target_model.return_value
-    assert [call.args for call in client.submit_inference_job.call_args_list] == [
-        (binary, qai_hub.Device(PHONE, "14"))
-    ] * 2
+    timed = [call.args for call in client.submit_inference_job.call_args_list]
+    assert timed == [(binary, qai_hub.Device(PHONE, "14"))] * 2
     written = read_profile(str(tmp_path / "phone.toml"), "device")
     assert [written.curve().seconds(rows) for rows in (1, 5, 8, 9, 64)] == pytest.approx([0.0095] * 3 + [0.021] * 2)
-    assert PHONE in written.source and (written.drafting_power_w, written.radio) == (5.7, "lte")
+    assert PHONE in written.source
+    assert (written.drafting_power_w, written.radio) == (5.7, "lte")
 
 
 @pytest.mark.parametrize("stage", ["compile", "link"])
@@ -94,7 +95,8 @@ def test_a_failed_job_is_named_with_its_page(profile, client, tmp_path, stage):
     failed.wait.return_value = JobStatus(JobStatus.State.FAILED, "No such\noperator.")
     words = f"edgespec: Qualcomm AI Hub could not {stage} the graphs: No such operator; see {failed.url}"
     assert profile() == (1, words)
-    assert not client.submit_inference_job.called and not list(tmp_path.iterdir())
+    assert not client.submit_inference_job.called
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_fault_of_the_service_is_one_line(profile, client, monkeypatch):
@@ -112,7 +114,8 @@ def test_mistakes_are_found_before_anything_is_uploaded(profile, client, tmp_pat
         (profile(name="onnx:a/b"), "write qnn:a/b"),
         (profile(name="qnn:missing"), "no model 'missing'"),
     ]:
-        assert status == 2 and words in line
+        assert status == 2
+        assert words in line
     assert not client.upload_model.called
 
 
@@ -121,4 +124,5 @@ def test_without_an_account_the_real_client_says_how_to_set_one_up(drafter, tmp_
     command = [*EDGESPEC, "profile", drafter, "--phone", PHONE, "--out", str(tmp_path / "phone.toml")]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
-    assert "qai-hub configure" in result.stderr and result.stderr.isascii()
+    assert "qai-hub configure" in result.stderr
+    assert result.stderr.isascii()

@@ -6,7 +6,8 @@ import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
-from edgespec.cli.options import cores, whole
+from edgespec.bench.machine import cores
+from edgespec.cli.options import whole
 from tests.faults.run import prepare
 
 

@@ -1,0 +1,82 @@
+"""The checks that need no server: the installed back ends, the kernel, GPUs, cached models, and a target model."""
+
+from contextlib import closing
+from importlib.metadata import version
+from importlib.util import find_spec
+
+from edgespec.config.store import cache_dir
+from edgespec.core.errors import needs_extra
+from edgespec.doctor.checklist import Checklist
+from edgespec.draft_models.kinds import KINDS, ONNX
+from edgespec.hub.pull import TARGET_QUANT, pull
+
+# The suffixes of models in the cache, each with the prefix of such a model's name on the command line.
+_NAME_PREFIXES = {".gguf": "", ".split": "", ".export": ONNX.prefixes[0]}
+
+
+def check_machine(checklist: Checklist) -> None:
+    _check_back_ends(checklist)
+    if find_spec("llama_cpp"):
+        _check_kernel_and_gpus(checklist)
+    _list_cached_models(checklist)
+
+
+def _check_back_ends(checklist: Checklist) -> None:
+    for kind in KINDS:
+        if kind.package is None:
+            continue
+        if find_spec(kind.package):
+            checklist.ok("back end", f"{kind.package}, for {kind.title}")
+        else:
+            advice = f"for {kind.title}, install edgespec with its '{kind.extra}' extra"
+            checklist.note("back end", f"no {kind.package}; {advice}")
+
+
+def _check_kernel_and_gpus(checklist: Checklist) -> None:
+    from edgespec.models.llamacpp import gpu, kernel, llama
+
+    llama.quiet()
+    binding = f"llama-cpp-python {version('llama-cpp-python')}"
+    if loaded_kernel := kernel.load("auto"):
+        checklist.ok("kernel", f"{loaded_kernel.name}, on {binding}")
+    else:
+        checklist.note("kernel", f"none, for the reason above, so GGUF models are slower, on {binding}")
+    if gpus := gpu.gpus():
+        checklist.ok("GPU", "; ".join(f"{card.name}, {card.free_bytes / 1e9:.1f} GB free" for card in gpus))
+    else:
+        checklist.note("GPU", gpu.install_advice() or "none")
+
+
+def _list_cached_models(checklist: Checklist) -> None:
+    folder = cache_dir() / "models"
+    # A model is a file or a folder, at OWNER/REPOSITORY/QUANT.SUFFIX.
+    models = [path for path in sorted(folder.glob("*/*/*")) if path.suffix in _NAME_PREFIXES]
+    for model in models:
+        size_bytes = sum(path.stat().st_size for path in (model, *model.rglob("*")) if path.is_file())
+        repository = model.parent.relative_to(folder).as_posix()
+        checklist.ok("model", f"{_NAME_PREFIXES[model.suffix]}{repository}:{model.stem}, {size_bytes / 1e9:.2f} GB")
+    if not models:
+        checklist.note("model", f"none in {folder}; the first command that needs one fetches it")
+
+
+def check_target(checklist: Checklist, name: str) -> None:
+    """Loads a target model, and reports how it would run and what its chat template supports."""
+    with needs_extra("llama"):
+        from edgespec.chat.template import ChatTemplate
+        from edgespec.models.llamacpp.llama import Llama
+        from edgespec.models.llamacpp.tokenizer import read_tokenizer
+
+    with closing(Llama(pull(name, TARGET_QUANT), cache_tokens=256, sequences=1, batch_rows=8, threads=1)) as llama:
+        checklist.ok("target", f"{llama.metadata('general.architecture')}; on the CPU, {llama.runs_on}")
+        if llama.exact:
+            checklist.ok("exact", "token for token")
+        else:
+            checklist.note("exact", "in distribution only; docs/reference/kernel.md says what is covered")
+        output_format = ChatTemplate(read_tokenizer(llama)).vocabulary.output_format
+        if llama.metadata("tokenizer.chat_template"):
+            tools = "tools" if output_format.calls else "no tools"
+            thinking = "thinking" if output_format.thinking else "no thinking"
+            checklist.ok("template", f"{tools}, {thinking}")
+        else:
+            checklist.note("template", "none, so it cannot chat; serve it with --chat-template FILE")
+    checklist.next_step(f"edgespec serve --target {name}")
