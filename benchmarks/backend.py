@@ -1,79 +1,88 @@
-"""Prints what the app backend adds to a reply's time, and the agent's memory. Needs Linux and two cores.
+"""Measures what `edgespec app` adds to the time of a reply, and the app's memory. It needs Linux and two cores.
 
-The same replies are streamed in turn through `edgespec app` and through the Python API, from one daemon. A host's speed
-drifts by more than the backend costs, so the cost is also taken within each reply: the time that its HTTP client waited
-beyond what the backend's own client did, and the further processor time, as if all of it were taken from the reply.
+The same replies are streamed from one daemon, in turn through the Python API and through the app's HTTP API. A shared
+machine's speed drifts by more than the app costs, so the cost is also measured in two ways that drift hardly affects:
+
+- Waiting: how much longer the HTTP client waited than the app's own client did, within the same reply.
+- Work: the app's extra CPU time, as if all of it delayed the reply.
 """
 
 import argparse
-import json
-import re
-import statistics
-import subprocess
-import sys
 import time
-from pathlib import Path
-from urllib.request import ProxyHandler, build_opener
+from statistics import fmean, quantiles
+from typing import NamedTuple
 
 import psutil
 
-import edgespec
-from edgespec.bench.processes import child, daemon, pin
-from edgespec.cli.options import cores
+from edgespec.bench.chat_api import post_chat, read_events
+from edgespec.bench.machine import peak_memory_bytes, process_cpu_s
+from edgespec.bench.processes import EDGESPEC, ServerProcess, listening
+from edgespec.bench.runs import Case
+from edgespec.bench.testbed import Testbed
+from edgespec.bench.timing import DEFAULT_TEMPERATURE, time_reply
+from edgespec.device.sync import Client
 from edgespec.hub import DEFAULT_DRAFTER, DEFAULT_TARGET
 from edgespec.sim.prompts import load_prompts
 
-TOKENS = 64
+MAX_TOKENS = 64
 
 
-def over_http(url, text, seed):
-    """The seconds that the reply took, and those that the backend's own client saw."""
-    body = {"messages": [{"role": "user", "content": text}], "seed": seed, "max_tokens": TOKENS}
-    data, began = json.dumps(body | {"stream": True, "edgespec": True}).encode(), time.monotonic()
-    with build_opener(ProxyHandler({})).open(f"{url}/v1/chat/completions", data) as answer:
-        chunks = [json.loads(line[6:]) for line in answer if line.startswith(b"data: {")]
-    seconds, last = time.monotonic() - began, [each["edgespec"] for each in chunks if "edgespec" in each][-1]
-    return seconds, last["ttft_s"] + (last["tokens"] - 1) / last["tokens_per_s"]
+class Overhead(NamedTuple):
+    """What the app added to one reply. `waiting` and `work` are fractions of the reply's time."""
+
+    time_ratio: float
+    waiting: float
+    work: float
 
 
-def processor_s(process):
-    return sum(process.cpu_times()[:2])
+def time_over_http(url: str, case: Case) -> tuple[float, float]:
+    """Returns the seconds that the reply took for the HTTP client, and for the app's own client."""
+    began_at = time.monotonic()
+    with post_chat(url, case, stream=True, edgespec=True) as response:
+        progress = [event["edgespec"] for event in read_events(response) if "edgespec" in event]
+    outer_s = time.monotonic() - began_at
+    totals = progress[-1]
+    inner_s = totals["ttft_s"] + (totals["tokens"] - 1) / totals["tokens_per_s"]
+    return outer_s, inner_s
 
 
-def peak_mb(process):
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[0]) * 1024 / 1e6
+def measure_overhead(client: Client, app: ServerProcess, case: Case) -> Overhead:
+    began_at = time.monotonic()
+    cpu_before_s = time.process_time()
+    time_reply(client, case)
+    direct_s = time.monotonic() - began_at
+    direct_cpu_s = time.process_time() - cpu_before_s
+
+    cpu_before_s = process_cpu_s(app.pid)
+    outer_s, inner_s = time_over_http(app.address, case)
+    app_cpu_s = process_cpu_s(app.pid) - cpu_before_s
+    return Overhead(outer_s / direct_s, outer_s / inner_s - 1, (app_cpu_s - direct_cpu_s) / direct_s)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--drafter", default=f"{DEFAULT_DRAFTER}+ngram")
-    parser.add_argument("--count", type=int, default=10, help="of the built-in prompts")
-    options = parser.parse_args()
-    server_core = cores()[:1]
-    pin(cores()[-1:])
-    with daemon(DEFAULT_TARGET, server_core, "--cache-tokens=4096") as (address, _):
-        command = [sys.executable, "-m", "edgespec", "app", "--server", address, "--listen=127.0.0.1:0"]
-        with (
-            child([*command, "--drafter", options.drafter], cores(), subprocess.PIPE, None) as process,
-            edgespec.connect(address, drafter=options.drafter) as client,
-        ):
-            url, app, own = process.stdout.readline().split()[-1], psutil.Process(process.pid), psutil.Process()
-            ratios, waits, shares = [], [], []
-            for seed, prompt in enumerate(load_prompts(None)[: options.count]):
-                began, spent = time.monotonic(), processor_s(own)
-                list(client.generate(prompt.text, seed=seed, max_tokens=TOKENS))
-                direct_s, direct_spent, spent = time.monotonic() - began, processor_s(own) - spent, processor_s(app)
-                outer_s, inner_s = over_http(url, prompt.text, seed)
-                ratios.append(outer_s / direct_s)
-                waits.append(outer_s / inner_s - 1)
-                shares.append((processor_s(app) - spent - direct_spent) / direct_s)
-            peaks = [peak_mb(each) for each in (app, *app.children())]
-    low, median, high = statistics.quantiles(ratios)
-    print(f"time through the backend, over that through the API: {median:.3f} (quartiles {low:.3f} to {high:.3f})")
-    print(
-        f"within a reply, it adds {statistics.fmean(waits):.2%} of waiting and {statistics.fmean(shares):.2%} of work"
-    )
-    print(f"peak memory: {' + '.join(f'{each:.0f}' for each in peaks)} = {sum(peaks):.0f} MB, for backend and drafter")
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--drafter", default=f"{DEFAULT_DRAFTER}+ngram", help="default: %(default)s")
+    parser.add_argument("--count", type=int, default=10, help="the number of built-in prompts (default: %(default)s)")
+    arguments = parser.parse_args()
+
+    prompts = load_prompts(None)[: arguments.count]
+    cases = [Case(prompt.text, seed, DEFAULT_TEMPERATURE, MAX_TOKENS) for seed, prompt in enumerate(prompts)]
+    with Testbed() as testbed:
+        server = testbed.serve(DEFAULT_TARGET)
+        flags = [f"--server={server.address}", "--listen=127.0.0.1:0", f"--drafter={arguments.drafter}"]
+        app = testbed.enter_context(listening([*EDGESPEC, "app", *flags], testbed.device_core))
+        client = testbed.connect(server, arguments.drafter, link=None)
+        overheads = [measure_overhead(client, app, case) for case in cases]
+        pids = [app.pid, *(child.pid for child in psutil.Process(app.pid).children())]
+        peaks_mb = [peak_memory_bytes(pid) / 1e6 for pid in pids]
+
+    low, median, high = quantiles(overhead.time_ratio for overhead in overheads)
+    waiting = fmean(overhead.waiting for overhead in overheads)
+    work = fmean(overhead.work for overhead in overheads)
+    parts = " + ".join(f"{peak:.0f}" for peak in peaks_mb)
+    print(f"time through the app, as a ratio to the Python API: {median:.3f} (quartiles {low:.3f} to {high:.3f})")
+    print(f"within a reply, the app adds {waiting:.2%} of waiting and {work:.2%} of work")
+    print(f"peak memory of the app and its draft model's process: {parts} = {sum(peaks_mb):.0f} MB")
 
 
 if __name__ == "__main__":

@@ -1,22 +1,24 @@
-"""Prints a table of drafters' speed, memory and acceptance. Each runs in a fresh process, on one core. Linux only.
+"""Measures the speed, memory and acceptance rate of draft models. It needs Linux.
 
-Acceptance is how often a drafter's first guess is the target's next token. The target's greedy replies are made once
-and kept in the cache, so every drafter is scored on the same tokens.
+Each draft model runs in a fresh process, on one core. Its acceptance rate is how often its likeliest token is the
+target's next one. The target's greedy replies are generated once and cached, so every model is scored on the same text.
 """
 
 import argparse
 import hashlib
 import multiprocessing
-import re
-import statistics
+import os
 import sys
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 from pathlib import Path
+from statistics import fmean, median
 
-from edgespec.bench.processes import pin
-from edgespec.cli.options import PROMPTS_HELP, cores, whole
+from edgespec.bench.machine import cores, peak_memory_bytes, pinned
+from edgespec.bench.tables import print_table
+from edgespec.cli.options import PROMPTS_HELP, SHOW_DEFAULT, whole
 from edgespec.config.store import build_once, cache_dir
 from edgespec.core.errors import EdgespecError, UsageError
 from edgespec.core.interfaces import DraftBatch
@@ -24,97 +26,119 @@ from edgespec.core.sampling import Sampling
 from edgespec.draft_models.loading import load_backend, parse_drafter
 from edgespec.hub import DEFAULT_DRAFTER, DEFAULT_TARGET
 
+COLUMNS = ("Drafter", "Runs on", "ms, 1 path", "ms, 8 paths", "Prefill tokens/s", "Peak MB", "Acceptance")
 CONTEXT = 4096
-# Longer prompts would spend the run on reading.
+# With longer prompts, most of the run would be prefill.
 MAX_PROMPT_CHARACTERS = 400
-TIMED_PREFIX = 256
+TIMED_PREFIX_TOKENS = 256
 TIMED_PASSES = 15
-# As in stream mode.
-WIDTH, READ_ROWS = 48, 64
+# The candidates for each path, and the rows of a prefill pass, as in stream mode.
+CANDIDATES = 48
+PREFILL_ROWS = 64
 
 Tokens = tuple[int, ...]
+# A prompt, and the target's reply to it.
+Exchange = tuple[Tokens, Tokens]
 
 
-def target_replies(options: argparse.Namespace) -> list[tuple[Tokens, Tokens]]:
-    # Imported here, so that they do not count towards a drafter's memory.
+def target_replies(prompts: Path | None, count: int, max_tokens: int) -> list[Exchange]:
+    # Each measured process imports this module. Importing these here keeps them out of its memory.
     from edgespec.sim.prompts import load_prompts
     from edgespec.sim.recording import make_scripts, read_recording, save_recording
 
-    texts = [each.text for each in load_prompts(options.prompts) if len(each.text) <= MAX_PROMPT_CHARACTERS]
-    if not (texts := texts[: options.count]):
+    texts = [prompt.text for prompt in load_prompts(prompts) if len(prompt.text) <= MAX_PROMPT_CHARACTERS][:count]
+    if not texts:
         raise UsageError(f"no prompt has {MAX_PROMPT_CHARACTERS} characters or fewer; give shorter ones")
 
-    def build(scratch: Path) -> Path:
+    def record(scratch: Path) -> Path:
         print(f"recording {len(texts)} replies of {DEFAULT_TARGET}", file=sys.stderr)
-        scripts = make_scripts(DEFAULT_TARGET, DEFAULT_DRAFTER, texts, Sampling(0, 0), options.tokens, len(cores()))
+        greedy = Sampling(seed=0, temperature=0)
+        scripts = make_scripts(DEFAULT_TARGET, DEFAULT_DRAFTER, texts, greedy, max_tokens, len(cores()))
         save_recording(scratch / "replies", list(scripts), DEFAULT_TARGET)
         return scratch / "replies"
 
-    key = hashlib.sha256(repr((DEFAULT_TARGET, texts, options.tokens)).encode()).hexdigest()[:16]
-    scripts = read_recording(build_once(cache_dir() / "benchmarks" / f"{key}.npz", build))
+    key = hashlib.sha256(repr((DEFAULT_TARGET, texts, max_tokens)).encode()).hexdigest()[:16]
+    scripts = read_recording(build_once(cache_dir() / "benchmarks" / f"{key}.npz", record))
     return [(script.prompt, tuple(script.tokens)) for script in scripts]
 
 
 def prepare(name: str) -> None:
-    """Fetches, exports and compiles, so that none of that is measured."""
+    """Downloads, exports and compiles the model, so that none of that is measured."""
     load_backend(name, CONTEXT, 1).close()
 
 
-def measure(name: str, replies: list[tuple[Tokens, Tokens]], prune_vocabulary: bool) -> str:
-    import_module("edgespec.device.client")  # The rest of the agent, for its memory.
+def measure(name: str, exchanges: list[Exchange], prune_vocabulary: bool) -> list[str]:
+    """Returns one row of the table."""
+    import_module("edgespec.device.client")  # A device has the client in its memory too.
     backend = load_backend(name, CONTEXT, 1)
-    size = len(backend.vocabulary.pieces)
+    vocabulary_size = len(backend.vocabulary.pieces)
 
-    def run(prefix: Tokens, paths: list[Tokens]) -> tuple[int, float]:
-        """The first path's best guess, and the seconds taken."""
-        began = time.perf_counter()
-        while not (
-            found := backend.drafter.run(
-                DraftBatch(prefix, tuple(paths), WIDTH, size, READ_ROWS, prune_vocabulary=prune_vocabulary)
-            )
-        ):
-            pass
-        return int(found[0].ids[found[0].logits.argmax()]), time.perf_counter() - began
+    def likeliest_token(prefix: Tokens, paths: list[Tokens]) -> int:
+        """Scores all the paths, and returns the likeliest token after the first one."""
+        batch = DraftBatch(
+            prefix, tuple(paths), CANDIDATES, vocabulary_size, PREFILL_ROWS, prune_vocabulary=prune_vocabulary
+        )
+        # A pass returns no candidates until the whole prefix has been prefilled.
+        candidates = backend.drafter.run(batch)
+        while not candidates:
+            candidates = backend.drafter.run(batch)
+        return int(candidates[0].ids[candidates[0].logits.argmax()])
 
-    hits = [run(prompt + reply[:n], [()])[0] == token for prompt, reply in replies for n, token in enumerate(reply)]
-    # Each prefix differs from the last in its first token, so nothing of it is cached.
-    prefixes = [tuple(range(first, first + TIMED_PREFIX)) for first in (1000, 2000, 3000)]
-    read_s = statistics.median(run(prefix, [()])[1] for prefix in prefixes)
-    fresh = iter(range(100, size))
-    one_s, eight_s = (
-        statistics.median(run(prefixes[-1], [(next(fresh),) for _ in range(count)])[1] for _ in range(TIMED_PASSES))
-        for count in (1, 8)
+    def seconds(prefix: Tokens, paths: list[Tokens]) -> float:
+        began_at = time.perf_counter()
+        likeliest_token(prefix, paths)
+        return time.perf_counter() - began_at
+
+    acceptance = fmean(
+        likeliest_token(prompt + reply[:index], [()]) == token
+        for prompt, reply in exchanges
+        for index, token in enumerate(reply)
     )
-    peak_kb = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    # Each prefix differs from the one before in its first token, so none of it is in the KV cache.
+    prefixes = [tuple(range(first, first + TIMED_PREFIX_TOKENS)) for first in (1000, 2000, 3000)]
+    prefill_s = median(seconds(prefix, [()]) for prefix in prefixes)
+    unused_tokens = iter(range(100, vocabulary_size))
+
+    def pass_ms(path_count: int) -> str:
+        passes = [[(next(unused_tokens),) for _ in range(path_count)] for _ in range(TIMED_PASSES)]
+        return f"{1000 * median(seconds(prefixes[-1], paths) for paths in passes):.1f}"
+
+    row = [
+        f"`{name}`, pruned vocabulary" if prune_vocabulary else f"`{name}`",
+        backend.runs_on,
+        pass_ms(1),
+        pass_ms(8),
+        f"{TIMED_PREFIX_TOKENS / prefill_s:.0f}",
+        f"{peak_memory_bytes(os.getpid()) / 1e6:.0f}",
+        f"{acceptance:.3f}",
+    ]
     backend.close()
-    return (
-        f"| `{name}`{', working vocabulary' * prune_vocabulary} | {backend.runs_on} "
-        f"| {1000 * one_s:.1f} | {1000 * eight_s:.1f} | {TIMED_PREFIX / read_s:.0f} "
-        f"| {peak_kb * 1024 / 1e6:.0f} | {statistics.fmean(hits):.3f} |"
-    )
+    return row
+
+
+def measure_all(names: list[str], exchanges: list[Exchange], *, also_pruned: bool) -> Iterator[list[str]]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        for name in names:
+            pool.submit(prepare, name).result()
+            yield pool.submit(measure, name, exchanges, prune_vocabulary=False).result()
+            if also_pruned and parse_drafter(name).gguf:
+                yield pool.submit(measure, name, exchanges, prune_vocabulary=True).result()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("drafters", nargs="+", metavar="DRAFTER", help="a model with SmolLM2's vocabulary")
-    parser.add_argument("--prompts", type=Path, metavar="FILE", help=PROMPTS_HELP)
-    parser.add_argument("--count", type=whole(1, 10_000), default=16, help="prompts (default: %(default)s)")
-    parser.add_argument("--tokens", type=whole(1, 1024), default=48, help="in a reply (default: %(default)s)")
-    parser.add_argument(
-        "--focused", action="store_true", help="add a row for each GGUF one with its working vocabulary"
-    )
-    options = parser.parse_args()
+    add = parser.add_argument
+    add("drafters", nargs="+", metavar="DRAFTER", help="a draft model with SmolLM2's vocabulary")
+    add("--prompts", type=Path, metavar="FILE", help=PROMPTS_HELP)
+    add("--count", type=whole(1, 10_000), default=16, help=f"the most prompts to use {SHOW_DEFAULT}")
+    add("--tokens", type=whole(1, 1024), default=48, help=f"the longest reply {SHOW_DEFAULT}")
+    add("--focused", action="store_true", help="measure each GGUF model with a pruned vocabulary too")
+    arguments = parser.parse_args()
 
-    replies = target_replies(options)
-    pin(cores()[-1:])
-    print(f"{sum(len(reply) for _, reply in replies)} tokens of {len(replies)} replies\n")
-    print("| Drafter | Runs on | ms, 1 path | ms, 8 paths | Prompt tokens/s | Peak MB | Acceptance |")
-    print("|---|---|---|---|---|---|---|")
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        for name in options.drafters:
-            pool.submit(prepare, name).result()
-            for prune_vocabulary in (False, True)[: 1 + (options.prune_vocabulary and bool(parse_drafter(name).gguf))]:
-                print(pool.submit(measure, name, replies, prune_vocabulary).result(), flush=True)
+    exchanges = target_replies(arguments.prompts, arguments.count, arguments.tokens)
+    print(f"{sum(len(reply) for _, reply in exchanges)} tokens of {len(exchanges)} replies\n")
+    with pinned(cores()[-1:]):
+        print_table(COLUMNS, measure_all(arguments.drafters, exchanges, also_pruned=arguments.focused))
 
 
 if __name__ == "__main__":

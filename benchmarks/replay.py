@@ -1,23 +1,37 @@
-"""One core cannot draft for several phones. This stands in for a client's model, with recorded guesses."""
+"""Replays a draft model's recorded logits on a real client, because one core cannot draft for several phones."""
 
 import asyncio
+from collections.abc import Sequence
 
+from edgespec import AsyncClient
+from edgespec.core.cost import CostCurve
+from edgespec.core.interfaces import Candidates, DraftBatch
 from edgespec.device.drafter_process import DraftModelInfo, LoadRequest
 from edgespec.device.supervisor import DrafterSupervisor
 from edgespec.models.recorded import RecordedDrafter
 
 
-class Replay(DrafterSupervisor):
-    """Each pass takes the time that `curve` gives. Call `drafter.start` with a reply's script before the reply."""
+class _ReplaySupervisor(DrafterSupervisor):
+    """Starts no process. Each forward pass only sleeps for the time that the cost curve gives."""
 
-    def __init__(self, curve, target):
-        super().__init__(LoadRequest("a recording", 0, 0))
-        self.drafter, self.curve = RecordedDrafter(), curve
-        self.traits = DraftModelInfo(self.drafter.context, None, "a recording", True, False, 0)
-        self._fits[target.vocabulary_fingerprint] = True
+    def __init__(self, drafter: RecordedDrafter, curve: CostCurve, vocabulary_fingerprint: bytes) -> None:
+        super().__init__(LoadRequest("a recording", context=0, threads=0))
+        self.traits = DraftModelInfo(drafter.context, None, "a recording", trees=True, encodes=False, pass_s=0)
+        self._fits[vocabulary_fingerprint] = True
+        self._drafter = drafter
+        self._curve = curve
 
-    async def run(self, batch):
-        candidates, context = self.drafter.run(batch), len(batch.prefix)
+    async def run(self, batch: DraftBatch) -> Sequence[Candidates]:
+        candidates = self._drafter.run(batch)
+        context = len(batch.prefix)
         rows = len(batch.paths) if candidates else batch.prefill_rows
-        await asyncio.sleep(self.curve.seconds(rows, context, rows * context))
+        await asyncio.sleep(self._curve.seconds(rows, context, rows * context))
         return candidates
+
+
+def attach_recorded_drafter(client: AsyncClient, curve: CostCurve) -> RecordedDrafter:
+    """Gives the client a recorded draft model. Pass each reply's script to its `start` before generating that reply."""
+    drafter = RecordedDrafter()
+    engine = client._engine
+    engine.supervisor = _ReplaySupervisor(drafter, curve, engine.target.vocabulary_fingerprint)
+    return drafter

@@ -1,34 +1,55 @@
-"""Prints how long the Multi-SPIN solver and the simulator take, at 20 devices and at 200."""
+"""Measures how long the Multi-SPIN solver and the simulator take, with 20 devices and with 200."""
 
-import statistics
+import argparse
 import time
+from statistics import median
 
 from edgespec import sim
+from edgespec.bench.tables import print_table
 from edgespec.schedulers.multi_spin import MultiSpin
 from tests.schedulers.cells import random_cell
 
+FEW_DEVICES = 20
+MANY_DEVICES = 200
+PLANS = 40
+SCENARIOS = ("multi-spin", "mixed-cell", "commute", "office-gpu")
+WARMUP_S = 10
+DURATION_S = 60
+COLUMNS = ("scenario", "20 devices, against real time", "time per token at 20", "at 200", "ratio")
 
-def timed(function, *arguments):
-    began = time.perf_counter()
-    return function(*arguments), time.perf_counter() - began
+
+def time_plan(seed: int, devices: int) -> float:
+    policy = MultiSpin()
+    cell = random_cell(seed, devices)
+    began_at = time.perf_counter()
+    policy.plan(None, cell)
+    return time.perf_counter() - began_at
 
 
-def main():
-    for count in (20, 200):
-        times_ms = [1e3 * timed(MultiSpin().plan, None, random_cell(seed, count))[1] for seed in range(41)][1:]
-        print(f"Multi-SPIN, {count} devices: median {statistics.median(times_ms):.1f} ms, most {max(times_ms):.1f} ms")
-    print(
-        "\n| scenario | 20 devices, against real time | time per token at 20 | at 200 | ratio |\n|---|---|---|---|---|"
-    )
-    for scenario in ("multi-spin", "mixed-cell", "commute", "office-gpu"):
-        per_token_s = []
-        for users in (20, 200):
-            result, seconds = timed(sim.run, scenario, {"users": users, "duration": "60s", "warmup": "10s"})
-            per_token_s.append(seconds / sum(row["tokens"] for row in result.timeline))
-            if users == 20:
-                speed = 70 / seconds
-        few, many = per_token_s
-        print(f"| `{scenario}` | {speed:.1f}x | {1e6 * few:.0f} µs | {1e6 * many:.0f} µs | {many / few:.2f} |")
+def time_scenario(scenario: str, devices: int) -> tuple[float, int]:
+    """Returns the seconds that the run took, and the tokens that it simulated."""
+    began_at = time.perf_counter()
+    result = sim.run(scenario, {"users": devices, "duration": f"{DURATION_S}s", "warmup": f"{WARMUP_S}s"})
+    return time.perf_counter() - began_at, sum(row["tokens"] for row in result.timeline)
+
+
+def scenario_row(scenario: str) -> list[str]:
+    few_s, few_tokens = time_scenario(scenario, FEW_DEVICES)
+    many_s, many_tokens = time_scenario(scenario, MANY_DEVICES)
+    few_us = 1e6 * few_s / few_tokens
+    many_us = 1e6 * many_s / many_tokens
+    speed = (WARMUP_S + DURATION_S) / few_s
+    return [f"`{scenario}`", f"{speed:.1f}x", f"{few_us:.0f} µs", f"{many_us:.0f} µs", f"{many_us / few_us:.2f}"]
+
+
+def main() -> None:
+    argparse.ArgumentParser(prog="python -m benchmarks.scale", description=__doc__).parse_args()
+    for devices in (FEW_DEVICES, MANY_DEVICES):
+        time_plan(0, devices)  # A warm-up.
+        times_ms = [1e3 * time_plan(seed, devices) for seed in range(1, PLANS + 1)]
+        print(f"Multi-SPIN, {devices} devices: median {median(times_ms):.1f} ms, most {max(times_ms):.1f} ms")
+    print()
+    print_table(COLUMNS, map(scenario_row, SCENARIOS))
 
 
 if __name__ == "__main__":

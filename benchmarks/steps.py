@@ -1,80 +1,108 @@
-"""Prints the milliseconds that a forward pass takes, by rows, and that only reading as many bytes as the file takes.
+"""Measures the milliseconds of a forward pass, by the number of rows in its batch.
 
-Files, kernels and row counts take turns, so every pass has a new shape, as in speculation. The best of each is kept.
+The column `read` is the time that it takes only to read as many bytes of memory as the model has, which no pass can
+beat. Models, kernels and row counts take turns, so every pass has a new shape, as in speculative decoding. Each figure
+is the best of several repeats.
 """
 
 import argparse
 import ctypes
-import math
 import subprocess
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from edgespec.models.llamacpp.llama import Llama
 
+# A batch with more rows than this stands for a prefill, which needs logits for its last row only.
+MAX_DECODE_ROWS = 16
+# The settings of read.c to try: the number of interleaved streams, and the cache lines to prefetch ahead.
+STREAMS = (1, 2, 4, 6, 8)
+PREFETCH_LINES = (8, 16, 32)
 
-def run(model, start, rows, outputs):
+
+class LoadedModel(NamedTuple):
+    path: Path
+    threads: int
+    llama: Llama
+
+
+def time_pass(llama: Llama, start: int, rows: int, logit_rows: int) -> float:
+    """Runs `rows` tokens from position `start`, with logits for the last `logit_rows` of them."""
     positions = range(start, start + rows)
-    flags = [row >= rows - outputs for row in range(rows)]
-    began = time.perf_counter()
-    model.decode([100 + position % 1000 for position in positions], positions, [[0]] * rows, flags)
-    return time.perf_counter() - began
+    tokens = [100 + position % 1000 for position in positions]
+    wants_logits = [row >= rows - logit_rows for row in range(rows)]
+    began_at = time.perf_counter()
+    llama.decode(tokens, positions, [[0]] * rows, wants_logits)
+    return time.perf_counter() - began_at
 
 
-def compile_reader():
+def compile_reader() -> Callable[..., int]:
+    source = Path(__file__).with_name("read.c")
     with tempfile.TemporaryDirectory() as folder:
-        source = Path(__file__).with_name("read.c")
-        subprocess.run(["cc", "-O2", "-fopenmp", "-fPIC", "-shared", source, "-o", f"{folder}/read.so"], check=True)
-        return ctypes.CDLL(f"{folder}/read.so").read_all
+        library = f"{folder}/read.so"
+        subprocess.run(["cc", "-O2", "-fopenmp", "-fPIC", "-shared", source, "-o", library], check=True)
+        return ctypes.CDLL(library).read_all
 
 
-def read(reader, data, threads):
-    """The quickest of several ways."""
-    times = []
-    for streams, ahead in product((1, 2, 4, 6, 8), (8, 16, 32)):
-        began = time.perf_counter()
-        reader(data.ctypes, ctypes.c_int64(data.nbytes), streams, ahead, threads)
-        times.append(time.perf_counter() - began)
-    return min(times)
+def time_read(read_all: Callable[..., int], data: np.ndarray, threads: int) -> float:
+    """Returns the time of the fastest way to read `data`."""
+    times_s = []
+    for streams, prefetch_lines in product(STREAMS, PREFETCH_LINES):
+        began_at = time.perf_counter()
+        read_all(data.ctypes, ctypes.c_int64(data.nbytes), streams, prefetch_lines, threads)
+        times_s.append(time.perf_counter() - began_at)
+    return min(times_s)
 
 
-def main():
+def load_and_prefill(path: Path, kernel: str, threads: int, context: int, batch_rows: int) -> LoadedModel:
+    cache_tokens = context + batch_rows
+    llama = Llama(path, kernel=kernel, threads=threads, cache_tokens=cache_tokens, sequences=1, batch_rows=batch_rows)
+    for start in range(0, context, batch_rows):
+        time_pass(llama, start, min(batch_rows, context - start), logit_rows=0)
+    return LoadedModel(path, threads, llama)
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="+", type=Path, help="GGUF files")
-    parser.add_argument("--kernels", nargs="+", default=["stock", "auto"])
-    parser.add_argument("--rows", nargs="+", type=int, default=[1, 2, 3, 4, 6, 8, 16, 32, 128])
-    parser.add_argument("--context", type=int, default=192)
-    parser.add_argument("--threads", nargs="+", type=int, default=[1])
-    parser.add_argument("--repeats", type=int, default=7)
-    options = parser.parse_args()
+    add = parser.add_argument
+    add("models", nargs="+", type=Path, help="GGUF files")
+    add("--kernels", nargs="+", default=["stock", "auto"], help="default: %(default)s")
+    add("--rows", nargs="+", type=int, default=[1, 2, 3, 4, 6, 8, 16, 32, 128], help="default: %(default)s")
+    add("--context", type=int, default=192, help="the tokens already in the KV cache (default: %(default)s)")
+    add("--threads", nargs="+", type=int, default=[1], help="default: %(default)s")
+    add("--repeats", type=int, default=7, help="default: %(default)s")
+    arguments = parser.parse_args()
 
-    context, batch, reader = options.context, max(64, *options.rows), compile_reader()
-    data = {path: np.ones(path.stat().st_size, np.uint8) for path in options.models}
-    models = {
-        Llama(path, kernel=name, threads=threads, cache_tokens=context + batch, sequences=1, batch_rows=batch): (
-            path,
-            threads,
-        )
-        for path, name, threads in product(options.models, options.kernels, options.threads)
-    }
-    for model, start in product(models, range(0, context, batch)):
-        run(model, start, min(batch, context - start), outputs=0)
-    best_s = defaultdict(lambda: math.inf)
-    for _, (model, (path, threads)) in product(range(options.repeats), models.items()):
-        best_s[path, threads] = min(best_s[path, threads], read(reader, data[path], threads))
-        for rows in options.rows:
-            # More than 16 rows stand for part of a prompt, which needs logits for its last row only.
-            best_s[model, rows] = min(best_s[model, rows], run(model, context, rows, outputs=rows if rows <= 16 else 1))
-            model.remove(0, context)
-    print(f"{'kernel':12}" + "".join(f"{name:>8}" for name in ("threads", "read", *options.rows)))
-    for model, (path, threads) in models.items():
-        times = [best_s[path, threads], *(best_s[model, rows] for rows in options.rows)]
-        print(f"{model.kernel:12}{threads:8}" + "".join(f"{1000 * seconds:8.1f}" for seconds in times), path)
+    context = arguments.context
+    batch_rows = max(64, *arguments.rows)
+    read_all = compile_reader()
+    buffers = {path: np.ones(path.stat().st_size, np.uint8) for path in arguments.models}
+    models = [
+        load_and_prefill(path, kernel, threads, context, batch_rows)
+        for path, kernel, threads in product(arguments.models, arguments.kernels, arguments.threads)
+    ]
+
+    reads_s = defaultdict(list)
+    passes_s = defaultdict(list)
+    for _ in range(arguments.repeats):
+        for path, threads, llama in models:
+            reads_s[path, threads].append(time_read(read_all, buffers[path], threads))
+            for rows in arguments.rows:
+                logit_rows = rows if rows <= MAX_DECODE_ROWS else 1
+                passes_s[llama, rows].append(time_pass(llama, context, rows, logit_rows))
+                llama.remove(0, context)
+
+    print(f"{'kernel':12}" + "".join(f"{title:>8}" for title in ("threads", "read", *arguments.rows)))
+    for path, threads, llama in models:
+        columns = [reads_s[path, threads], *(passes_s[llama, rows] for rows in arguments.rows)]
+        print(f"{llama.kernel:12}{threads:8}" + "".join(f"{1000 * min(times_s):8.1f}" for times_s in columns), path)
 
 
 if __name__ == "__main__":

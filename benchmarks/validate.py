@@ -1,145 +1,207 @@
 """Compares the simulator's goodput with a live daemon's, on prompts that the simulator's recording does not hold.
 
-The daemon has one core and the devices the other. One core cannot draft for several phones, so most rows replay each
-prompt's recorded guesses at the device profile's speed, over real connections. The rest run the real drafter.
+The daemon has one core and the devices have the other. One core cannot draft for several phones, so most rows replay
+the draft model's recorded logits, at its measured speed and over real connections. The rest run the real draft model.
 
-A shared machine's speed drifts by tens of percent. So the settings take turns with measurements of the cost curves.
+A shared machine's speed drifts by tens of percent, so the cost curves are measured again between the live runs. The
+simulator then uses their mean.
 """
 
 import argparse
 import asyncio
-import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
-import tomli_w
-
-import edgespec
-from benchmarks.replay import Replay
-from edgespec import sim
-from edgespec.bench.processes import daemon, pin
-from edgespec.cli.options import cores
-from edgespec.config import schema
-from edgespec.config.catalog import read_profile
+from benchmarks.replay import attach_recorded_drafter
+from edgespec import AsyncClient, connect_async, sim
+from edgespec.bench.machine import cores
+from edgespec.bench.profiles import measure_profile, write_profile
+from edgespec.bench.tables import print_table
+from edgespec.bench.testbed import Testbed
+from edgespec.bench.timing import DEFAULT_TEMPERATURE
+from edgespec.config.profile import Profile
+from edgespec.core.cost import CostCurve
 from edgespec.core.sampling import Sampling
 from edgespec.hub import DEFAULT_DRAFTER, DEFAULT_TARGET
+from edgespec.hub.pull import DRAFTER_QUANT, TARGET_QUANT
+from edgespec.models.recorded import Script
 from edgespec.sim.prompts import load_prompts
 from edgespec.sim.recording import make_scripts, read_recording, save_recording
 
-PROMPTS, TOKENS, WARMUP_S, ROUNDS = 24, 64, 2.5, 3
-# Users, link, mode, and whether the drafter is real.
-SETTINGS = [
-    (1, "rtt=20ms", "stream", True),
-    (1, "rtt=20ms", "stream", False),
-    (1, "rtt=20ms", "lockstep", True),
-    (1, "rtt=20ms", "lockstep", False),
-    (1, "rtt=150ms", "stream", False),
-    (2, "lte", "stream", False),
-    (4, "rtt=20ms,up=64kbit", "stream", False),
-    (4, "lte", "lockstep", False),
-    (8, "wifi", "stream", False),
+PROMPTS = 24
+# With longer prompts, the comparison would mostly be of the two samples' prompt lengths.
+MAX_PROMPT_CHARACTERS = 400
+MAX_TOKENS = 64
+WARMUP_S = 2.5
+ROUNDS = 3
+RUNS_BETWEEN_PROFILES = 3
+COLUMNS = ("users", "link", "mode", "live drafter", "measured (range)", "simulated", "error")
+SCENARIO = f"""
+duration = "5min"
+rule = "coupled"
+server = {{ profile = "server.toml", overhead = "3ms", latency = "4ms" }}
+models = {{ kind = "recording", recording = "simulated.npz" }}
+workload.reply_tokens = {MAX_TOKENS}
+devices.phones.profile = "device.toml"
+"""
+
+# A prompt's text, and the recording of the reply to it.
+RecordedReply = tuple[str, Script]
+
+
+class Setup(NamedTuple):
+    users: int
+    link: str
+    mode: str
+    drafter: str
+
+
+SETUPS = [
+    Setup(1, "rtt=20ms", "stream", "real"),
+    Setup(1, "rtt=20ms", "stream", "replayed"),
+    Setup(1, "rtt=20ms", "lockstep", "real"),
+    Setup(1, "rtt=20ms", "lockstep", "replayed"),
+    Setup(1, "rtt=150ms", "stream", "replayed"),
+    Setup(2, "lte", "stream", "replayed"),
+    Setup(4, "rtt=20ms,up=64kbit", "stream", "replayed"),
+    Setup(4, "lte", "lockstep", "replayed"),
+    Setup(8, "wifi", "stream", "replayed"),
 ]
 
 
-async def live(address, setting, replies, curve, seconds):
-    users, link, mode, real = setting
-    tokens = 0
+def record_samples(prompts: Path, work: Path) -> list[RecordedReply]:
+    """Records one sample of prompts for the simulator and another for the live runs, and returns the live one."""
+    texts = [prompt.text for prompt in load_prompts(prompts) if len(prompt.text) < MAX_PROMPT_CHARACTERS]
+    samples = {"simulated": texts[:PROMPTS], "live": texts[PROMPTS : 2 * PROMPTS]}
+    sampling = Sampling(0, DEFAULT_TEMPERATURE)
+    for name, sample in samples.items():
+        path = work / f"{name}.npz"
+        if not path.exists():
+            scripts = make_scripts(DEFAULT_TARGET, DEFAULT_DRAFTER, sample, sampling, MAX_TOKENS, len(cores()))
+            save_recording(path, list(scripts), name)
+    return list(zip(samples["live"], read_recording(work / "live.npz"), strict=True))
 
-    async def device(client, first):
-        nonlocal tokens
-        for text, script in cycle(replies[first:] + replies[:first]):
-            if not real:
-                client._engine.supervisor.drafter.start(script)
-            # The simulator keeps no prefix between replies.
-            client._engine.cache_secret = b""
-            settings = {"seed": script.sampling.seed, "max_tokens": script.length, "mode": mode, "rule": "coupled"}
-            settings["server_lookup"] = False
-            async for chunk in client.generate(text, **settings):
-                tokens += len(chunk.tokens)
 
+def starting_at(replies: list[RecordedReply], first: int) -> list[RecordedReply]:
+    return replies[first:] + replies[:first]
+
+
+async def generate_forever(
+    client: AsyncClient, setup: Setup, replies: list[RecordedReply], curve: CostCurve, on_tokens: Callable[[int], None]
+) -> None:
+    recorded = attach_recorded_drafter(client, curve) if setup.drafter == "replayed" else None
+    # The simulator has no prefix cache between replies, so the daemon must keep none for this client.
+    client._engine.cache_secret = b""
+    for text, script in cycle(replies):
+        if recorded:
+            recorded.start(script)
+        seed = script.sampling.seed
+        reply = client.generate(
+            text, seed=seed, max_tokens=script.length, mode=setup.mode, rule="coupled", server_lookup=False
+        )
+        async for chunk in reply:
+            on_tokens(len(chunk.tokens))
+
+
+async def live_goodput(
+    address: str, setup: Setup, replies: list[RecordedReply], curve: CostCurve, seconds: float
+) -> float:
+    token_counts: list[int] = []
+    drafter = DEFAULT_DRAFTER if setup.drafter == "real" else "none"
     async with AsyncExitStack() as stack:
         tasks = []
-        for user in range(users):
-            client = await stack.enter_async_context(
-                edgespec.connect_async(address, drafter=DEFAULT_DRAFTER if real else "none", link=link)
-            )
-            if not real:
-                client._engine.supervisor = Replay(curve, client._engine.target)
-            tasks.append(asyncio.create_task(device(client, user * len(replies) // users)))
+        for user in range(setup.users):
+            client = await stack.enter_async_context(connect_async(address, drafter=drafter, link=setup.link))
+            own_replies = starting_at(replies, user * len(replies) // setup.users)
+            tasks.append(asyncio.create_task(generate_forever(client, setup, own_replies, curve, token_counts.append)))
         await asyncio.sleep(WARMUP_S)
-        before, began_at = tokens, time.monotonic()
+        token_counts.clear()
+        began_at = time.monotonic()
         await asyncio.sleep(seconds)
-        goodput = (tokens - before) / (time.monotonic() - began_at)
+        goodput = sum(token_counts) / (time.monotonic() - began_at)
         for task in tasks:
+            if task.done():
+                task.result()  # It can only have ended with an error, which this raises.
             task.cancel()
     return goodput
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("prompts", type=Path, help="JSON lines, such as Spec-Bench's")
-    parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir(), "edgespec-validate"))
-    parser.add_argument("--seconds", type=float, default=15, help="for each setting, in each round")
-    options = parser.parse_args()
-    work = options.work.absolute()
+def mean_profile(profiles: list[Profile]) -> Profile:
+    first = profiles[0]
+    return replace(
+        first,
+        steps_s={rows: round(fmean(profile.steps_s[rows] for profile in profiles), 5) for rows in first.steps_s},
+        per_reply_s=round(fmean(profile.per_reply_s for profile in profiles), 8),
+        per_row_s=round(fmean(profile.per_row_s for profile in profiles), 8),
+    )
+
+
+def measure_live(replies: list[RecordedReply], seconds: float, work: Path) -> dict[Setup, list[float]]:
+    """Returns each set-up's goodput in each round, and writes the mean profiles to `work`."""
+    goodputs: dict[Setup, list[float]] = {setup: [] for setup in SETUPS}
+    server_profiles = []
+    device_profiles = []
+    with Testbed() as testbed:
+        server = testbed.serve(DEFAULT_TARGET, cache_tokens=None)
+        for turn, setup in enumerate(SETUPS * ROUNDS):
+            if turn % RUNS_BETWEEN_PROFILES == 0:
+                server_profiles.append(measure_profile(DEFAULT_TARGET, TARGET_QUANT))
+                device_profiles.append(measure_profile(DEFAULT_DRAFTER, DRAFTER_QUANT))
+            round_number = turn // len(SETUPS)
+            round_replies = starting_at(replies, round_number * PROMPTS // ROUNDS)
+            curve = mean_profile(device_profiles).curve()
+            goodput = asyncio.run(live_goodput(server.address, setup, round_replies, curve, seconds))
+            goodputs[setup].append(goodput)
+            print(*setup, f"{goodput:.2f} tokens/s", file=sys.stderr)
+    write_profile(work / "server.toml", mean_profile(server_profiles))
+    write_profile(work / "device.toml", mean_profile(device_profiles))
+    return goodputs
+
+
+def compare(scenario: Path, setup: Setup, live_rounds: list[float]) -> list[object]:
+    """Simulates the set-up, and returns its row of the table."""
+    overrides = {"users": setup.users, "mode": setup.mode, "devices.phones.link": setup.link}
+    simulated = sim.run(scenario, overrides).goodput_tokens_per_s
+    live = fmean(live_rounds)
+    return [
+        setup.users,
+        f"`{setup.link}`",
+        setup.mode,
+        setup.drafter,
+        f"{live:.1f} ({min(live_rounds):.1f} to {max(live_rounds):.1f})",
+        f"{simulated:.1f}",
+        f"{simulated / live - 1:+.1%}",
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.validate", description=__doc__)
+    add = parser.add_argument
+    add("prompts", type=Path, help="JSON lines, such as Spec-Bench's")
+    add(
+        "--work",
+        type=Path,
+        default=Path(tempfile.gettempdir(), "edgespec-validate"),
+        help="the folder for the recordings, the profiles and the scenario (default: %(default)s)",
+    )
+    add("--seconds", type=float, default=15, help="the length of each live run (default: %(default)s)")
+    arguments = parser.parse_args()
+    work = arguments.work.absolute()
     work.mkdir(exist_ok=True)
 
-    # Short prompts, or the comparison would be of the two samples' prompt lengths.
-    texts = [prompt.text for prompt in load_prompts(options.prompts) if len(prompt.text) < 400]
-    samples = {"simulated": texts[:PROMPTS], "live": texts[PROMPTS : 2 * PROMPTS]}
-    for name, sample in samples.items():
-        if not (work / f"{name}.npz").exists():
-            scripts = make_scripts(DEFAULT_TARGET, DEFAULT_DRAFTER, sample, Sampling(0, 0.7), TOKENS, len(cores()))
-            save_recording(work / f"{name}.npz", list(scripts), name)
-    replies = list(zip(samples["live"], read_recording(work / "live.npz"), strict=True))
-    measured, profiles = {setting: [] for setting in SETTINGS}, {"server": [], "device": []}
-    with daemon(DEFAULT_TARGET, cores()[:1]) as (address, _):
-        pin(cores()[-1:])
-        for turn, setting in enumerate(SETTINGS * ROUNDS):
-            if turn % 3 == 0:
-                subprocess.check_output([sys.executable, "-m", "edgespec", "bench", "--profiles", work])
-                for side, each in profiles.items():
-                    each.append(read_profile(str(work / f"{side}.toml"), side))
-            first = turn // len(SETTINGS) * PROMPTS // ROUNDS
-            curve = mean_profile(profiles["device"]).curve()
-            goodput = asyncio.run(live(address, setting, replies[first:] + replies[:first], curve, options.seconds))
-            measured[setting].append(goodput)
-            print(*setting, f"{goodput:.2f} tokens/s", file=sys.stderr)
-    for side, each in profiles.items():
-        (work / f"{side}.toml").write_text(tomli_w.dumps(schema.write(mean_profile(each))))
-    (work / "scenario.toml").write_text(f"""
-        duration = "5min"
-        rule = "coupled"
-        server = {{ profile = "server.toml", overhead = "3ms", latency = "4ms" }}
-        models = {{ kind = "recording", recording = "simulated.npz" }}
-        workload.reply_tokens = {TOKENS}
-        devices.phones.profile = "device.toml"
-    """)
-
-    print("| users | link | mode | live drafter | measured (range) | simulated | error |\n" + "|---" * 7 + "|")
-    for (users, link, mode, real), rounds in measured.items():
-        changes = {"users": users, "mode": mode, "devices.phones.link": link}
-        simulated = sim.run(work / "scenario.toml", changes).goodput_tokens_per_s
-        print(
-            f"| {users} | `{link}` | {mode} | {'real' if real else 'replayed'} "
-            f"| {fmean(rounds):.1f} ({min(rounds):.1f} to {max(rounds):.1f}) "
-            f"| {simulated:.1f} | {simulated / fmean(rounds) - 1:+.1%} |"
-        )
-
-
-def mean_profile(profiles):
-    return replace(
-        profiles[0],
-        steps_s={rows: round(fmean(each.steps_s[rows] for each in profiles), 5) for rows in profiles[0].steps_s},
-        per_reply_s=round(fmean(each.per_reply_s for each in profiles), 8),
-        per_row_s=round(fmean(each.per_row_s for each in profiles), 8),
-    )
+    replies = record_samples(arguments.prompts, work)
+    goodputs = measure_live(replies, arguments.seconds, work)
+    scenario = work / "scenario.toml"
+    scenario.write_text(SCENARIO)
+    print_table(COLUMNS, (compare(scenario, setup, rounds) for setup, rounds in goodputs.items()))
 
 
 if __name__ == "__main__":

@@ -1,49 +1,51 @@
-"""Speed on the editing and quoting prompts, live: a daemon on one core and a device on another, over a shaped link."""
+"""Measures the live speed on the editing and quoting prompts, with a daemon on one core and a device on another."""
 
 import argparse
-import statistics
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
+from statistics import median
 
-import edgespec
-from benchmarks.learning.tasks import MAX_TOKENS, prompts
-from edgespec.bench.processes import daemon, pin
-from edgespec.cli.options import cores
+from benchmarks.learning.tasks import DATA_HELP, MAX_TOKENS, REPORTED_SAMPLE, make_prompts
+from edgespec.bench.runs import BenchRun, Case
+from edgespec.bench.tables import print_table
+from edgespec.bench.testbed import Testbed
+from edgespec.bench.timing import DEFAULT_TEMPERATURE, speed_ratios, take_turns, time_reply
 from edgespec.hub import DEFAULT_DRAFTER, DEFAULT_TARGET
 
-# (drafter, whether the server looks up)
-SETUPS = {
-    "no drafter": ("none", False),
-    "the server's lookup": ("none", True),
-    "model+ngram": (f"{DEFAULT_DRAFTER}+ngram", True),
-}
+TASKS = ("edit", "quote")
+BASELINE = "no drafter"
+
+
+def measure_tasks(contenders: Mapping[str, Callable[[Case], BenchRun]], data: Path) -> Iterator[list[str]]:
+    """Yields the rows of the table."""
+    prompts = make_prompts(data, REPORTED_SAMPLE)
+    for task in TASKS:
+        cases = [Case(text, seed, DEFAULT_TEMPERATURE, MAX_TOKENS) for seed, text in enumerate(prompts[task])]
+        results = take_turns(contenders, cases)
+        for name, runs in results.items():
+            speed = median(run.tokens_per_s for run in runs)
+            ratios = speed_ratios(runs, results[BASELINE])
+            yield [task, name, f"{speed:.1f}", f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder with spec_bench.jsonl and humaneval.jsonl")
-    parser.add_argument("--link", default="rtt=20ms")
-    options = parser.parse_args()
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.learning.live", description=__doc__)
+    parser.add_argument("data", type=Path, help=DATA_HELP)
+    parser.add_argument("--link", default="rtt=20ms", help="the link to emulate (default: %(default)s)")
+    arguments = parser.parse_args()
 
-    server_core = cores()[:1]
-    pin(cores()[-1:])
-    with ExitStack() as stack:
-        address, _ = stack.enter_context(daemon(DEFAULT_TARGET, server_core, "--cache-tokens=4096"))
-        clients = {
-            drafter: stack.enter_context(edgespec.connect(address, drafter=drafter, link=options.link))
-            for drafter in {drafter for drafter, _ in SETUPS.values()}
+    with Testbed() as testbed:
+        server = testbed.serve(DEFAULT_TARGET)
+        plain_client = testbed.connect(server, "none", arguments.link)
+        drafting_client = testbed.connect(server, f"{DEFAULT_DRAFTER}+ngram", arguments.link)
+        contenders = {
+            BASELINE: partial(time_reply, plain_client, server_lookup=False),
+            "the server's lookup": partial(time_reply, plain_client),
+            "model+ngram": partial(time_reply, drafting_client),
         }
-        for task in ("edit", "quote"):
-            speeds: dict[str, list[float]] = {name: [] for name in SETUPS}
-            for seed, text in enumerate(prompts(options.data, 1)[task]):
-                for name, (drafter, lookup) in SETUPS.items():
-                    reply = clients[drafter].generate(text, seed=seed, max_tokens=MAX_TOKENS, server_lookup=lookup)
-                    list(reply)
-                    speeds[name].append(reply.totals.tokens_per_s)
-            for name, each in speeds.items():
-                ratios = [ours / alone for ours, alone in zip(each, speeds["no drafter"], strict=True)]
-                spread = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-                print(f"| {task} | {name} | {statistics.median(each):.1f} | {spread} |", flush=True)
+        columns = ("task", "drafter", "tokens/s", "against no drafter (range)")
+        print_table(columns, measure_tasks(contenders, arguments.data))
 
 
 if __name__ == "__main__":

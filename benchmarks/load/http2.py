@@ -1,8 +1,10 @@
-"""Just enough of a gRPC client. With a full one, the devices would cost more than the daemon that they are to load."""
+"""A minimal gRPC client over HTTP/2. With a full one, the devices would take more CPU than the daemon under test."""
 
 import asyncio
 import struct
+from collections.abc import Callable
 from itertools import count
+from typing import Self
 
 import hpack
 from grpclib.const import Status
@@ -10,120 +12,175 @@ from grpclib.const import Status
 from edgespec.wire import codec
 
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
-_DATA, _HEADERS, _RESET, _SETTINGS, _PING, _WINDOW = 0, 1, 3, 4, 6, 8
-_END = _ACK = 1
-_END_HEADERS, _INITIAL_WINDOW, _CANCEL = 4, 4, 8
-_WINDOW_BYTES, _FRAME_BYTES = 65535, 16384
-# A frame's length and kind share the first word.
-_FRAME, _MESSAGE, _WORD = struct.Struct(">IBI"), struct.Struct(">xI"), struct.Struct(">I")
+# Frame types.
+_DATA = 0
+_HEADERS = 1
+_RST_STREAM = 3
+_SETTINGS = 4
+_PING = 6
+_WINDOW_UPDATE = 8
+# Frame flags.
+_END_STREAM = 1
+_ACK = 1
+_END_HEADERS = 4
+
+_INITIAL_WINDOW_SETTING = 4
+_CANCEL_ERROR = 8
+_DEFAULT_WINDOW_BYTES = 65535
+_MAX_WINDOW_BYTES = 2**31 - 1
+_MAX_FRAME_BYTES = 16384
+
+# The first word holds 24 bits of length and 8 of type. The flags and the stream's id follow.
+_FRAME_HEADER = struct.Struct(">IBI")
+# gRPC's prefix of a message: a compression flag, which is always 0 here, and the length.
+_MESSAGE_HEADER = struct.Struct(">xI")
+_SETTING = struct.Struct(">HI")
+_WORD = struct.Struct(">I")
 
 
-class Connection(asyncio.Protocol):
-    def __init__(self, name):
-        self.name = name
-        self.calls = {}
-        self.window = self.initial_window = _WINDOW_BYTES
-        self._ids = count(1, 2)
-        self._encoder, self._decoder = hpack.Encoder(), hpack.Decoder()
+class Http2Connection(asyncio.Protocol):
+    """One device's connection. Stream 0 stands for the connection as a whole."""
+
+    def __init__(self, device_name: str) -> None:
+        self.device_name = device_name
+        self.calls: dict[int, Http2Call] = {}
+        # The bytes that flow control lets us send on the whole connection, and on a new stream.
+        self.send_window = _DEFAULT_WINDOW_BYTES
+        self.initial_stream_window = _DEFAULT_WINDOW_BYTES
+        self._stream_ids = count(1, 2)
+        self._encoder = hpack.Encoder()
+        self._decoder = hpack.Decoder()
         self._buffer = b""
 
     @classmethod
-    async def to(cls, port, name):
-        return (await asyncio.get_running_loop().create_connection(lambda: cls(name), "127.0.0.1", port))[1]
+    async def open(cls, host: str, port: int, device_name: str) -> Self:
+        _, connection = await asyncio.get_running_loop().create_connection(lambda: cls(device_name), host, port)
+        return connection
 
-    def connection_made(self, transport):
+    def connection_made(self, transport: asyncio.Transport) -> None:
         self.transport = transport
         transport.write(_PREFACE)
-        self.write(_SETTINGS, 0, 0, b"")
-        self.write(_WINDOW, 0, 0, _WORD.pack(2**31 - 1 - _WINDOW_BYTES))
+        self.write_frame(_SETTINGS, 0, 0, b"")
+        # With the largest receive window, only the streams' windows ever need an update.
+        self.write_frame(_WINDOW_UPDATE, 0, 0, _WORD.pack(_MAX_WINDOW_BYTES - _DEFAULT_WINDOW_BYTES))
 
-    def connection_lost(self, _):
+    def connection_lost(self, _error: Exception | None) -> None:
         for call in list(self.calls.values()):
             call.end("BROKEN")
 
-    def start(self, call):
-        headers = {":method": "POST", ":scheme": "http", ":path": f"/{codec.SERVICE}/Reply", ":authority": "load"}
-        headers |= {"te": "trailers", "content-type": "application/grpc", codec.CHAT_HEADER: self.name}
-        self.calls[id_ := next(self._ids)] = call
-        self.write(_HEADERS, _END_HEADERS, id_, self._encoder.encode(headers))
-        return id_
+    def open_stream(self, call: "Http2Call") -> int:
+        """Sends the headers of a Reply call, and returns its stream's id."""
+        headers = {
+            ":method": "POST",
+            ":scheme": "http",
+            ":path": f"/{codec.SERVICE}/Reply",
+            ":authority": "load",
+            "te": "trailers",
+            "content-type": "application/grpc",
+            codec.CHAT_HEADER: self.device_name,
+        }
+        stream_id = next(self._stream_ids)
+        self.calls[stream_id] = call
+        self.write_frame(_HEADERS, _END_HEADERS, stream_id, self._encoder.encode(headers))
+        return stream_id
 
-    def write(self, kind, flags, id_, payload):
+    def write_frame(self, frame_type: int, flags: int, stream_id: int, payload: bytes) -> None:
         if not self.transport.is_closing():
-            self.transport.write(_FRAME.pack(len(payload) << 8 | kind, flags, id_) + payload)
+            self.transport.write(_FRAME_HEADER.pack(len(payload) << 8 | frame_type, flags, stream_id) + payload)
 
-    def data_received(self, data):
-        data, start = self._buffer + data, 0
-        while (body := start + _FRAME.size) <= len(data):
-            word, flags, id_ = _FRAME.unpack_from(data, start)
-            if (end := body + (word >> 8)) > len(data):
+    def data_received(self, data: bytes) -> None:
+        data = self._buffer + data
+        start = 0
+        while start + _FRAME_HEADER.size <= len(data):
+            length_and_type, flags, stream_id = _FRAME_HEADER.unpack_from(data, start)
+            payload_start = start + _FRAME_HEADER.size
+            end = payload_start + (length_and_type >> 8)
+            if end > len(data):
                 break
-            self._receive(word & 255, flags, id_, data[body:end])
+            self._receive_frame(length_and_type & 0xFF, flags, stream_id, data[payload_start:end])
             start = end
         self._buffer = data[start:]
 
-    def _receive(self, kind, flags, id_, payload):
-        call = self.calls.get(id_)
-        if kind == _DATA and call:
-            call.take(payload)
-        elif kind == _HEADERS:
+    def _receive_frame(self, frame_type: int, flags: int, stream_id: int, payload: bytes) -> None:
+        call = self.calls.get(stream_id)
+        if frame_type == _DATA and call:
+            call.receive_data(payload)
+        elif frame_type == _HEADERS:
+            # HPACK has state, so the headers of a call that has ended must be decoded too.
             headers = dict(self._decoder.decode(payload))
-            if call and flags & _END:
+            if call and flags & _END_STREAM:
                 call.end(Status(int(headers["grpc-status"])).name, int(headers.get("retry-after", 0)))
-        elif kind == _RESET and call:
+        elif frame_type == _RST_STREAM and call:
             call.end("RESET")
-        elif kind == _PING and not flags & _ACK:
-            self.write(_PING, _ACK, 0, payload)
-        elif kind == _SETTINGS and not flags & _ACK:
-            self.initial_window = dict(struct.iter_unpack(">HI", payload)).get(_INITIAL_WINDOW, self.initial_window)
-            self.write(_SETTINGS, _ACK, 0, b"")
-        elif kind == _WINDOW and (call or not id_):
-            (call or self).window += _WORD.unpack(payload)[0]
-            for each in self.calls.values():
-                each.flush()
+        elif frame_type == _PING and not flags & _ACK:
+            self.write_frame(_PING, _ACK, 0, payload)
+        elif frame_type == _SETTINGS and not flags & _ACK:
+            settings = dict(_SETTING.iter_unpack(payload))
+            self.initial_stream_window = settings.get(_INITIAL_WINDOW_SETTING, self.initial_stream_window)
+            self.write_frame(_SETTINGS, _ACK, 0, b"")
+        elif frame_type == _WINDOW_UPDATE and (call or stream_id == 0):
+            (increment,) = _WORD.unpack(payload)
+            if call:
+                call.extra_window += increment
+            else:
+                self.send_window += increment
+            for open_call in self.calls.values():
+                open_call.flush()
 
 
-class Call:
-    """Hands each message to `receive`. `ended` gives the status, and the seconds of any retry-after."""
+class Http2Call:
+    """One streaming call. It passes each message that arrives to `on_message`."""
 
-    def __init__(self, connection, receive):
-        self.connection = connection
-        self.ended = asyncio.get_running_loop().create_future()
-        # Beyond the connection's initial one.
-        self.window = 0
-        self.unsent = bytearray()
-        self._receive = receive
-        self._buffer, self._read = b"", 0
-        self._id = connection.start(self)
+    def __init__(self, connection: Http2Connection, on_message: Callable[[bytes], None]) -> None:
+        # Its result is the status, and the seconds of any retry-after.
+        self.ended: asyncio.Future[tuple[str, int]] = asyncio.get_running_loop().create_future()
+        # The stream's send window less its initial one, which the server may still change.
+        self.extra_window = 0
+        self._connection = connection
+        self._on_message = on_message
+        self._unsent = bytearray()
+        self._buffer = b""
+        self._bytes_since_update = 0
+        self._stream_id = connection.open_stream(self)
 
-    def send(self, message):
-        self.unsent += _MESSAGE.pack(len(message)) + message
+    def send(self, message: bytes) -> None:
+        self._unsent += _MESSAGE_HEADER.pack(len(message)) + message
         self.flush()
 
-    def flush(self):
-        link = self.connection
-        while (size := min(len(self.unsent), _FRAME_BYTES, link.window, link.initial_window + self.window)) > 0:
-            link.write(_DATA, 0, self._id, self.unsent[:size])
-            del self.unsent[:size]
-            link.window, self.window = link.window - size, self.window - size
+    def flush(self) -> None:
+        """Sends as much as flow control allows."""
+        connection = self._connection
+        while True:
+            stream_window = connection.initial_stream_window + self.extra_window
+            size = min(len(self._unsent), _MAX_FRAME_BYTES, connection.send_window, stream_window)
+            if size <= 0:
+                return
+            connection.write_frame(_DATA, 0, self._stream_id, self._unsent[:size])
+            del self._unsent[:size]
+            connection.send_window -= size
+            self.extra_window -= size
 
-    def take(self, payload):
-        self._read += len(payload)
-        if self._read > _WINDOW_BYTES // 2:
-            self.connection.write(_WINDOW, 0, self._id, _WORD.pack(self._read))
-            self._read = 0
+    def receive_data(self, payload: bytes) -> None:
+        self._bytes_since_update += len(payload)
+        if self._bytes_since_update > _DEFAULT_WINDOW_BYTES // 2:
+            self._connection.write_frame(_WINDOW_UPDATE, 0, self._stream_id, _WORD.pack(self._bytes_since_update))
+            self._bytes_since_update = 0
         data = self._buffer + payload
-        while len(data) >= _MESSAGE.size and len(data) >= (end := _MESSAGE.size + _MESSAGE.unpack_from(data)[0]):
-            self._receive(data[_MESSAGE.size : end])
+        while len(data) >= _MESSAGE_HEADER.size:
+            (length,) = _MESSAGE_HEADER.unpack_from(data)
+            end = _MESSAGE_HEADER.size + length
+            if end > len(data):
+                break
+            self._on_message(data[_MESSAGE_HEADER.size : end])
             data = data[end:]
         self._buffer = data
 
-    def cancel(self):
-        if self._id in self.connection.calls:
-            self.connection.write(_RESET, 0, self._id, _WORD.pack(_CANCEL))
+    def cancel(self) -> None:
+        if self._stream_id in self._connection.calls:
+            self._connection.write_frame(_RST_STREAM, 0, self._stream_id, _WORD.pack(_CANCEL_ERROR))
             self.end("CANCELLED")
 
-    def end(self, status, retry_after_s=0):
-        del self.connection.calls[self._id]
+    def end(self, status: str, retry_after_s: int = 0) -> None:
+        del self._connection.calls[self._stream_id]
         if not self.ended.done():
             self.ended.set_result((status, retry_after_s))

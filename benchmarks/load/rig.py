@@ -1,86 +1,88 @@
-"""The daemon in a child process on one core, and the means to load and measure it from another."""
+"""Runs the daemon in a child process on one core, and loads and measures it from another."""
 
 import asyncio
 import random
-import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
 
 import psutil
 
-from benchmarks.load.devices import Reply, Tally
-from benchmarks.load.http2 import Connection
-from edgespec.bench.processes import child, pin
-from edgespec.cli.options import cores
+from benchmarks.load.devices import ReplayedReply, Tally
+from benchmarks.load.http2 import Http2Connection
+from benchmarks.load.synthetic import HintScript
+from edgespec.bench.machine import process_cpu_s
+from edgespec.bench.processes import ServerProcess, listening
+from edgespec.bench.testbed import Testbed
+from edgespec.wire.address import parse_address
 
 
 class Rig:
-    def __init__(self, port, pid):
+    """Connects replayed devices to a running daemon, and keeps the tally of their replies."""
+
+    def __init__(self, daemon: ServerProcess) -> None:
         self.tally = Tally()
         self.rng = random.Random(0)
-        self._port, self._daemon = port, psutil.Process(pid)
-        self._names = count()
+        self._daemon = daemon
+        self._device_numbers = count()
 
     @property
-    def memory_mb(self):
-        """Resident, less the pages of files: those come and go with the rest of the machine's needs."""
-        memory = self._daemon.memory_info()
+    def daemon_memory_mb(self) -> float:
+        """The resident size without file-backed pages, which come and go with the rest of the machine's needs."""
+        memory = psutil.Process(self._daemon.pid).memory_info()
         return (memory.rss - getattr(memory, "shared", 0)) / 1e6
 
-    async def connect(self):
-        """As a device that the daemon has never seen."""
-        return await Connection.to(self._port, f"device{next(self._names)}")
+    async def connect(self) -> Http2Connection:
+        """Connects as a device that the daemon has never seen."""
+        host, port = parse_address(self._daemon.address)
+        return await Http2Connection.open(host, port, f"device{next(self._device_numbers)}")
 
-    def reply(self, connection, scripts):
-        return Reply(connection, self.rng.choice(scripts), self.tally)
+    def start_reply(self, connection: Http2Connection, scripts: list[HintScript]) -> ReplayedReply:
+        return ReplayedReply(connection, self.rng.choice(scripts), self.tally)
 
-    async def measure(self, seconds):
-        """The tally's counts and each side's CPU time, per second."""
+    async def measure_rates(self, seconds: float) -> Counter[str]:
+        """Returns by how much each of the tally's counts, and each side's CPU time, grows in a second."""
         before = self._totals()
         await asyncio.sleep(seconds)
-        grown = self._totals() - before
-        return Counter({name: value / grown["seconds"] for name, value in grown.items()})
+        growth = self._totals() - before
+        return Counter({name: value / growth["clock_s"] for name, value in growth.items()})
 
     @contextmanager
-    def busy(self, devices, scripts):
-        """Each device asks for its next reply as soon as it has the last."""
+    def busy_devices(self, devices: int, scripts: list[HintScript]) -> Iterator[None]:
+        """During the block, each device starts its next reply as soon as the last one ends."""
 
-        async def ask():
+        async def reply_forever() -> None:
             connection = await self.connect()
             try:
                 while True:
-                    await self.reply(connection, scripts).outcome()
+                    await self.start_reply(connection, scripts).outcome()
             finally:
                 connection.transport.abort()
 
-        tasks = [asyncio.create_task(ask()) for _ in range(devices)]
+        tasks = [asyncio.create_task(reply_forever()) for _ in range(devices)]
         yield
         for task in tasks:
             task.cancel()
 
-    def _totals(self):
-        times = {
-            "seconds": time.monotonic(),
-            "daemon": sum(self._daemon.cpu_times()[:2]),
-            "client": time.process_time(),
-        }
-        return self.tally.counts + Counter(times)
+    def _totals(self) -> Counter[str]:
+        times = Counter(
+            clock_s=time.monotonic(), daemon_cpu_s=process_cpu_s(self._daemon.pid), devices_cpu_s=time.process_time()
+        )
+        return self.tally.counts + times
 
 
 @contextmanager
-def started(pace):
+def running_daemon(pace: str) -> Iterator[Rig]:
+    """The daemon logs every reply, as it does by default. Only its warnings and errors are shown, at the end."""
     command = [sys.executable, "-m", "benchmarks.load.server", pace]
-    with tempfile.TemporaryFile("w+") as log:
+    with tempfile.TemporaryFile() as log:
         try:
-            with child(command, cores()[:1], subprocess.PIPE, log) as process:
-                pin(cores()[-1:])
-                if not (address := process.stdout.readline()):
-                    sys.exit("the daemon did not start; see its error above")
-                yield Rig(int(address.rpartition(":")[2]), process.pid)
+            with Testbed() as testbed, listening(command, testbed.server_core, log) as daemon:
+                yield Rig(daemon)
         finally:
             log.seek(0)
-            sys.stderr.writelines(line for line in log if '"level": "info"' not in line)
+            sys.stderr.buffer.writelines(line for line in log if b'"level": "info"' not in line)

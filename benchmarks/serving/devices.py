@@ -1,64 +1,91 @@
-"""Kinds of device and their settings: speed against the device's own compute"""
+"""The speedup from several kinds of device and settings, against the time that each spends on drafting."""
 
 import asyncio
-import sys
 import time
-from collections import defaultdict
-from contextlib import nullcontext
-from itertools import product
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from statistics import geometric_mean
+from typing import Any
 from unittest.mock import patch
 
-from benchmarks.serving.rig import DRAFTER, TEMPERATURES, TOKENS, generate, print_table
-from edgespec.bench.runs import Case
+from benchmarks.serving.streams import DRAFTER, LINK, MAX_TOKENS
+from edgespec.bench.processes import ServerProcess
+from edgespec.bench.runs import BenchRun, Case
+from edgespec.bench.tables import print_table
+from edgespec.bench.testbed import Testbed
+from edgespec.bench.timing import TEMPERATURES, speed_ratios, take_turns, time_reply
+from edgespec.core.interfaces import Candidates, DraftBatch
 from edgespec.device.supervisor import DrafterSupervisor
 from edgespec.drafting.proposer import Proposer
+from edgespec.hub import DEFAULT_TARGET
+from edgespec.sim.prompts import Prompt
 
 PROMPTS = 6
-_run, _begin = DrafterSupervisor.run, Proposer.begin
+BASELINE = "no drafter"
 
 
-async def at_half_speed(worker, batch):
-    began_at = time.monotonic()
-    candidates = await _run(worker, batch)
-    await asyncio.sleep(time.monotonic() - began_at)
-    return candidates
+def half_speed() -> AbstractContextManager[object]:
+    """Makes each pass of the draft model take twice as long."""
+    run_pass = DrafterSupervisor.run
+
+    async def run_slowly(supervisor: DrafterSupervisor, batch: DraftBatch) -> Sequence[Candidates]:
+        began_at = time.monotonic()
+        candidates = await run_pass(supervisor, batch)
+        await asyncio.sleep(time.monotonic() - began_at)
+        return candidates
+
+    return patch.object(DrafterSupervisor, "run", run_slowly)
 
 
-def after_the_prompt(device, now):
-    return device.state.committed_at and _begin(device, now)
+def idle_during_prefill() -> AbstractContextManager[object]:
+    """Keeps the draft model from running until the server's first commit."""
+    begin = Proposer.begin
+
+    def begin_after_first_commit(proposer: Proposer, now: float) -> DraftBatch | None:
+        return begin(proposer, now) if proposer.state.committed_at else None
+
+    return patch.object(Proposer, "begin", begin_after_first_commit)
 
 
-def run(rig, prompts):
-    address = rig.serve()
+def run(testbed: Testbed, prompts: Sequence[Prompt]) -> None:
+    default_server = testbed.serve(DEFAULT_TARGET)
 
-    def row(drafter=DRAFTER, at=address, change=None, **settings):
-        return rig.client(at, drafter), change or nullcontext(), settings
+    def device(
+        drafter: str = DRAFTER,
+        server: ServerProcess = default_server,
+        patched: AbstractContextManager[object] | None = None,
+        **settings: Any,
+    ) -> Callable[[Case], BenchRun]:
+        client = testbed.connect(server, drafter, LINK)
 
-    rows = {
-        "no drafter": row("none", server_lookup=False),
-        "the default": row(),
-        "`--set floor=0.04`": row(at=rig.serve("--set=floor=0.04")),
-        "width 4": row(change=patch("edgespec.drafting.proposer.NODES_PER_PASS", 4)),
-        "the drafter at half speed": row(change=patch.object(DrafterSupervisor, "run", at_half_speed)),
-        "the drafter at Q4_0": row(DRAFTER.replace("+", ":Q4_0+")),
-        "SmolLM2-360M drafting": row(DRAFTER.replace("135M", "360M")),
-        "idle while the server reads the prompt": row(change=patch.object(Proposer, "begin", after_the_prompt)),
-        "lockstep": row(mode="lockstep"),
+        def time_case(case: Case) -> BenchRun:
+            with patched or nullcontext():
+                return time_reply(client, case, **settings)
+
+        return time_case
+
+    contenders = {
+        BASELINE: device("none", server_lookup=False),
+        "the default": device(),
+        "`--set floor=0.04`": device(server=testbed.serve(DEFAULT_TARGET, "--set=floor=0.04")),
+        "width 4": device(patched=patch("edgespec.drafting.proposer.NODES_PER_PASS", 4)),
+        "the drafter at half speed": device(patched=half_speed()),
+        "the drafter at Q4_0": device(DRAFTER.replace("+", ":Q4_0+")),
+        "SmolLM2-360M drafting": device(DRAFTER.replace("135M", "360M")),
+        "idle during the server's prefill": device(patched=idle_during_prefill()),
+        "lockstep": device(mode="lockstep"),
     }
-    totals = defaultdict(list)
-    for (seed, prompt), temperature in product(enumerate(prompts[:PROMPTS]), TEMPERATURES):
-        case = Case(prompt.text, seed, temperature, TOKENS)
-        for name, (client, change, settings) in rows.items():
-            with change:
-                reply = generate(client, case, **settings)
-                tokens = sum(len(chunk.tokens) for chunk in reply)
-            totals[name].append((reply.totals.tokens_per_s, reply.totals.drafter_busy_s, tokens))
-            print(seed, name, totals[name][-1], file=sys.stderr)
+    cases = [
+        Case(prompt.text, seed, temperature, MAX_TOKENS)
+        for seed, prompt in enumerate(prompts[:PROMPTS])
+        for temperature in TEMPERATURES
+    ]
+    results = take_turns(contenders, cases)
 
-    def cells(name):
-        speeds, busy_s, tokens = zip(*totals[name], strict=True)
-        gains = [speed / alone for speed, (alone, *_) in zip(speeds, totals["no drafter"], strict=True) if alone]
-        return name, f"{geometric_mean(gains):.2f}x", f"{1000 * sum(busy_s) / sum(tokens):.1f} ms"
-
-    print_table(("device", "against no drafter", "drafter per token"), map(cells, list(rows)[1:]))
+    baseline = results.pop(BASELINE)
+    rows = []
+    for name, runs in results.items():
+        speedup = geometric_mean(speed_ratios(runs, baseline))
+        drafting_s = sum(run.drafter_busy_s for run in runs) / sum(run.tokens for run in runs)
+        rows.append([name, f"{speedup:.2f}x", f"{1000 * drafting_s:.1f} ms"])
+    print_table(("device", "against no drafter", "drafter per token"), rows)

@@ -1,27 +1,37 @@
-"""Goodput of 1 to 8 users, against llama-server with eight slots"""
+"""The goodput of 1 to 8 concurrent users, against llama-server with eight slots."""
 
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from statistics import geometric_mean, median
 
-from benchmarks.replay import Replay
-from benchmarks.serving.rig import TEMPERATURES, TOKENS, print_table, user
+from benchmarks.replay import attach_recorded_drafter
+from benchmarks.serving.streams import LINK, MAX_TOKENS, User, edgespec_user, peer_users
 from edgespec.bench.peer import LOOKUP
-from edgespec.bench.runs import Case
+from edgespec.bench.runs import NO_DRAFTER, PEER, Case
+from edgespec.bench.tables import print_table
+from edgespec.bench.testbed import Testbed
+from edgespec.bench.timing import TEMPERATURES
+from edgespec.core.cost import CostCurve
 from edgespec.core.sampling import Sampling
 from edgespec.hub import DEFAULT_DRAFTER, DEFAULT_TARGET
 from edgespec.hub.pull import DRAFTER_QUANT, pull
 from edgespec.models.llamacpp.llama import Llama
+from edgespec.models.recorded import Script
 from edgespec.models.timing import measure_curve
+from edgespec.sim.prompts import Prompt
 from edgespec.sim.recording import make_scripts
 
-USERS, CONTEXT = 8, 1536
-COLD = "8, prompts unread"
-# With the counts of users at which each may be llama-server's best.
-SETTINGS = {
+USERS = 8
+CONTEXT = 1536
+USER_COUNTS = (1, 2, 4, 8)
+# The column in which no prompt is in the prefix cache yet.
+COLD = "8, with prefill"
+# llama-server's candidate flags, each with the numbers of users at which it may be the best.
+PEER_SETTINGS = {
     f"{LOOKUP} --flash-attn off": (1, 2, 8),
     f"{LOOKUP} --flash-attn on": (1, 2),
     "--flash-attn off": (2, 4, 8),
@@ -29,65 +39,102 @@ SETTINGS = {
 }
 
 
-def cold(users, cases):
-    """All ask at once. Tokens over the time until the last."""
+def cold_goodput(users: list[User], cases: list[Case]) -> float:
+    """All users ask at once. Returns their tokens divided by the time until the last reply ends."""
     began_at = time.monotonic()
     with ThreadPoolExecutor(USERS) as pool:
-        return sum(pool.map(lambda user, case: sum(user(case)), users, cases)) / (time.monotonic() - began_at)
+        tokens = sum(pool.map(lambda user, case: sum(user(case)), users, cases))
+    return tokens / (time.monotonic() - began_at)
 
 
-def together(users, cases):
-    """The sum of the users' speeds over one reply each. One who has finished asks again, to keep the load up."""
-    began_at, speeds = time.monotonic(), []
+def group_goodput(users: list[User], cases: list[Case]) -> float:
+    """All users ask at once. Returns the sum of their speeds, each over one reply."""
+    began_at = time.monotonic()
+    speeds = []
 
-    def ask(user, case):
+    def ask(user: User, case: Case) -> None:
+        speed = 0.0
         try:
-            speeds.append(sum(user(case)) / (time.monotonic() - began_at))
-        except Exception:
-            speeds.append(0)
-            raise
+            speed = sum(user(case)) / (time.monotonic() - began_at)
+        finally:
+            speeds.append(speed)  # Also after an error, or the other users would wait for ever.
+        # A user who has finished asks again, so that the load stays the same for the others.
         while len(speeds) < len(users):
             with closing(user(case)) as chunks:
-                any(len(speeds) == len(users) for _ in chunks)
+                for _ in chunks:
+                    if len(speeds) == len(users):
+                        break
 
     with ThreadPoolExecutor(USERS) as pool:
         list(pool.map(ask, users, cases))
-    time.sleep(1)  # For the server to drop the replies that were cut short.
+    time.sleep(1)  # The server needs a moment to drop the replies that were cancelled.
     return sum(speeds)
 
 
-def warm(users, cases, count):
-    return geometric_mean(together(users[at : at + count], cases[at : at + count]) for at in range(0, USERS, count))
+def warm_goodput(users: list[User], cases: list[Case], count: int) -> float:
+    """Runs the users in groups of `count`, one group after another, and returns the mean of the groups' goodputs."""
+    groups = [slice(start, start + count) for start in range(0, USERS, count)]
+    return geometric_mean(group_goodput(users[group], cases[group]) for group in groups)
 
 
-def run(rig, prompts):
-    cases, scripts = [], []
-    for turn, temperature in enumerate(TEMPERATURES):
-        texts, seed = [prompt.text for prompt in prompts[turn:USERS:2]], turn * USERS
-        cases += [Case(text, seed + index, temperature, TOKENS) for index, text in enumerate(texts)]
-        scripts += make_scripts(DEFAULT_TARGET, DEFAULT_DRAFTER, texts, Sampling(seed, temperature), TOKENS, 1)
-    drafter = Llama(pull(DEFAULT_DRAFTER, DRAFTER_QUANT), cache_tokens=CONTEXT, sequences=1, batch_rows=64, threads=1)
-    curve = measure_curve(drafter, 64, CONTEXT, 9, median)
-    address = rig.serve(cache=USERS * CONTEXT)
-    alone, drafting = [], []
+def record_cases(prompts: Sequence[Prompt]) -> tuple[list[Case], list[Script]]:
+    """Returns a case for each user, half of them greedy, and the recorded logits of each case's reply."""
+    cases = []
+    scripts = []
+    for half, temperature in enumerate(TEMPERATURES):
+        texts = [prompt.text for prompt in prompts[half:USERS:2]]
+        first_seed = half * USERS
+        cases += [Case(text, seed, temperature, MAX_TOKENS) for seed, text in enumerate(texts, first_seed)]
+        sampling = Sampling(first_seed, temperature)
+        scripts += make_scripts(DEFAULT_TARGET, DEFAULT_DRAFTER, texts, sampling, MAX_TOKENS, 1)
+    return cases, scripts
+
+
+def measure_draft_curve() -> CostCurve:
+    llama = Llama(pull(DEFAULT_DRAFTER, DRAFTER_QUANT), cache_tokens=CONTEXT, sequences=1, batch_rows=64, threads=1)
+    with closing(llama):
+        return measure_curve(llama, 64, CONTEXT, 9, median)
+
+
+def start_edgespec_users(testbed: Testbed, scripts: list[Script]) -> dict[str, list[User]]:
+    curve = measure_draft_curve()
+    server = testbed.serve(DEFAULT_TARGET, cache_tokens=USERS * CONTEXT)
+    plain_users = []
+    drafting_users = []
     for script in scripts:
-        alone.append(user(rig.client(address, "none"), server_lookup=False))
-        drafting.append(user(client := rig.client(address, "ngram")))
-        engine = client._client._engine
-        engine.supervisor = Replay(curve, engine.target)
-        engine.supervisor.drafter.start(script)
+        plain_users.append(edgespec_user(testbed.connect(server, "none", LINK), server_lookup=False))
+        client = testbed.connect(server, "ngram", LINK)
+        attach_recorded_drafter(client._client, curve).start(script)
+        drafting_users.append(edgespec_user(client))
+    return {NO_DRAFTER: plain_users, "edgespec, replayed drafts": drafting_users}
 
-    rounds = defaultdict(lambda: defaultdict(list))
-    ours = {"edgespec, no drafter": alone, "edgespec, replayed drafts": drafting}
-    for setting, counts in SETTINGS.items():
-        with rig.peer(setting, USERS, CONTEXT) as peers:
-            for count in (COLD, *counts):
-                for row, users in ({"llama-server": peers} | ours).items():
-                    if users is peers or count != COLD or not rounds[row][COLD]:
-                        speed = cold(users, cases) if count == COLD else warm(users, cases, count)
-                        rounds[row][count].append(speed)
-                        print(f"{count}: {row} {setting * (users is peers)}: {speed:.1f}", file=sys.stderr)
 
-    columns = (1, 2, 4, 8, COLD)
-    table = {row: [(median if row in ours else max)(each[n]) for n in columns] for row, each in rounds.items()}
-    print_table(("users", *columns), ([row, *(f"{speed:.1f}" for speed in each)] for row, each in table.items()))
+def run(testbed: Testbed, prompts: Sequence[Prompt], peer_program: str) -> None:
+    cases, scripts = record_cases(prompts)
+    edgespec_rows = start_edgespec_users(testbed, scripts)
+    goodputs: dict[tuple[str, int | str], list[float]] = defaultdict(list)
+
+    def save(row: str, column: int | str, goodput: float) -> None:
+        goodputs[row, column].append(goodput)
+        print(f"{row}, users {column}: {goodput:.1f}", file=sys.stderr)
+
+    for setting, counts in PEER_SETTINGS.items():
+        print(f"{PEER} now runs with {setting}", file=sys.stderr)
+        with peer_users(testbed, peer_program, setting, USERS, CONTEXT) as peers:
+            rows = {PEER: peers} | edgespec_rows
+            for row, users in rows.items():
+                # llama-server restarts for each setting. The daemon stays up, so it is cold only the first time.
+                if row == PEER or not goodputs[row, COLD]:
+                    save(row, COLD, cold_goodput(users, cases))
+            for count in counts:
+                for row, users in rows.items():
+                    save(row, count, warm_goodput(users, cases, count))
+
+    # llama-server is given its best setting in each column, and edgespec the median of its repeats.
+    summaries = {PEER: max} | dict.fromkeys(edgespec_rows, median)
+    columns = (*USER_COUNTS, COLD)
+    table = [
+        [row, *(f"{summarise(goodputs[row, column]):.1f}" for column in columns)]
+        for row, summarise in summaries.items()
+    ]
+    print_table(("users", *columns), table)

@@ -1,0 +1,37 @@
+"""The scripts in benchmarks/. They use private names, so a rename elsewhere could break them unnoticed."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+MAIN_GUARD = 'if __name__ == "__main__":'
+SOURCES = sorted((ROOT / "benchmarks").rglob("*.py"))
+
+
+def module_name(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+SCRIPTS = [module_name(path) for path in SOURCES if MAIN_GUARD in path.read_text("utf-8")]
+
+
+def run_script(script, arguments, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
+    runpy.run_module(script, run_name="__main__")
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_script_imports_and_prints_its_help(script, monkeypatch, capsys):
+    with pytest.raises(SystemExit) as exit_:
+        run_script(script, ["--help"], monkeypatch)
+    assert exit_.value.code == 0
+    assert capsys.readouterr().out.startswith("usage: ")
+
+
+def test_the_plots_can_be_drawn_from_the_performance_page(tmp_path, monkeypatch):
+    run_script("benchmarks.plots", ["--out", tmp_path], monkeypatch)
+    assert {path.name for path in tmp_path.iterdir()} == {"round-trip.svg", "users.svg", "steps.svg"}
+    assert all("<svg" in path.read_text("utf-8") for path in tmp_path.iterdir())
