@@ -73,6 +73,8 @@ class FaultyReply:
         self.proposer = None
         self.last_call = None
         self.ended_at = None
+        # Whether the last thing that the server said to it was that it is full.
+        self.told_server_is_full = False
         self.cancelled = False
         # The statuses with which its own faults may cause the server to refuse it.
         self.excused_statuses = set()
@@ -100,7 +102,11 @@ class FaultyReply:
         self.ended_at = self.run.clock.now
 
     def _place_call(self, daemon, send):
-        call = self.last_call = Call(daemon, self.asked.credential.decode(), send)
+        def deliver(message):
+            self.told_server_is_full = isinstance(message, Refusal) and bool(message.retry_after_s)
+            send(message)
+
+        call = self.last_call = Call(daemon, self.asked.credential.decode(), deliver)
         if not call.connected:
             self.run.later(0.01, partial(self.lose, call, "connection refused"))
         return call
@@ -130,6 +136,7 @@ class FaultyReply:
         rng = self.run.rng
         call = self.last_call
         call.silent = True
+        self.run.had_silent_lockstep_call |= self.asked.mode == "lockstep"
         self.run.later(rng.choice([0.01, 0.1, 0.5]), partial(self.lose, call, "no answer to pings"))
         if rng.random() < 0.3:
             # An Open that comes this late takes the reply back from its newer call.
@@ -197,7 +204,10 @@ class FaultyReply:
         if "has not answered" in str(record.error):
             last_heard_at = record.commits[-1][0] if record.commits else record.asked_at
             assert self.ended_at - last_heard_at >= DEFAULT_RETRY_S, "the phone gave up too soon"
-            assert self.run.had_long_outage, "the phone gave up on a server that was there"
+            # A silent lockstep call keeps its place until the server stops waiting for its draft. That can keep a small
+            # server full for as long as a phone retries.
+            kept_out = self.run.had_silent_lockstep_call and self.told_server_is_full
+            assert self.run.had_long_outage or kept_out, "the phone gave up on a server that was there"
             return "gave up"
         assert record.refusal, record.error
         assert record.refusal.status in self.excused_statuses, record.refusal
@@ -233,6 +243,7 @@ class Run:
         self.daemons = []
         self.faults = Counter()
         self.had_long_outage = False
+        self.had_silent_lockstep_call = False
         self._start_daemon()
 
     @property
