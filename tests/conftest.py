@@ -20,7 +20,7 @@ DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 @contextmanager
 def listening(*arguments):
-    """Yields the process, with its `address`."""
+    """Runs an edgespec command that listens on a port. Yields the process, with its `address`."""
     with subprocess.Popen([*EDGESPEC, *arguments], stdout=subprocess.PIPE, text=True) as process:
         try:
             process.address = process.stdout.readline().split()[-1]
@@ -51,7 +51,7 @@ def serving(*flags, listen="127.0.0.1:0", target=SMALL):
 
 @contextmanager
 def llama_serving(model, *flags):
-    """A real llama-server: $LLAMA_SERVER, or the one on the PATH. Yields the process, with its `address`."""
+    """Runs $LLAMA_SERVER, or the llama-server on the PATH. Yields the process, with its `address`."""
     if not (program := shutil.which(os.environ.get("LLAMA_SERVER", "llama-server"))):
         pytest.skip("there is no llama-server; put one on the PATH, or name it in LLAMA_SERVER")
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -102,7 +102,7 @@ def app(daemon):
 
 @pytest.fixture(scope="session")
 def daemon():
-    # The default policy would see that the target is no use as its own drafter.
+    # The target is also the draft model here. The default policy would see that this is no faster, and stop drafting.
     with serving("--policy=fixed") as process:
         yield process
         assert process.poll() is None

@@ -1,4 +1,8 @@
-"""A tiny decoder whose logits are a hash of the prefix that its cache really holds, and a world built on it."""
+"""Fake models, and a `World` that runs the real verifier and proposer on them in virtual time.
+
+A fake decoder's logits are a hash of the prefix that its KV cache really holds. So any mistake in managing the cache
+changes the text, which a test can compare with `plain` decoding.
+"""
 
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -42,7 +46,7 @@ def key_of(tokens):
 
 @dataclass
 class Hashing(Decoder):
-    """Fails wherever llama.cpp would. With `error`, it stands for a drafter: its logits stray that far."""
+    """Fails an assertion wherever llama.cpp would fail. A draft model has an `error`, which is noise on its logits."""
 
     vocabulary_size: int = 16
     cache_tokens: int = 4096
@@ -93,7 +97,7 @@ class Hashing(Decoder):
 
 @dataclass
 class Scripted(Hashing):
-    """Is sure that `script` is followed, for as long as it has been."""
+    """Predicts the next token of `script` with certainty, as long as the text so far has followed the script."""
 
     script: tuple = ()
 
@@ -107,7 +111,7 @@ class Scripted(Hashing):
 
 @dataclass
 class Recurrent(Hashing):
-    """Shares no cell, and takes back at most `max_rollback_tokens` rows, of a sequence's last step."""
+    """Cannot share a prefix, and can roll back at most `max_rollback_tokens` of a sequence's last step."""
 
     max_rollback_tokens: int = 2
     floors: dict = field(default_factory=dict)
@@ -182,7 +186,7 @@ class World:
 
 
 def guesser(error=1.2, **options):
-    """At the default error, its first guess is right about 7 times in 10."""
+    """Returns a fake draft model. At the default error, its first guess is right about 7 times in 10."""
     return Hashing(error=error, sequences=drafter.SEQUENCES, **options)
 
 

@@ -22,7 +22,7 @@ LENGTH = 40
 
 
 def biased(draft, target, rng):
-    """Draws a miss again from the target, not from the residual."""
+    """A wrong rule: it draws a rejected token again from the target, and not from the residual."""
     kept = lockstep_rules.rejection(draft, target, rng)[:-1]
     return [*kept, lockstep_rules.draw(target(len(kept)), rng)]
 
@@ -51,7 +51,7 @@ def run(rule, seed, rng, lengths):
 
 
 def agreement(rule, draws):
-    """The p-value of each token given the two before it, which may lie in other rounds."""
+    """Returns the p-value of a chi-squared test of each token, given the two before it, against the target."""
     rng, lengths, counts = np.random.default_rng(0), Counter(), np.zeros((5, 5, 5))
     for seed in range(draws // LENGTH):
         tokens = run(rule, seed, rng, lengths)
@@ -63,9 +63,10 @@ def agreement(rule, draws):
     return stats.chi2.sf(statistic, 25 * 4)
 
 
+@pytest.mark.parametrize("draws", [20_000, pytest.param(200_000, marks=pytest.mark.long)])
 @pytest.mark.parametrize("rule", ["rejection", "block", "coupled"])
-def test_each_rule_gives_the_targets_distribution(rule):
-    assert agreement(rule, 200_000) > 0.001
+def test_each_rule_gives_the_targets_distribution(rule, draws):
+    assert agreement(rule, draws) > 0.001
 
 
 def test_a_biased_rule_fails_the_same_test():

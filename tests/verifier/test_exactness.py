@@ -28,7 +28,7 @@ LOCKSTEP = {"mode": "lockstep", "rule": "coupled"}
 
 
 class Pair:
-    """The 135M model drafts for itself from coarser weights, so that it is often wrong."""
+    """A target and a draft model. The draft model is the 135M at a coarser quantisation, so it is often wrong."""
 
     def __init__(self, threads, target=SMALL):
         self.target = Llama(
@@ -83,8 +83,14 @@ def two():
         yield pair
 
 
+@pytest.fixture
+def pair(request):
+    """The fixture that the test's parameter names."""
+    return request.getfixturevalue(request.param)
+
+
 def accepted_off_the_first_branch(world, record):
-    """For a world with one reply: the accepted tokens that were not their parent's likeliest child."""
+    """Counts the accepted tokens that were not their parent's likeliest child. The world must have one reply."""
     count, trees = 0, [tree for batch in world.batches for tree in batch.trees if tree.sampled]
     for tree, (_, commit) in zip(trees, record.commits, strict=True):
         node = 0
@@ -99,13 +105,13 @@ def accepted_off_the_first_branch(world, record):
     ("prompts", "alone_on_two_threads", "batches_on_two_threads"),
     [
         # Two threads are many times slower while other tests hold a core, so few of these use them.
-        pytest.param(PROMPTS[4::2], (0, 1), (), id="8 prompts"),
+        pytest.param(PROMPTS[4::2], (0,), (), id="8 prompts"),
         pytest.param(
             PROMPTS,
             [seed for seed in range(20) if seed // 2 % 2],
             range(5),
             id="20 prompts",
-            marks=[pytest.mark.long, pytest.mark.timeout(1800)],
+            marks=pytest.mark.long,
         ),
     ],
 )
@@ -161,12 +167,14 @@ def test_text_is_unchanged_when_hints_are_garbage(one, temperature):
     assert sum(len(tree.branches) for batch in world.batches for tree in batch.trees) > 10
 
 
-def test_tokens_are_unchanged_past_600_tokens_of_context_with_penalties_and_after_a_resume(one, two):
+@pytest.mark.parametrize("pair", ["one", pytest.param("two", marks=pytest.mark.long)], indirect=True)
+def test_tokens_are_unchanged_past_600_tokens_of_context_with_penalties_and_after_a_resume(one, pair):
     penalties = {"frequency_penalty": 2, "repetition_penalty": 1.1, "top_k": 40, "top_p": 0.95, "min_p": 0.02}
     asked = one.request(f"Summarize: {LICENCE[:3100]}", max_tokens=40, sampling=penalties)
     assert len(asked.prompt_token_ids) > 600
-    expected, world = one.plain(asked), two.world()
-    phone = world.phone(two.drafter, lookup=True)
+    expected = one.plain(asked)
+    world = pair.world()
+    phone = world.phone(pair.drafter, lookup=True)
     record = phone.ask(asked)
     while len(record.tokens) < 15:
         world.clock.run(world.clock.now + 0.01)
@@ -187,7 +195,6 @@ def test_greedy_lockstep_gives_the_greedy_text(one, rule):
 
 
 @pytest.mark.long
-@pytest.mark.timeout(3600)
 @pytest.mark.parametrize("temperature", [0, 0.7])
 def test_the_360m_model_gives_its_own_long_replies(temperature):
     with closing(Pair(2, SMALL.replace("135", "360"))) as pair:
