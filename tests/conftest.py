@@ -9,6 +9,7 @@ import urllib.request
 from contextlib import closing, contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -19,11 +20,13 @@ DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @contextmanager
-def listening(*arguments):
-    """Runs an edgespec command that listens on a port. Yields the process, with its `address`."""
-    with subprocess.Popen([*EDGESPEC, *arguments], stdout=subprocess.PIPE, text=True) as process:
+def listening(*arguments, stderr=None):
+    """Runs an edgespec command that listens. Yields the process, with its `address`, and `http.address` with --http."""
+    with subprocess.Popen([*EDGESPEC, *arguments], stdout=subprocess.PIPE, stderr=stderr, text=True) as process:
         try:
             process.address = process.stdout.readline().split()[-1]
+            if any(str(argument).startswith("--http") for argument in arguments):
+                process.http = SimpleNamespace(address=process.stdout.readline().split()[-1])
             yield process
         finally:
             process.kill()
@@ -44,9 +47,10 @@ def tiny_target():
     return str(build_once(path, lambda scratch: tiny.tiny_model(scratch / path.name, vocabulary=pull(SMALL, ""))))
 
 
-def serving(*flags, listen="127.0.0.1:0", target=SMALL):
+def serving(*flags, listen="127.0.0.1:0", target=SMALL, stderr=None):
     """Starts a real daemon, by default with the 135M model."""
-    return listening("serve", "--target", target, "--listen", listen, "--threads=1", "--context=512", *flags)
+    usual = ["--target", target, "--listen", listen, "--threads=1", "--context=512"]
+    return listening("serve", *usual, *flags, stderr=stderr)
 
 
 @contextmanager
@@ -90,8 +94,8 @@ def drafters_own(text, count):
         )
 
 
-def app_on(server, *flags):
-    return listening("app", "--server", server, "--listen=127.0.0.1:0", *flags)
+def app_on(server, *flags, stderr=None):
+    return listening("app", "--server", server, "--listen=127.0.0.1:0", *flags, stderr=stderr)
 
 
 @pytest.fixture(scope="session")
@@ -103,7 +107,7 @@ def app(daemon):
 @pytest.fixture(scope="session")
 def daemon():
     # The target is also the draft model here. The default policy would see that this is no faster, and stop drafting.
-    with serving("--policy=fixed") as process:
+    with serving("--policy=fixed", "--http=127.0.0.1:0") as process:
         yield process
         assert process.poll() is None
 
@@ -115,7 +119,7 @@ def server(daemon):
 
 @pytest.fixture(scope="session")
 def tiny_daemon():
-    with serving("--policy=fixed", target=tiny_target()) as process:
+    with serving("--policy=fixed", "--http=127.0.0.1:0", target=tiny_target()) as process:
         yield process
         assert process.poll() is None
 

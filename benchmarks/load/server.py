@@ -6,10 +6,10 @@ from benchmarks.load.synthetic import CURVE, MODEL, PACES, SyntheticTarget
 from edgespec.bench.processes import READY
 from edgespec.chat.vocabulary import Vocabulary
 from edgespec.cli import serve
+from edgespec.runtime.logs import log_as_json
 from edgespec.schedulers.registry import load_policy
 from edgespec.server.assembly import ServedTarget, VerifierSettings, assemble_daemon
 from edgespec.server.daemon import NetworkSettings
-from edgespec.server.logs import log_as_json
 from edgespec.verifier.verifier import _refuse_grammar
 
 CACHE_TOKENS = 65536

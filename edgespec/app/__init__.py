@@ -1,6 +1,14 @@
-"""The HTTP layer: OpenAI's API and a chat page, in front of an `Engine` (core/engine.py).
+"""The HTTP layer: several APIs and a chat page, in front of an `Engine` (core/engine.py).
 
-Each HTTP API is one package here, which maps its requests to `Open` and the engine's chunks to its responses. The only
-one is openai/. Another API needs such a package and a line in routes.py. The other modules serve any API: auth.py,
-limits.py, origin_guard.py and streaming.py.
+`edgespec serve --http` and `edgespec app` both run it. A request passes through these modules in order:
+
+    http_server.py    the socket, TLS and the drain; connection.py has the deadlines of one connection
+    request_log.py    one log line for each request
+    origin_guard.py   keeps other websites out
+    routes.py         finds the API that has the path
+    gateway.py        identifies the user (auth.py), applies the limits (limits.py), and starts the replies
+    delivery.py       sends the response, whole or as a stream
+
+Each API is one package, which only translates: a body into `Open` requests, and the engine's chunks into its own
+objects. exchange.py says what such a package provides.
 """

@@ -1,16 +1,32 @@
-"""Identifies the user of an HTTP request by its bearer token."""
+"""Identifies the user of an HTTP request by its token."""
 
+from base64 import b64decode
+
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
 
 from edgespec.credentials.folder import Credentials
 
 
-def authenticate(request: Request, credentials: Credentials | None) -> str:
+def authenticate(headers: Headers, credentials: Credentials | None) -> str:
     """Returns the user's name. With no credentials there is no authentication, and the name is empty."""
     if not credentials:
         return ""
-    user = credentials.identify(request.headers.get("authorization", ""))
-    if user is None:
-        raise HTTPException(401, "the token is missing, unknown or revoked; send one from `edgespec pair`")
-    return user
+    # Anthropic's clients send their key in a header of its own.
+    for token in (_authorization_token(headers), headers.get("x-api-key", "")):
+        if user := credentials.identify(f"Bearer {token}"):
+            return user
+    raise HTTPException(401, "the token is missing, unknown or revoked; send one from `edgespec pair`")
+
+
+def _authorization_token(headers: Headers) -> str:
+    """Some apps for Ollama have no field for a key. They can send it as a password, in https://NAME:TOKEN@HOST."""
+    scheme, _, value = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        return value
+    if scheme.lower() != "basic":
+        return ""
+    try:
+        return b64decode(value).decode().partition(":")[2]
+    except ValueError:
+        return ""

@@ -1,48 +1,85 @@
-"""The limits on a request's size, and on how many replies may be open at once."""
+"""The limits that keep one HTTP user from taking the memory or the places of the others.
 
+With no authentication users cannot be told apart, so only the overall limits apply.
+"""
+
+import asyncio
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from edgespec.core.errors import BusyError
 
-MAX_BODY_BYTES = 8 << 20
 MAX_OPEN_REPLIES = 64
 MAX_REPLIES_PER_USER = 16
+MAX_BODY_BYTES = 8 << 20
+BODY_TIMEOUT_S = 60.0
+# These count the bodies that are being uploaded or parsed.
+MAX_BODY_BYTES_IN_FLIGHT = 32 << 20
+MAX_BODY_BYTES_IN_FLIGHT_PER_USER = 16 << 20
+# This much of each body is not counted, so that large uploads cannot keep an ordinary request out.
+_UNCOUNTED_BODY_BYTES = 256 << 10
 
 
-async def read_body(request: Request) -> bytes:
-    """Returns the request's body. It stops reading as soon as that is over the limit."""
-    body = bytearray()
-    async for data in request.stream():
-        body += data
-        if len(body) > MAX_BODY_BYTES:
-            raise HTTPException(413, f"the request is over the limit of {MAX_BODY_BYTES >> 20} MB; shorten it")
-    return bytes(body)
+class Quota:
+    """An amount that all users draw on. Error messages count it in `unit`, of which one is `unit_size`."""
 
-
-class ReplyLimiter:
-    """Counts the open replies. With no authentication users cannot be told apart, so only the overall limit applies."""
-
-    def __init__(self) -> None:
-        self._open_by_user: Counter[str] = Counter()
+    def __init__(self, overall: int, per_user: int, unit: str, unit_size: int = 1) -> None:
+        self._overall = overall
+        self._per_user = per_user
+        self._unit = unit
+        self._unit_size = unit_size
+        self._taken_by_user: Counter[str] = Counter()
+        self._taken = 0
 
     @contextmanager
-    def reserve(self, user: str, count: int) -> Iterator[None]:
-        """Counts `count` more replies as open during the block. Raises a BusyError if that would pass a limit."""
-        if user and self._open_by_user[user] + count > MAX_REPLIES_PER_USER:
-            raise _too_many(f"{MAX_REPLIES_PER_USER} replies of this user")
-        if self._open_by_user.total() + count > MAX_OPEN_REPLIES:
-            raise _too_many(f"{MAX_OPEN_REPLIES} replies")
-        self._open_by_user[user] += count
+    def reserve(self, user: str, amount: int) -> Iterator[None]:
+        """Takes `amount` during the block. Raises a BusyError if that would pass a limit."""
+        if user and self._taken_by_user[user] + amount > self._per_user:
+            raise self._busy(self._per_user, " of this user")
+        if self._taken + amount > self._overall:
+            raise self._busy(self._overall, "")
+        self._taken_by_user[user] += amount
+        self._taken += amount
         try:
             yield
         finally:
-            self._open_by_user[user] -= count
+            self._taken_by_user[user] -= amount
+            self._taken -= amount
+
+    def _busy(self, limit: int, whose: str) -> BusyError:
+        amount = f"{limit // self._unit_size} {self._unit}"
+        return BusyError(f"over {amount}{whose} would be open; try again when some have ended")
 
 
-def _too_many(limit: str) -> BusyError:
-    return BusyError(f"over {limit} would be open; try again when some have ended")
+class Limits:
+    def __init__(self) -> None:
+        self.replies = Quota(MAX_OPEN_REPLIES, MAX_REPLIES_PER_USER, "replies")
+        self._bodies = Quota(MAX_BODY_BYTES_IN_FLIGHT, MAX_BODY_BYTES_IN_FLIGHT_PER_USER, "MB of uploads", 1 << 20)
+
+    @asynccontextmanager
+    async def read_body(self, request: Request, user: str) -> AsyncIterator[bytearray]:
+        """Yields the request's body, which counts as in flight until the block ends."""
+        with ExitStack() as reservations:
+            try:
+                async with asyncio.timeout(BODY_TIMEOUT_S):
+                    body = await self._receive(request, user, reservations)
+            except TimeoutError:
+                message = f"the request's body did not arrive within {BODY_TIMEOUT_S:.0f} s; send it again"
+                raise HTTPException(408, message, {"connection": "close"}) from None
+            yield body
+
+    async def _receive(self, request: Request, user: str, reservations: ExitStack) -> bytearray:
+        body = bytearray()
+        covered_bytes = _UNCOUNTED_BODY_BYTES
+        async for data in request.stream():
+            body += data
+            if len(body) > MAX_BODY_BYTES:
+                raise HTTPException(413, f"the request is over the limit of {MAX_BODY_BYTES >> 20} MB; shorten it")
+            while len(body) > covered_bytes:
+                reservations.enter_context(self._bodies.reserve(user, _UNCOUNTED_BODY_BYTES))
+                covered_bytes += _UNCOUNTED_BODY_BYTES
+        return body

@@ -1,42 +1,75 @@
-"""Assembles the ASGI application from the HTTP APIs, the chat page and the origin guard."""
+"""Assembles the ASGI application from the HTTP APIs, the health check, the chat page and the middleware."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Scope
 
-from edgespec.app.limits import ReplyLimiter
-from edgespec.app.openai.endpoints import OpenAIEndpoints
-from edgespec.app.openai.error_format import error_response
+from edgespec.app import openai
+from edgespec.app.failure import FormatFailure, describe_failure, failure_response
+from edgespec.app.gateway import Gateway
 from edgespec.app.origin_guard import OriginGuard
-from edgespec.core.engine import Engine
+from edgespec.app.request_log import RequestLog
+from edgespec.app.settings import HttpSettings
 from edgespec.core.errors import EdgespecError
-from edgespec.credentials.folder import Credentials
 
 _PAGE = Path(__file__).with_name("page")
 
 
-def make_app(engine: Engine, host: str, credentials: Credentials | None) -> ASGIApp:
-    """`host` is the name that it listens on. With `credentials`, the API needs a token; the page never does."""
+class _Api(NamedTuple):
+    # An error gets the shape of the first API whose prefix its path has.
+    path_prefix: str
+    make_routes: Callable[[Gateway], list[Route]]
+    format_failure: FormatFailure
+
+
+_APIS = (_Api("", openai.make_routes, openai.format_failure),)
+
+
+def make_app(gateway: Gateway, settings: HttpSettings) -> ASGIApp:
+    """The page and the health check never need a token."""
+
+    async def health(request: Request) -> Response:
+        healthy = await gateway.is_healthy()
+        return JSONResponse({"healthy": healthy}, 200 if healthy else 503)
+
     routes = [
-        *OpenAIEndpoints(engine, credentials, ReplyLimiter()).routes(),
+        *(route for api in _APIS for route in api.make_routes(gateway)),
+        Route("/health", health),
         Route("/v1/{rest:path}", _no_such_route),
-        Route("/{rest:path}", _no_such_route, methods=["POST"]),
+        Route("/{rest:path}", _no_such_route, methods=["POST", "PUT", "DELETE"]),
         Mount("/", StaticFiles(directory=_PAGE, html=True)),
     ]
-    handlers = dict.fromkeys((HTTPException, EdgespecError, ClientDisconnect), _handle_error)
-    app = Starlette(routes=routes, exception_handlers=handlers)
-    return OriginGuard(app, host, error_response, tls=bool(credentials))
+    handlers = dict.fromkeys((HTTPException, EdgespecError, ClientDisconnect, Exception), _handle_error)
+    app: ASGIApp = Starlette(routes=routes, exception_handlers=handlers)
+    if settings.allowed_origins:
+        app = CORSMiddleware(
+            app,
+            allow_origins=settings.allowed_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["retry-after", "x-should-retry"],
+        )
+    return RequestLog(OriginGuard(app, settings, _error_response))
 
 
 async def _no_such_route(request: Request) -> Response:
-    raise HTTPException(404, "there is no such route; POST to /v1/chat/completions or /v1/completions")
+    raise HTTPException(404, "there is no such route; POST a chat to /v1/chat/completions")
 
 
 async def _handle_error(request: Request, error: Exception) -> Response:
-    return error_response(error)
+    return _error_response(request.scope, error)
+
+
+def _error_response(scope: Scope, error: Exception) -> Response:
+    api = next(api for api in _APIS if scope["path"].startswith(api.path_prefix))
+    return failure_response(describe_failure(error), api.format_failure)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from edgespec.cli.options import comma_separated
 from edgespec.config.paths import user_path
 from edgespec.config.toml_file import read_toml
 from edgespec.core.errors import UsageError, suggest
@@ -59,6 +60,8 @@ def _read_config(path: Path, actions: Mapping[str, argparse.Action]) -> dict[str
     for name, value in values.items():
         if name not in known_keys:
             raise UsageError(f"{path} has an unknown key {name[:80]!r}; {suggest(name, known_keys)}")
+        if actions[name].type is comma_separated and isinstance(value, list):
+            value = values[name] = ",".join(map(str, value))
         _check_shape(path, name, value)
         # A relative path starts at the configuration file's folder, wherever the daemon was started.
         if isinstance(value, str) and (actions[name].type is Path or value.endswith((".gguf", ".py"))):

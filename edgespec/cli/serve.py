@@ -15,16 +15,20 @@ from edgespec.cli.options import (
     POLICY_HELP,
     SHOW_DEFAULT,
     add_assignments,
-    add_security_arguments,
+    add_service_arguments,
     default_threads,
+    drain_seconds,
+    http_server,
     whole,
 )
 from edgespec.config.paths import user_path
-from edgespec.config.units import BITS_PER_SECOND, SECONDS, parse_quantity
+from edgespec.config.units import BITS_PER_SECOND, parse_quantity
 from edgespec.core.errors import UsageError, needs_extra
 from edgespec.wire.address import DEFAULT_ADDRESS, format_address, parse_address
 
 if TYPE_CHECKING:
+    from edgespec.app.http_server import HttpServer
+    from edgespec.credentials.folder import Credentials
     from edgespec.schedulers.policy import Policy
     from edgespec.server.daemon import NetworkSettings
     from edgespec.server.startup import LoadedTarget
@@ -115,10 +119,9 @@ def _add_network_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="HOST:PORT",
         help=f"the address for devices; port 0 picks a free one {SHOW_DEFAULT}",
     )
-    add("--drain", default="10s", metavar="TIME", help=f"how long replies may go on after SIGTERM {SHOW_DEFAULT}")
-    add_security_arguments(parser)
+    add("--http", metavar="HOST:PORT", help="also serve the HTTP APIs and the chat page, at this address")
+    add_service_arguments(parser)
     add("--metrics", metavar="HOST:PORT", help="serve /metrics and /health over HTTP at this address")
-    add("--log-level", choices=("info", "warning"), default="info", help=f"info logs every reply {SHOW_DEFAULT}")
     add("--broker", metavar="URL", help=f"announce this server through {BROKER_HELP}")
     add("--advertise", metavar="HOST:PORT", help="the address to announce (default: that of --listen)")
 
@@ -145,8 +148,8 @@ def run(_: argparse.Namespace) -> None:
         import llama_cpp  # noqa: F401
 
         from edgespec.cli.config import resolve
+        from edgespec.runtime.logs import log_as_json
         from edgespec.server.assembly import VerifierSettings, assemble_daemon, prepare_target
-        from edgespec.server.logs import log_as_json
 
     # The flags are parsed again, this time on top of the configuration file and the environment.
     arguments = resolve(add_arguments, sys.argv[2:])
@@ -156,7 +159,9 @@ def run(_: argparse.Namespace) -> None:
     if arguments.uplink is not None:
         uplink_bps = parse_quantity("--uplink", arguments.uplink, BITS_PER_SECOND, "1kbit", "100gbit")
     policy = _load_policy(arguments)
-    network = _network_settings(arguments)
+    _check_ports_differ(arguments)
+    http = _http_server(arguments)
+    network = _network_settings(arguments, http)
     if getattr(policy, "mode", None) == "lockstep":
         logging.warning("%s is made for lockstep; give the devices --mode lockstep", arguments.policy)
     head = _read_wisv_head(arguments)
@@ -165,10 +170,18 @@ def run(_: argparse.Namespace) -> None:
     # Loading the model is slow, so it comes after every check that can do without it.
     loaded = _load_target(arguments)
     daemon = assemble_daemon(prepare_target(loaded, head), settings, network)
-    security = f"TLS and tokens from {network.credentials.folder}" if network.credentials else "no TLS and no tokens"
-    print(*loaded.summary, security, sep="\n", file=sys.stderr)
+    security = [_describe_security(network.credentials, uses_tls=True)]
+    if http:
+        security.append("HTTP: " + _describe_security(http.settings.credentials, uses_tls=http.settings.uses_tls))
+    print(*loaded.summary, *security, sep="\n", file=sys.stderr)
     log_as_json(arguments.log_level)
-    daemon.serve(lambda address: print(READY + address, flush=True))
+
+    def report_ready(address: str) -> None:
+        print(READY + address, flush=True)
+        if http:
+            print(READY + http.url, flush=True)
+
+    daemon.serve(report_ready)
 
 
 def _load_policy(arguments: argparse.Namespace) -> "Policy":
@@ -180,17 +193,42 @@ def _load_policy(arguments: argparse.Namespace) -> "Policy":
     return load_policy(arguments.policy, parameters, source)
 
 
-def _network_settings(arguments: argparse.Namespace) -> "NetworkSettings":
+def _describe_security(credentials: "Credentials | None", *, uses_tls: bool) -> str:
+    if not credentials:
+        return "no TLS and no tokens"
+    if uses_tls:
+        return f"TLS and tokens from {credentials.folder}"
+    return f"tokens from {credentials.folder}, and TLS from the proxy"
+
+
+def _check_ports_differ(arguments: argparse.Namespace) -> None:
+    flags_by_address: dict[tuple[str, int], str] = {}
+    for flag, text in (("--listen", arguments.listen), ("--http", arguments.http), ("--metrics", arguments.metrics)):
+        if not text:
+            continue
+        host, port = parse_address(text)
+        other_flag = flags_by_address.setdefault((host, port), flag)
+        if other_flag != flag and port != 0:
+            raise UsageError(f"{other_flag} and {flag} are both {text}; give each a port of its own")
+
+
+def _http_server(arguments: argparse.Namespace) -> "HttpServer | None":
+    if arguments.http:
+        return http_server(arguments, arguments.http, "--http")
+    if arguments.public_url or arguments.allow_origin or arguments.allow_host:
+        raise UsageError("--public-url, --allow-origin and --allow-host are for the HTTP server; give --http HOST:PORT")
+    return None
+
+
+def _network_settings(arguments: argparse.Namespace, http: "HttpServer | None") -> "NetworkSettings":
     """Also checks that the ports are free."""
     from edgespec.credentials.folder import credentials_for
     from edgespec.server.daemon import NetworkSettings, check_free
 
     listen = parse_address(arguments.listen)
-    host, port = listen
+    host, _ = listen
     metrics = parse_address(arguments.metrics) if arguments.metrics else None
     credentials = credentials_for(host, arguments.credentials, insecure=arguments.insecure)
-    if listen == metrics and port != 0:
-        raise UsageError(f"--listen and --metrics are both {arguments.listen}; give each a port of its own")
     check_free(*listen)
     if metrics:
         check_free(*metrics)
@@ -207,8 +245,9 @@ def _network_settings(arguments: argparse.Namespace) -> "NetworkSettings":
         metrics=metrics,
         broker=arguments.broker,
         advertise=advertise,
-        drain_s=parse_quantity("--drain", arguments.drain, SECONDS, "0s", "60min"),
+        drain_s=drain_seconds(arguments),
         device_replies=arguments.device_replies,
+        http=http.serving if http else None,
     )
 
 

@@ -2,14 +2,16 @@
 
 An engine starts a reply from an `Open` request, streams a `Chunk` for each step of the target model, and can cancel the
 reply. The HTTP layer does not know where the target model runs. device/remote_engine.py has the engine that talks to a
-daemon over gRPC. Any engine turns the verifier's `Commit` messages into chunks and totals with `record_commit`.
+daemon over gRPC, and server/local_engine.py the one inside the daemon. Both turn the verifier's `Commit` messages into
+chunks and totals with `record_commit`.
 """
 
+import hashlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from edgespec.core.messages import Commit, FinishReason, Logprobs, Open
+from edgespec.core.messages import Commit, FinishReason, Logprobs, ModelInfo, Open
 from edgespec.core.prompt import ToolCall
 
 
@@ -62,6 +64,12 @@ class EngineReply(Protocol):
 
     totals: Totals
 
+    async def wait_until_admitted(self) -> None:
+        """Returns once the request has passed every check, which is before its prompt is prefilled, or raises.
+
+        From then on `totals` has the model's name and the number of tokens in the prompt.
+        """
+
     def __aiter__(self) -> AsyncIterator[Chunk]: ...
 
     def cancel(self) -> None:
@@ -70,15 +78,23 @@ class EngineReply(Protocol):
 
 class Engine(Protocol):
     @property
-    def model_name(self) -> str:
-        """The name of the target model. It is empty if that is not known yet."""
+    def target(self) -> ModelInfo | None:
+        """The target model, or None if that is not known yet."""
+
+    async def is_healthy(self) -> bool:
+        """Returns whether the target model would take a request now."""
 
     def start_reply(self, request: Open, user: str) -> EngineReply:
-        """Returns the reply to `request`. The engine may put off the work until the reply is iterated over.
+        """Returns the reply to `request`. The engine may put off the work until the reply is waited for.
 
         Each user has a separate prefix cache, so that one cannot learn of another's prompts by timing. The engine
         therefore fills in the request's `credential` and `reply_id`. `user` is empty where there is no authentication.
         """
+
+
+def user_credential(secret: bytes, user: str) -> bytes:
+    """Returns the credential of one user's prefix cache. Only the engine that has `secret` can make it."""
+    return hashlib.sha256(secret + user.encode()).digest()[:16]
 
 
 def record_commit(totals: Totals, commit: Commit, elapsed_s: float) -> Chunk:

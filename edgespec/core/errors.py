@@ -11,6 +11,10 @@ from typing import Literal
 
 # The codes are those of OpenAI's API, so that the HTTP layer can pass them on.
 CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+# The daemon does not accept the device's token.
+TOKEN_REFUSED = "invalid_api_key"
+# The daemon failed on this request, and would fail on it again.
+SERVER_FAULT = "server_error"
 
 # The gRPC status codes with which a server may end a call.
 StatusCode = Literal[
@@ -58,6 +62,17 @@ class Refusal(UsageError):
         super().__init__(reason, code=code)
         self.status = status
         self.retry_after_s = retry_after_s
+
+
+def error_for_status(reason: str, status: str | None, code: str | None) -> EdgespecError:
+    """Returns the error that a user sees when a call has ended for good with this gRPC status."""
+    if status == "UNAUTHENTICATED":
+        return UsageError(reason, code=TOKEN_REFUSED)
+    if status in ("INVALID_ARGUMENT", "UNIMPLEMENTED"):
+        return UsageError(reason, code=code)
+    if status == "INTERNAL":
+        return EdgespecError(reason, code=SERVER_FAULT)
+    return EdgespecError(reason, code=code)
 
 
 def check_range(name: str, value: float, lowest: float, highest: float, *, whole: bool = False) -> None:

@@ -19,7 +19,7 @@ from grpclib.protocol import EventsProcessor, H2Protocol
 from h2.events import StreamReset
 from h2.exceptions import H2Error
 
-from edgespec.core.errors import EdgespecError, UsageError
+from edgespec.core.errors import TOKEN_REFUSED, EdgespecError, UsageError
 from edgespec.wire import codec
 from edgespec.wire.address import Endpoint
 from edgespec.wire.link import Link
@@ -92,7 +92,9 @@ class Connection(Channel):
                 return await self._describe_current(with_tokens)
             except CALL_ERRORS as error:
                 if isinstance(error, GRPCError) and error.status == Status.UNAUTHENTICATED:
-                    raise UsageError(f"{self.address} refused this device: {error.message}") from None
+                    raise UsageError(
+                        f"{self.address} refused this device: {error.message}", code=TOKEN_REFUSED
+                    ) from None
                 failures.append(f"{self.address} ({describe_error(error)})")
                 self.move_on()
         raise EdgespecError(

@@ -50,6 +50,8 @@ class Driver:
         retry_s: float,
         offline: bool,
     ) -> None:
+        # Is called whenever a server has taken the reply.
+        self.on_opened: Callable[[Opened], None] = lambda opened: None
         # Is called whenever the reply's place in the server's queue changes.
         self.on_queued: Callable[[Queued], None] = lambda queued: None
         self._proposer = proposer
@@ -154,6 +156,8 @@ class Driver:
         self._send(self._proposer.receive(message, time.monotonic()))
         if self.alone:
             return True
+        if isinstance(message, Opened):
+            self.on_opened(message)
         self._message_arrived.set()
         if not isinstance(message, Commit):
             return False

@@ -5,7 +5,6 @@ statistics. For each reply it makes a `Proposer`, which decides what to draft, a
 """
 
 import asyncio
-import hashlib
 import logging
 import math
 import os
@@ -18,7 +17,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from edgespec.config.paths import user_path
-from edgespec.core.engine import EngineReply, Totals, record_commit
+from edgespec.core.engine import EngineReply, Totals, record_commit, user_credential
 from edgespec.core.errors import EdgespecError, UsageError
 from edgespec.core.messages import HEAD_RULES, Commit, ModelInfo, Open, Queued
 from edgespec.core.ngram import Corpus, Ngram
@@ -29,15 +28,17 @@ from edgespec.device.driver import Driver
 from edgespec.device.memory.recall import Recall
 from edgespec.device.memory.text_store import TextStore
 from edgespec.device.pool import ConnectionPool
-from edgespec.device.reply_task import Deliver, ReplyTask
 from edgespec.device.supervisor import DrafterSupervisor
 from edgespec.draft_models.loading import AUTO, MAX_CONTEXT, parse_drafter, recommended
 from edgespec.drafting.proposer import Proposer
 from edgespec.drafting.stats import DeviceStats
+from edgespec.runtime.reply_task import ReplyTask
 from edgespec.wire import codec
 
 if TYPE_CHECKING:
     from edgespec.device.discovery import Discovery
+
+_HEALTH_CACHE_S = 1.0
 
 log = logging.getLogger("edgespec")
 
@@ -61,6 +62,9 @@ class RemoteEngine:
         self._device_name = ""
         self._tasks: set[asyncio.Task[None]] = set()
         self._closed = False
+        self._probing = asyncio.Lock()
+        self._probed_at = -math.inf
+        self._was_healthy = False
 
     @property
     def model_name(self) -> str:
@@ -73,8 +77,15 @@ class RemoteEngine:
                 f"the {request.rule} rule reads the drafter's hidden states; use a GGUF drafter, or margin"
             )
         request = replace(request, credential=self._credential_for(user), reply_id=os.urandom(8))
-        totals = Totals(request.sampling.seed)
-        return ReplyTask(totals, partial(self._create_task, request, totals))
+        return ReplyTask(Totals(request.sampling.seed), partial(self._create_task, request))
+
+    async def is_healthy(self) -> bool:
+        """Asks a daemon to describe itself. Anyone may ask for /health, so one answer serves for a second."""
+        async with self._probing:
+            if time.monotonic() > self._probed_at + _HEALTH_CACHE_S:
+                self._was_healthy = await self._probe()
+                self._probed_at = time.monotonic()
+            return self._was_healthy
 
     async def open(self) -> None:
         """Finds a server, loads the draft model and reads the memory, so that the first reply need not wait."""
@@ -124,6 +135,14 @@ class RemoteEngine:
         # The server that answered is now the first of these.
         self._pool.servers = list(connection.addresses)
 
+    async def _probe(self) -> bool:
+        with self._pool.borrow(b"") as connection:
+            try:
+                await connection.describe()
+            except EdgespecError:
+                return False
+        return True
+
     async def _load_draft_model(self, connection: Connection) -> None:
         name = self._config.draft_model
         is_automatic = name == AUTO
@@ -145,32 +164,32 @@ class RemoteEngine:
         return await self._recall.load_corpus(self.target, self.supervisor, connection)
 
     def _credential_for(self, user: str) -> bytes:
-        if not self.cache_secret:
-            return b""
-        return hashlib.sha256(self.cache_secret + user.encode()).digest()[:16]
+        return user_credential(self.cache_secret, user) if self.cache_secret else b""
 
-    def _create_task(self, request: Open, totals: Totals, deliver: Deliver) -> asyncio.Task[None]:
-        task = asyncio.create_task(self._run_reply(request, totals, deliver))
+    def _create_task(self, request: Open, reply: ReplyTask) -> asyncio.Task[None]:
+        task = asyncio.create_task(self._run_reply(request, reply))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _run_reply(self, request: Open, totals: Totals, deliver: Deliver) -> None:
+    async def _run_reply(self, request: Open, reply: ReplyTask) -> None:
         if self._closed:
             raise UsageError("the client is closed; generate inside its `with` block")
         with self._pool.borrow(request.credential) as connection:
-            await self._generate(connection, request, totals, deliver)
-            if self._recall and not totals.alone:
-                await self._recall.save_reply(totals.text)
+            await self._generate(connection, request, reply)
+            if self._recall and not reply.totals.alone:
+                await self._recall.save_reply(reply.totals.text)
                 await self._load_corpus(connection)  # So that the next reply does not wait for it.
 
-    async def _generate(self, connection: Connection, request: Open, totals: Totals, deliver: Deliver) -> None:
+    async def _generate(self, connection: Connection, request: Open, reply: ReplyTask) -> None:
+        totals = reply.totals
         meter = self._stats.meter
         began_at = time.monotonic()
         meter.advance(began_at)
         energy_before_j = meter.energy_j
         proposer = self._make_proposer(request, await self._load_corpus(connection))
         driver = Driver(proposer, meter, connection, self.supervisor, self._config.retry_s, self._config.offline)
+        driver.on_opened = lambda opened: reply.admit(opened.model.name, len(opened.prompt))
         driver.on_queued = partial(_record_queue_place, totals)
         connection.uplink_bytes = 0
         connection.downlink_bytes = 0
@@ -186,7 +205,7 @@ class RemoteEngine:
             totals.downlink_bytes = connection.downlink_bytes
             totals.drafter_busy_s = proposer.busy_s
             totals.energy_j = meter.energy_j - energy_before_j
-            deliver(chunk)
+            reply.deliver(chunk)
             if self._discovery:
                 self._discovery.publish_status(self._device_name, connection.address, totals)
 

@@ -21,7 +21,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
 
-from edgespec.core.errors import BusyError, EdgespecError, Refusal, UsageError
+from edgespec.core.errors import BusyError, EdgespecError, Refusal, error_for_status
 from edgespec.core.messages import Open
 
 DEFAULT_RETRY_S = 60.0
@@ -36,7 +36,6 @@ _LATE_DRAFT_STATUS = "DEADLINE_EXCEEDED"
 # The others come from a server that is stopping, or from a proxy that has lost its server.
 _RESUMABLE_STATUSES = (_LATE_DRAFT_STATUS, "UNAVAILABLE", "CANCELLED", "UNKNOWN")
 _WRONG_TARGET_STATUS = "FAILED_PRECONDITION"
-_USAGE_STATUSES = ("INVALID_ARGUMENT", "UNIMPLEMENTED", "UNAUTHENTICATED")
 
 
 @dataclass(frozen=True)
@@ -114,8 +113,7 @@ class Retry:
         `servers` has the addresses in the order in which they would be tried, starting with that of the broken call.
         """
         if _is_final(broken, len(servers)):
-            error_class = UsageError if broken.status in _USAGE_STATUSES else EdgespecError
-            return GiveUp(error_class(broken.reason, code=broken.code), move_on=False)
+            return GiveUp(error_for_status(broken.reason, broken.status, broken.code), move_on=False)
 
         server_is_full = broken.retry_after_s is not None
         move_on = server_is_full or not self._trusts_server

@@ -20,7 +20,7 @@ _MAX_NAME_LENGTH = 64
 
 @dataclass(frozen=True)
 class Identity:
-    """What a transport knows about the other end of a call. None of it has been checked."""
+    """What a transport knows about the other end of a call. A device can claim any of it."""
 
     # The network address.
     peer: str
@@ -28,6 +28,8 @@ class Identity:
     claimed_name: str
     # The Authorization header, which is "Bearer TOKEN".
     authorization: str = field(default="", repr=False)
+    # True for a user of the daemon's own HTTP server. That has checked the name, and watches for a revoked token.
+    is_local: bool = False
 
 
 @dataclass
@@ -58,7 +60,10 @@ class Callers:
 
     def identify(self, identity: Identity) -> Caller:
         """Returns the device behind `identity`. Raises a Refusal if it needs a token and has no valid one."""
-        if self._credentials:
+        name: str | None
+        if identity.is_local:
+            name = identity.claimed_name
+        elif self._credentials:
             name = self._credentials.identify(identity.authorization)
         else:
             name = re.sub(r"\W", "-", identity.claimed_name)[:_MAX_NAME_LENGTH]
@@ -69,7 +74,9 @@ class Callers:
         return self._by_name[name]
 
     def is_revoked(self, identity: Identity) -> bool:
-        return self._credentials is not None and not self._credentials.identify(identity.authorization)
+        if identity.is_local or not self._credentials:
+            return False
+        return not self._credentials.identify(identity.authorization)
 
     def scope_credential(self, caller: Caller, credential: bytes) -> bytes:
         """Ties a request's credential to its device, so that a stolen one cannot reach the owner's prefix cache.

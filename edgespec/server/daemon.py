@@ -5,26 +5,29 @@ One event loop owns the verifier and all the calls, so they need no locks. One o
 
 import asyncio
 import logging
-import signal
 import socket
 import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass
 from http.server import HTTPServer
+from typing import Protocol
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from edgespec.core.engine import Engine
 from edgespec.core.errors import EdgespecError
 from edgespec.core.interfaces import Target
 from edgespec.core.messages import Open
 from edgespec.credentials.folder import Credentials
+from edgespec.runtime.signals import catch_stop_signals
 from edgespec.server.calls import Calls, stopping_refusal
 from edgespec.server.event_loop import GrpcEventLoop
+from edgespec.server.local_engine import LocalEngine
 from edgespec.server.metrics import Metrics, serve_metrics
 from edgespec.server.servicer import Servicer
 from edgespec.server.steps import run_steps
@@ -49,6 +52,17 @@ _GRPC_OPTIONS = (
 log = logging.getLogger("edgespec")
 
 
+class HttpRequests(Protocol):
+    """What the drain needs of the HTTP layer, which this package does not import."""
+
+    draining: bool
+    open_requests: int
+
+
+# Serves HTTP from an engine, for as long as the context lasts.
+ServeHttp = Callable[[Engine], AbstractAsyncContextManager[HttpRequests]]
+
+
 @dataclass(frozen=True)
 class NetworkSettings:
     """The values of the `edgespec serve` flags that have the same names. An address is a host and a port."""
@@ -60,10 +74,11 @@ class NetworkSettings:
     advertise: str | None = None
     drain_s: float = 10.0
     device_replies: int = 16
+    http: ServeHttp | None = None
 
 
 class Daemon:
-    """Serves a verifier and its target over gRPC. `encode` returns a request with token ids for its prompt."""
+    """Serves a verifier and its target over gRPC and HTTP. `encode` tokenizes the prompt of a request."""
 
     def __init__(
         self, verifier: Verifier, target: Target, encode: Callable[[Open], Open], network: NetworkSettings
@@ -75,7 +90,7 @@ class Daemon:
         # A reply that resumes has two calls for a moment.
         max_calls = 2 * network.device_replies + 2
         self._calls = Calls(verifier, encode, self._metrics, network.credentials, max_calls)
-        self._signals: asyncio.Queue[None] = asyncio.Queue()
+        self._http: HttpRequests | None = None
 
     def serve(self, ready: Callable[[str], None]) -> None:
         """Serves until SIGTERM or SIGINT. Calls `ready` with the address once connections are accepted."""
@@ -86,13 +101,15 @@ class Daemon:
         health_service = health.aio.HealthServicer()
         server = self._make_server(health_service)
         address = self._bind(server)
-        with ExitStack() as stack:
+        async with AsyncExitStack() as stack:
             if self._network.metrics:
                 metrics_server = self._start_metrics_server(*self._network.metrics)
                 stack.callback(metrics_server.server_close)
             await health_service.set(codec.SERVICE, health_pb2.HealthCheckResponse.SERVING)
             await server.start()
-            self._catch_signals()
+            if self._network.http:
+                engine = LocalEngine(self._calls, self._verifier.model)
+                self._http = await stack.enter_async_context(self._network.http(engine))
             target_thread = stack.enter_context(ThreadPoolExecutor(1))
             tasks = self._start_tasks(address, target_thread, health_service)
             try:
@@ -135,14 +152,6 @@ class Daemon:
         log.info("metrics", extra={"fields": {"address": format_address(host, server.server_port)}})
         return server
 
-    def _catch_signals(self) -> None:
-        loop = asyncio.get_running_loop()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            if sys.platform == "win32":
-                signal.signal(number, lambda *_: loop.call_soon_threadsafe(self._signals.put_nowait, None))
-            else:
-                loop.add_signal_handler(number, self._signals.put_nowait, None)
-
     def _start_tasks(
         self, address: str, target_thread: Executor, health_service: health.aio.HealthServicer
     ) -> list[asyncio.Task[None]]:
@@ -150,7 +159,7 @@ class Daemon:
         coroutines = [
             run_steps(self._verifier, self._target, self._calls, self._metrics, target_thread),
             self._sweep_forever(),
-            self._drain_on_signal(health_service),
+            self._drain_on_signal(catch_stop_signals(), health_service),
         ]
         if network.broker:
             from edgespec.server.announce import announce  # MQTT is an optional extra.
@@ -167,23 +176,27 @@ class Daemon:
             # Queued replies may be due an update of their place, which the step loop sends.
             self._calls.wakeup.set()
 
-    async def _drain_on_signal(self, health_service: health.aio.HealthServicer) -> None:
-        """Waits for a signal, and then gives the replies that are decoding `drain_s` to finish.
+    async def _drain_on_signal(self, signals: asyncio.Queue[None], health_service: health.aio.HealthServicer) -> None:
+        """Waits for a signal, and then gives the open replies `drain_s` to finish. A second signal ends that early.
 
-        A reply with no token yet is refused at once, so that its device moves it to another server. A second signal
-        ends the drain early.
+        A device's reply with no token yet is refused at once, so that the device moves it to another server.
         """
-        await self._signals.get()
+        await signals.get()
         deadline = time.monotonic() + self._network.drain_s
         calls = self._calls
         calls.draining = True
+        if self._http:
+            self._http.draining = True
         await health_service.enter_graceful_shutdown()
         log.info("draining", extra={"fields": {"calls": len(calls.open)}})
-        while calls.open and self._signals.empty() and time.monotonic() < deadline:
-            not_started = [call for call in calls.open.values() if not call.stats.tokens]
-            for call in not_started:
+        while self._has_work() and signals.empty() and time.monotonic() < deadline:
+            movable = [call for call in calls.open.values() if not (call.stats.tokens or call.identity.is_local)]
+            for call in movable:
                 calls.refuse(call, stopping_refusal())
             await asyncio.sleep(_DRAIN_POLL_S)
+
+    def _has_work(self) -> bool:
+        return bool(self._calls.open or (self._http and self._http.open_requests))
 
 
 def check_free(host: str, port: int) -> None:

@@ -1,31 +1,32 @@
 """An engine with no model or daemon, whose replies follow a script, and an HTTP server for it in this process."""
 
 import asyncio
-import socket
 import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
 
-import uvicorn
-
-from edgespec.app.routes import make_app
+from edgespec.app.http_server import HttpServer
+from edgespec.app.settings import HttpSettings
 from edgespec.core.engine import Totals, record_commit
-from edgespec.core.messages import Commit
+from edgespec.core.messages import Commit, ModelInfo
 
 
 class ScriptedEngine:
     """Each of `steps` is the texts of its accepted draft tokens, and the text of the target model's own token.
 
-    After the steps a reply finishes, unless it `hangs` or raises `error`.
+    After the steps a reply finishes, unless it `hangs` or raises `error`. With no steps, `error` is a refusal.
     """
 
-    model_name = "scripted"
+    target = ModelInfo("scripted", b"", b"", vocabulary_size=1, context=4096, exact=True)
 
     def __init__(self, steps, *, hangs=False, error=None):
         self.steps = steps
         self.hangs = hangs
         self.error = error
         self.replies = []
+
+    async def is_healthy(self):
+        return True
 
     def start_reply(self, request, user):
         self.replies.append(ScriptedReply(self, request))
@@ -35,9 +36,13 @@ class ScriptedEngine:
 class ScriptedReply:
     def __init__(self, engine, request):
         self.request = request
-        self.totals = Totals(request.sampling.seed, model=engine.model_name)
+        self.totals = Totals(request.sampling.seed, model=engine.target.name)
         self.cancelled = threading.Event()
         self._engine = engine
+
+    async def wait_until_admitted(self):
+        if self._engine.error and not self._engine.steps:
+            raise self._engine.error
 
     async def __aiter__(self):
         for step, (accepted, picked) in enumerate(self._engine.steps):
@@ -61,15 +66,22 @@ class ScriptedReply:
 
 
 @contextmanager
-def serving_http(engine):
-    """Yields an object with the server's `address`, as `app_on` does."""
-    app = make_app(engine, "127.0.0.1", None)
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", timeout_graceful_shutdown=1))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
-        thread.start()
-        try:
-            yield SimpleNamespace(address=f"http://127.0.0.1:{listener.getsockname()[1]}")
-        finally:
-            server.should_exit = True
-            thread.join()
+def serving_http(engine, **settings):
+    """Yields an object with the server's `address`, as `app_on` does. `settings` are those of HttpSettings."""
+    server = HttpServer(HttpSettings("127.0.0.1", 0, **settings), "--listen")
+    started = threading.Event()
+    stop = threading.Event()
+
+    async def serve():
+        async with server.serving(engine):
+            started.set()
+            await asyncio.to_thread(stop.wait)
+
+    thread = threading.Thread(target=asyncio.run, args=[serve()], daemon=True)
+    thread.start()
+    try:
+        assert started.wait(60)
+        yield SimpleNamespace(address=server.url)
+    finally:
+        stop.set()
+        thread.join()

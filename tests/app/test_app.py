@@ -174,7 +174,8 @@ def test_a_prompt_over_the_context_has_openais_error_code(tiny_client, stream):
         ("/v1/completions", {}, '{"prompt": "a", "skip_special_tokens": false}', 400),
         ("/v1/completions", {}, '{"prompt": "a", "max_tokens": 1, "n_predict": -1, "samplers": []}', 200),
         ("/v1/embeddings", {}, "{}", 404),
-        ("/chat/completions", {}, "{}", 404),
+        ("/completions", {}, '{"prompt": "a", "max_tokens": 1}', 200),
+        ("/v2/completions", {}, "{}", 404),
     ],
     ids=lambda value: str(value)[:24],
 )

@@ -3,7 +3,6 @@
 A known field that would change the reply is either honoured or refused by name. Any other field is ignored.
 """
 
-import json
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -84,12 +83,10 @@ class CompletionRequest:
     include_usage: bool
     # Whether each streamed chunk says which text was drafted, with the reply's statistics.
     include_details: bool
-    user: str
 
 
-def read_request(data: bytes, user: str, *, chat: bool) -> CompletionRequest:
+def read_request(body: dict[str, Any], *, chat: bool) -> CompletionRequest:
     """Parses the body of /v1/chat/completions, or of /v1/completions if not `chat`. May raise a UsageError."""
-    body = _parse_body(data)
     _refuse_unsupported_fields(body)
     settings = _read_common_settings(body)
     prompt: PromptInput
@@ -107,16 +104,7 @@ def read_request(data: bytes, user: str, *, chat: bool) -> CompletionRequest:
         stream=_read_flag(body, "stream"),
         include_usage=isinstance(stream_options, dict) and _read_flag(stream_options, "include_usage"),
         include_details=_read_flag(body, "edgespec"),
-        user=user,
     )
-
-
-def _parse_body(data: bytes) -> dict[str, Any]:
-    """A field that is null counts as absent."""
-    try:
-        return {name: value for name, value in json.loads(data).items() if value is not None}
-    except (ValueError, AttributeError, RecursionError):
-        raise UsageError("the request is not a JSON object; send one, as OpenAI's clients do") from None
 
 
 def _refuse_unsupported_fields(body: dict[str, Any]) -> None:

@@ -6,48 +6,48 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import Any, TypeVar
 
+from edgespec.app.exchange import SERVER_SENT_EVENTS, Json, Write, server_sent_event
+from edgespec.app.failure import Failure
+from edgespec.app.openai.error_format import format_failure
 from edgespec.app.openai.requests import CompletionRequest
 from edgespec.core.engine import Chunk, EngineReply, Totals
 from edgespec.core.messages import Logprob, Logprobs
 from edgespec.core.prompt import ToolCall
 
-Json = dict[str, Any]
 Emit = Callable[[Json], Awaitable[None]]
 _T = TypeVar("_T")
 
+_DONE = "data: [DONE]\n\n"
 # The fields of `Totals` that a client gets if it asks for details.
 _DETAILS = ("accepted", "ttft_s", "tokens_per_s", "rtt_s", "uplink_bytes", "downlink_bytes", "energy_j")
 
 
 class Completion:
-    """The response to one request, which has a reply for each of its choices. Call `stream` or `collect`, once."""
+    """An `Exchange` for one request, which has a reply for each of its choices."""
 
-    def __init__(self, request: CompletionRequest, replies: Sequence[EngineReply]) -> None:
+    def __init__(self, request: CompletionRequest) -> None:
+        self.requests = request.choices
+        self.stream_format = SERVER_SENT_EVENTS if request.stream else None
         self._request = request
-        self._replies = replies
         self._header = _make_header(request)
 
-    async def stream(self, emit: Emit) -> None:
-        """Emits an event for each chunk, one for the end of each choice, and then the usage if it was asked for."""
-        await self._gather(self._stream_choice(index, reply, emit) for index, reply in enumerate(self._replies))
+    async def stream(self, replies: Sequence[EngineReply], write: Write) -> None:
+        """Writes an event for each chunk, one for the end of each choice, and then the usage if it was asked for."""
+
+        async def emit(event: Json) -> None:
+            await write(server_sent_event(event))
+
+        await _gather(self._stream_choice(index, reply, emit) for index, reply in enumerate(replies))
         if self._request.include_usage:
-            await emit(self._with_usage([]))
+            await emit(self._with_usage([], replies))
+        await write(_DONE)
 
-    async def collect(self) -> Json:
-        """Returns the whole response, once every reply has finished."""
-        choices = await self._gather(self._collect_choice(index, reply) for index, reply in enumerate(self._replies))
-        return self._with_usage(choices)
+    async def collect(self, replies: Sequence[EngineReply]) -> Json:
+        choices = await _gather(self._collect_choice(index, reply) for index, reply in enumerate(replies))
+        return self._with_usage(choices, replies)
 
-    async def _gather(self, readers: Iterable[Coroutine[Any, Any, _T]]) -> list[_T]:
-        """Reads the replies concurrently. If one fails, or the caller is cancelled, all of them are cancelled."""
-        tasks = [asyncio.create_task(reader) for reader in readers]
-        try:
-            return await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
-            for reply in self._replies:
-                reply.cancel()
+    def format_stream_failure(self, failure: Failure) -> str:
+        return server_sent_event(format_failure(failure)) + _DONE
 
     async def _stream_choice(self, index: int, reply: EngineReply, emit: Emit) -> None:
         is_first = True
@@ -69,8 +69,8 @@ class Completion:
         choice["finish_reason"] = reply.totals.finish_reason
         return choice
 
-    def _with_usage(self, choices: list[Json]) -> Json:
-        all_totals = [reply.totals for reply in self._replies]
+    def _with_usage(self, choices: list[Json], replies: Sequence[EngineReply]) -> Json:
+        all_totals = [reply.totals for reply in replies]
         prompt_tokens = all_totals[0].prompt_tokens
         completion_tokens = sum(len(totals.tokens) for totals in all_totals)
         usage = {
@@ -95,6 +95,16 @@ class Completion:
                 choice["logprobs"] = _format_text_logprobs(logprobs, text_offset)
             choice["text"] = "".join(chunk.text for chunk in chunks)
         return choice
+
+
+async def _gather(readers: Iterable[Coroutine[Any, Any, _T]]) -> list[_T]:
+    """Reads the replies concurrently. If one reader fails, or the caller is cancelled, all of them are cancelled."""
+    tasks = [asyncio.create_task(reader) for reader in readers]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 def _make_header(request: CompletionRequest) -> Json:

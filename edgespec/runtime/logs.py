@@ -1,4 +1,7 @@
-"""The daemon's log: one JSON object a line, on standard error. Add keys to a line with `extra={"fields": {...}}`."""
+"""The log of the daemon and the app: one JSON object a line, on standard error.
+
+Add keys to a line with `extra={"fields": {...}}`.
+"""
 
 import json
 import logging

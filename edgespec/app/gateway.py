@@ -1,0 +1,125 @@
+"""Does for every API what is the same in all of them: identifies the user, applies the limits, and runs the replies."""
+
+import asyncio
+import json
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from edgespec.app.auth import authenticate
+from edgespec.app.delivery import Delivery
+from edgespec.app.exchange import Exchange, Json, Parser
+from edgespec.app.limits import Limits
+from edgespec.app.request_log import log_fields
+from edgespec.core.engine import Engine, EngineReply
+from edgespec.core.errors import EdgespecError, UsageError
+from edgespec.credentials.folder import Credentials
+
+
+class Gateway:
+    """Makes the routes of the APIs. With `credentials`, each of them needs a token."""
+
+    def __init__(self, engine: Engine, credentials: Credentials | None) -> None:
+        # While this is set, requests for new replies are refused.
+        self.draining = False
+        # Once this is set, the replies that are still running end with an error.
+        self.stopped = False
+        # The requests that are being read, parsed or answered.
+        self.open_requests = 0
+        self._engine = engine
+        self._credentials = credentials
+        self._limits = Limits()
+        # One user occupies one worker thread at most.
+        self._parsing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    @property
+    def model_name(self) -> str:
+        """A device that started offline does not know its daemon's model."""
+        return self._engine.target.name if self._engine.target else "offline"
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens in a prompt and its reply together, if that is known."""
+        return self._engine.target.context if self._engine.target else None
+
+    async def is_healthy(self) -> bool:
+        return not self.draining and await self._engine.is_healthy()
+
+    def reply_route(self, path: str, parse: Parser) -> Route:
+        """Returns a POST route that generates replies."""
+
+        async def endpoint(request: Request) -> Response:
+            user = self._identify(request, path)
+            if self.draining:
+                raise _stopping_error()
+            with ExitStack() as held:
+                self.open_requests += 1
+                held.callback(self._count_closed)
+                exchange = await self._read_exchange(request, user, parse)
+                replies = self._start_replies(exchange, user, held)
+                # The delivery releases all that is held, however it ends.
+                return Delivery(exchange, replies, partial(self._check_may_go_on, request), held.pop_all())
+
+        return Route(path, endpoint, methods=["POST"])
+
+    def info_route(self, path: str, describe: Callable[[], Json], method: str = "GET") -> Route:
+        """Returns a route that answers with what `describe` returns, or raises. It ignores the request's body."""
+
+        async def endpoint(request: Request) -> Response:
+            self._identify(request, path)
+            return JSONResponse(describe())
+
+        return Route(path, endpoint, methods=[method])
+
+    def _identify(self, request: Request, path: str) -> str:
+        fields = log_fields(request.scope)
+        fields["route"] = path
+        user = authenticate(request.headers, self._credentials)
+        fields["user"] = user
+        return user
+
+    async def _read_exchange(self, request: Request, user: str, parse: Parser) -> Exchange:
+        """Checking a large request takes long enough to delay the other users' tokens, so a worker thread does it."""
+        async with self._limits.read_body(request, user) as body, self._parsing[user]:
+            return await asyncio.to_thread(lambda: parse(_load_object(body)))
+
+    def _start_replies(self, exchange: Exchange, user: str, held: ExitStack) -> list[EngineReply]:
+        held.enter_context(self._limits.replies.reserve(user, len(exchange.requests)))
+        replies = []
+        for request in exchange.requests:
+            reply = self._engine.start_reply(request, user)
+            held.callback(reply.cancel)
+            replies.append(reply)
+        return replies
+
+    def _check_may_go_on(self, request: Request) -> None:
+        if self.stopped:
+            raise _stopping_error()
+        authenticate(request.headers, self._credentials)
+
+    def _count_closed(self) -> None:
+        self.open_requests -= 1
+
+
+def refuse_embeddings() -> Json:
+    raise HTTPException(
+        404, "edgespec only generates text, and has no embeddings; get those from another server, such as llama-server"
+    )
+
+
+def _load_object(data: bytearray) -> Json:
+    """A field that is null counts as absent."""
+    try:
+        return {name: value for name, value in json.loads(data).items() if value is not None}
+    except (ValueError, AttributeError, RecursionError):
+        raise UsageError("the request is not a JSON object; send one as its body") from None
+
+
+def _stopping_error() -> EdgespecError:
+    return EdgespecError("the server is stopping; send the request again in a moment")

@@ -1,0 +1,82 @@
+"""Runs the HTTP application on the caller's event loop, which also handles the signals."""
+
+import asyncio
+import logging
+import socket
+import sys
+from collections.abc import AsyncIterator
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+
+import uvicorn
+
+from edgespec.app.connection import IDLE_TIMEOUT_S, Connection
+from edgespec.app.gateway import Gateway
+from edgespec.app.routes import make_app
+from edgespec.app.settings import HttpSettings
+from edgespec.core.engine import Engine
+from edgespec.core.errors import EdgespecError
+from edgespec.wire.address import format_address
+
+# After a drain, the responses that are left have this long to send their last event.
+_STOP_GRACE_S = 2
+
+
+class HttpServer:
+    """Binds its port when it is made, so that a clash shows before a model is loaded. `flag` gave the address."""
+
+    def __init__(self, settings: HttpSettings, flag: str) -> None:
+        self.settings = settings
+        self._listener = _bind(settings.host, settings.port, flag)
+        self.url = f"{settings.scheme}://{format_address(settings.host, self._listener.getsockname()[1])}"
+
+    @asynccontextmanager
+    async def serving(self, engine: Engine) -> AsyncIterator[Gateway]:
+        """Serves during the block. Leaving it ends the replies that are still running, each with an error."""
+        gateway = Gateway(engine, self.settings.credentials)
+        server = _Uvicorn(self._configure(gateway))
+        # uvicorn's warnings are about single clients' mistakes, such as an offer to upgrade to HTTP/2.
+        logging.getLogger("uvicorn").setLevel(logging.ERROR)
+        self._listener.listen()
+        task = asyncio.create_task(server.serve([self._listener]))
+        try:
+            yield gateway
+        finally:
+            gateway.stopped = True
+            server.should_exit = True
+            await task
+
+    def _configure(self, gateway: Gateway) -> uvicorn.Config:
+        credentials = self.settings.credentials if self.settings.uses_tls else None
+        return uvicorn.Config(
+            make_app(gateway, self.settings),
+            http=Connection,
+            ssl_certfile=credentials.certificate if credentials else None,
+            ssl_keyfile=credentials.key if credentials else None,
+            # Proxies and clients keep an idle connection for up to a minute, and fail a request if it closes first.
+            timeout_keep_alive=int(IDLE_TIMEOUT_S),
+            timeout_graceful_shutdown=_STOP_GRACE_S,
+            log_config=None,
+            access_log=False,
+            ws="none",
+            lifespan="off",
+            proxy_headers=False,
+        )
+
+
+class _Uvicorn(uvicorn.Server):
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()
+
+
+def _bind(host: str, port: int, flag: str) -> socket.socket:
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    # On Windows, this option would let two programs share the port.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, sys.platform != "win32")
+    try:
+        listener.bind((host, port))
+    except OSError as error:
+        listener.close()
+        raise EdgespecError(
+            f"cannot listen on port {port} of {host}: {error.strerror}; pick another address with {flag}"
+        ) from None
+    return listener

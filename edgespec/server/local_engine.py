@@ -1,0 +1,72 @@
+"""The engine of `edgespec serve --http`, which gives requests to the verifier in the same process.
+
+Each reply is a call like a device's (calls.py), over a transport that only passes objects. So HTTP users have the same
+limits, metrics and log lines as devices. They send no hints, so only the server's own hint sources draft for them.
+"""
+
+import asyncio
+import secrets
+import time
+from dataclasses import replace
+from functools import partial
+from itertools import count
+
+from edgespec.core.engine import EngineReply, Totals, record_commit, user_credential
+from edgespec.core.errors import BusyError, error_for_status
+from edgespec.core.messages import Commit, Down, ModelInfo, Open, Opened, Queued, Up
+from edgespec.runtime.reply_task import ReplyTask
+from edgespec.server.callers import Identity
+from edgespec.server.calls import Calls
+
+
+class LocalEngine:
+    """An `Engine`. It runs on the daemon's event loop."""
+
+    def __init__(self, calls: Calls, target: ModelInfo) -> None:
+        self.target = target
+        self._calls = calls
+        self._cache_secret = secrets.token_bytes(16)
+        self._anonymous_ids = count()
+
+    async def is_healthy(self) -> bool:
+        return not self._calls.draining
+
+    def start_reply(self, request: Open, user: str) -> EngineReply:
+        request = replace(request, credential=user_credential(self._cache_secret, user))
+        # With no authentication users cannot be told apart, so they must not share one device's limits.
+        name = user or f"http-{next(self._anonymous_ids)}"
+        identity = Identity(peer="http", claimed_name=name, is_local=True)
+        return ReplyTask(Totals(request.sampling.seed), partial(self._create_task, identity, request))
+
+    def _create_task(self, identity: Identity, request: Open, reply: ReplyTask) -> asyncio.Task[None]:
+        return asyncio.create_task(self._run_reply(identity, request, reply))
+
+    async def _run_reply(self, identity: Identity, request: Open, reply: ReplyTask) -> None:
+        refusal = await self._calls.carry(identity, _LocalTransport(request, reply))
+        if refusal and refusal.retry_after_s:
+            raise BusyError(str(refusal), refusal.retry_after_s)
+        if refusal:
+            raise error_for_status(str(refusal), refusal.status, refusal.code)
+
+
+class _LocalTransport:
+    """A `calls.Transport` whose device sends the request and nothing more."""
+
+    can_cancel_read = True
+
+    def __init__(self, request: Open, reply: ReplyTask) -> None:
+        self._unsent = [request]
+        self._reply = reply
+        self._began_at = time.monotonic()
+
+    async def read(self) -> Up | None:
+        return self._unsent.pop() if self._unsent else None
+
+    async def write(self, message: Down) -> None:
+        reply = self._reply
+        if isinstance(message, Commit):
+            reply.deliver(record_commit(reply.totals, message, time.monotonic() - self._began_at))
+        elif isinstance(message, Opened):
+            reply.admit(message.model.name, len(message.prompt))
+        elif isinstance(message, Queued):
+            reply.totals.queue_place = message.place
