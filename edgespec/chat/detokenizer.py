@@ -20,6 +20,8 @@ class TextDelta(NamedTuple):
     reasoning: str
     tool_calls: tuple[ToolCall, ...] = ()
     finish_reason: FinishReason | None = None
+    # The stop string that ended the reply, if one did.
+    stop: str = ""
 
 
 class Detokenizer:
@@ -38,8 +40,8 @@ class Detokenizer:
         piece = "" if is_end_token else self._decoder.decode(self._vocabulary.pieces[token])
         reasoning, answer = self._parser.add(piece)
         text = self._stop_checker.add(answer)
-        if self._stop_checker.stopped:
-            return TextDelta(text, reasoning, finish_reason="stop")
+        if self._stop_checker.found:
+            return TextDelta(text, reasoning, finish_reason="stop", stop=self._stop_checker.found)
         if not (is_end_token or last):
             return TextDelta(text, reasoning)
 
@@ -49,9 +51,9 @@ class Detokenizer:
         finish_reason: FinishReason = "length"
         if is_end_token and calls:
             finish_reason = "tool_calls"
-        elif is_end_token or self._stop_checker.stopped:
+        elif is_end_token or self._stop_checker.found:
             finish_reason = "stop"
-        return TextDelta(text, reasoning + held_reasoning, calls, finish_reason)
+        return TextDelta(text, reasoning + held_reasoning, calls, finish_reason, self._stop_checker.found)
 
 
 class _StopChecker:
@@ -60,7 +62,8 @@ class _StopChecker:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
-        self.stopped = False
+        # The stop string that has ended the text, or "" while none has.
+        self.found = ""
 
     def add(self, text: str) -> str:
         """Returns the text that is now certain to come before any stop string."""
@@ -70,8 +73,8 @@ class _StopChecker:
         matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if matches:
             # The stop string that ends first wins, so that the result does not depend on how tokens divide the text.
-            _, start = min(matches)
-            self.stopped = True
+            end, start = min(matches)
+            self.found = text[start:end]
             self._held = ""
             return text[:start]
         start = self._partial_stop_start(text)

@@ -45,7 +45,7 @@ def write_grammar(request: Open, vocabulary: Vocabulary) -> str:
         more_calls = f"({_marker(call_format.between or '')} call)*" if allows_more_calls else ""
         answers.append(f"{_literal(call_format.opening)} call {more_calls} {_marker(call_format.closing)}")
     if request.json_schema and not must_call:
-        answers.append(_json(json.loads(request.json_schema), strict=True))
+        answers.append(_json(json.loads(request.json_schema), strict=request.strict_schema))
 
     thought = ""
     if thinking := vocabulary.output_format.thinking:

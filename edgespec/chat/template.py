@@ -60,6 +60,8 @@ class ChatTemplate:
             return request
         if isinstance(prompt, ChatPrompt):
             tokens = self._encode_chat(prompt, request.tools)
+        elif prompt.special_tokens:
+            tokens = self._tokenize(prompt.text, escape="")
         else:
             tokens = self._tokenizer.encode(prompt.text)
         bos = self._tokenizer.bos
@@ -81,11 +83,19 @@ class ChatTemplate:
         variables = self._variables(prompt, tools)
         # The escape is all digits, because they pass unchanged through any filter that a template applies.
         escape = f"{secrets.randbits(128):039}"
+        variables = self._escape_controls(variables, escape)
+        if prompt.continue_final_message:
+            # The prompt is cut at this mark, which also keeps the template from trimming the text's end.
+            variables["messages"][-1]["content"] += f"{escape}END"
         try:
-            rendered = render(**self._escape_controls(variables, escape), add_generation_prompt=True)
+            rendered = render(**variables, add_generation_prompt=not prompt.continue_final_message)
         except Exception as error:  # A template is a program, and can fail in any way.
             reason = " ".join(str(error).split())[:300]
             raise UsageError(f"the model's chat template refused the messages: {reason}; change them") from None
+        if prompt.continue_final_message:
+            rendered, mark, _ = rendered.rpartition(f"{escape}END")
+            if not mark:
+                raise UsageError("the model's chat template drops the message to continue; send a raw prompt")
         return self._tokenize(rendered, escape)
 
     def _variables(self, prompt: ChatPrompt, tools: tuple[Tool, ...]) -> dict[str, Any]:

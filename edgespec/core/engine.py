@@ -57,6 +57,10 @@ class Totals:
     downlink_bytes: int = 0
     drafter_busy_s: float = 0.0
     energy_j: float = 0.0
+    # How many of the prompt's tokens the server found in its prefix cache.
+    cached_tokens: int = 0
+    # The stop string that ended the reply, if one did.
+    stop: str | None = None
 
 
 class EngineReply(Protocol):
@@ -104,11 +108,15 @@ def record_commit(totals: Totals, commit: Commit, elapsed_s: float) -> Chunk:
     """
     totals.queue_place = 0
     totals.prompt_tokens = commit.position - len(totals.tokens)
+    # A resumed reply may find its own tokens in the cache, which saved nothing on the prompt.
+    if not totals.tokens:
+        totals.cached_tokens = commit.cached_tokens
     totals.text += commit.text
     totals.reasoning += commit.reasoning
     totals.tool_calls += commit.tool_calls
     totals.tokens += commit.tokens
     totals.finish_reason = commit.finish_reason
+    totals.stop = commit.stop or None
     totals.accepted += commit.accepted
     totals.relaxed += commit.relaxed
     if commit.tokens:

@@ -39,7 +39,7 @@ LOSSY_RULES = ("margin", "wisv", "wisv-full")
 # These lossy rules judge a mismatch with a trained head, which reads hidden states.
 HEAD_RULES = ("wisv", "wisv-full")
 
-MAX_STOPS = 16
+MAX_STOPS = 256
 MAX_STOP_LENGTH = 256
 MAX_LOGPROBS = 20
 MAX_CREDENTIAL_BYTES = 64
@@ -114,6 +114,8 @@ class Open:
     credential: bytes = b""
     report: Report | None = None
     json_schema: str = ""
+    # If false, the keywords of `json_schema` that no grammar can enforce are left out. If true, they are refused.
+    strict_schema: bool = True
     tools: tuple[Tool, ...] = ()
     tool_choice: ToolChoice = "auto"
     only_tool: str = ""
@@ -343,6 +345,10 @@ class Commit:
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     relaxed: int = 0
+    # How many of the prompt's tokens were found in the prefix cache. A reader takes this from a reply's first commit.
+    cached_tokens: int = 0
+    # The stop string that ended the reply, if one did.
+    stop: str = ""
 
 
 # From the device to the server, and from the server to the device.

@@ -73,10 +73,14 @@ class Message(NamedTuple):
 
 @dataclass(frozen=True)
 class ChatPrompt:
-    """Messages for the chat template to render. `template_variables` is `chat_template_kwargs`, as JSON text."""
+    """Messages for the chat template to render. `template_variables` is `chat_template_kwargs`, as JSON text.
+
+    With `continue_final_message`, the reply goes on from the text of the last message, which is the assistant's.
+    """
 
     messages: tuple[Message, ...]
     template_variables: str = ""
+    continue_final_message: bool = False
 
     @classmethod
     def from_text(cls, text: str) -> "ChatPrompt":
@@ -90,10 +94,14 @@ class ChatPrompt:
 
 @dataclass(frozen=True)
 class TextPrompt:
-    """Text to continue, with no chat template. With `is_chat`, thinking and tool calls are parsed from the reply."""
+    """Text to continue, with no chat template. With `is_chat`, thinking and tool calls are parsed from the reply.
+
+    With `special_tokens`, a control token that the text spells out is tokenized as that token.
+    """
 
     text: str
     is_chat: bool = False
+    special_tokens: bool = False
 
 
 @dataclass(frozen=True)
@@ -144,6 +152,8 @@ def check_prompt(prompt: Prompt, tools: Sequence[Tool]) -> None:
             check_json_object(f"the arguments of a call to {call.name[:64]!r}", call.arguments)
     if isinstance(prompt, ChatPrompt):
         check_json_object("chat_template_kwargs", prompt.template_variables or "{}")
+        if prompt.continue_final_message and (messages[-1].role != "assistant" or messages[-1].tool_calls):
+            raise UsageError("continue_final_message has no text to continue; end the chat with the assistant's text")
 
 
 def check_json_object(name: str, text: str) -> None:

@@ -7,18 +7,20 @@ import json
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
+from numbers import Integral
 from typing import Any, Literal, TypedDict
 
-from edgespec.core.errors import UsageError
+from edgespec.core.errors import UsageError, check_range
 from edgespec.core.messages import Mode, Open, Rule
-from edgespec.core.prompt import ChatPrompt, Message, Part, Prompt, TextPart, TextPrompt, Tool, ToolCall
+from edgespec.core.prompt import ChatPrompt, Message, Part, Prompt, TextPart, TextPrompt, TokensPrompt, Tool, ToolCall
 from edgespec.core.sampling import Sampling
 
 DEFAULT_TEMPERATURE = 0.7
 # These settings are fields of `Open`, under the same names.
 _REQUEST_FIELDS = ("max_tokens", "logprobs", "mode", "rule")
 
-PromptInput = str | Sequence[Mapping[str, Any]]
+# A user message or a raw text, the messages of a chat, or token ids.
+PromptInput = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 
 class Settings(TypedDict, total=False):
@@ -39,7 +41,10 @@ class Settings(TypedDict, total=False):
     rule: Rule
     server_lookup: bool
     json_schema: Mapping[str, Any] | None
+    strict_schema: bool
     raw: bool
+    special_tokens: bool
+    continue_final_message: bool
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
     parallel_tool_calls: bool
@@ -55,6 +60,7 @@ def make_request(prompt: PromptInput, settings: Mapping[str, Any]) -> Open:
     arguments["prompt"] = _read_prompt(prompt, given)
     if "json_schema" in given:
         arguments["json_schema"] = _to_json("json_schema", given["json_schema"])
+        arguments["strict_schema"] = bool(given.get("strict_schema", True))
     arguments["no_lookup"] = not given.get("server_lookup", True)
     stop = given.get("stop", ())
     arguments["stop"] = tuple(stop) if isinstance(stop, list | tuple) else (stop,)
@@ -77,17 +83,32 @@ def _read_sampling(settings: Mapping[str, Any]) -> Sampling:
 
 
 def _read_prompt(prompt: PromptInput, settings: Mapping[str, Any]) -> Prompt:
-    messages = _read_messages(prompt)
     variables = settings.get("chat_template_kwargs")
     variables_json = _to_json("chat_template_kwargs", variables) if variables else ""
-    if not settings.get("raw"):
-        return ChatPrompt(messages, variables_json)
+    continues = bool(settings.get("continue_final_message"))
+    special_tokens = bool(settings.get("special_tokens"))
+    is_token_ids = isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Integral)
+    if not (is_token_ids or settings.get("raw")):
+        if special_tokens:
+            raise UsageError("special_tokens is only for a raw prompt; leave it out, or set raw too")
+        return ChatPrompt(_read_messages(prompt), variables_json, continues)
+    if continues:
+        raise UsageError("continue_final_message is only for a chat; leave it out, or give messages")
+    if is_token_ids:
+        return TokensPrompt(_read_token_ids(prompt))
     if not (prompt and isinstance(prompt, str)):
-        raise UsageError("a raw prompt is empty or not a string; give the text to continue")
-    return TextPrompt(prompt)
+        raise UsageError("a raw prompt is empty or not a string; give the text to continue, or its token ids")
+    return TextPrompt(prompt, special_tokens=special_tokens)
 
 
-def _read_messages(prompt: PromptInput) -> tuple[Message, ...]:
+def _read_token_ids(prompt: Sequence[Any]) -> tuple[int, ...]:
+    """The server checks the ids against its vocabulary. Here they only have to fit the protocol's 32 bits."""
+    for token in prompt:
+        check_range("a token id", token, 0, 2**32 - 1, whole=True)
+    return tuple(map(int, prompt))
+
+
+def _read_messages(prompt: Sequence[Any]) -> tuple[Message, ...]:
     if isinstance(prompt, str):
         return (Message.from_text("user", prompt),)
     try:

@@ -82,6 +82,7 @@ class ServerReply:
         self._grammar = target.make_grammar(request) if request.constrained else None
         self._detokenizer = Detokenizer(request, target.vocabulary)
         self._tool_calls: tuple[ToolCall, ...] = ()
+        self._stop_string = ""
         # After a resume, this is the text of committed tokens that never reached the device.
         self._undelivered_text = ""
 
@@ -165,7 +166,12 @@ class ServerReply:
     def final_commit_after_resume(self) -> Commit:
         """Returns the last message of a resumed reply whose tokens had all been committed before the break."""
         return Commit(
-            self.position, (), self._undelivered_text, finish_reason=self.finish_reason, tool_calls=self._tool_calls
+            position=self.position,
+            tokens=(),
+            text=self._undelivered_text,
+            finish_reason=self.finish_reason,
+            stop=self._stop_string,
+            tool_calls=self._tool_calls,
         )
 
     def _hint_sources(self) -> list[HintSource]:
@@ -230,6 +236,7 @@ class ServerReply:
             accepted=accepted,
             accepted_bytes=len(accepted_text.encode()),
             finish_reason=self.finish_reason,
+            stop=self._stop_string,
             logprobs=tuple(logprobs),
             received=self._messages_received,
             received_ago_s=now - self._last_message_at,
@@ -250,6 +257,7 @@ class ServerReply:
         delta = self._detokenizer.follow(token, last=self.position >= self.end_position)
         self.finish_reason = delta.finish_reason
         self._tool_calls = delta.tool_calls
+        self._stop_string = delta.stop
         if self._grammar and not self.finish_reason:
             try:
                 self._grammar.accept(token)

@@ -31,7 +31,19 @@ from edgespec.core.sampling import Sampling
 from edgespec.wire.v1 import edgespec_pb2 as pb
 
 VERSION = 1
-FEATURES = ("stream", "lockstep", "logprobs", "resume", "text", "json", "tools", "chat", "lossy")
+FEATURES = (
+    "stream",
+    "lockstep",
+    "logprobs",
+    "resume",
+    "text",
+    "json",
+    "tools",
+    "chat",
+    "lossy",
+    "continue_final_message",
+    "special_tokens",
+)
 SERVICE = "edgespec.v1.Verifier"
 # A load balancer hashes this header, to send all replies of a chat to the daemon that has its prefix cache.
 CHAT_HEADER = "edgespec-chat"
@@ -164,6 +176,8 @@ def _encode_open(request: m.Open) -> pb.Open:
     fields = dict(vars(request))
     del fields["device"]  # It is not on the wire.
     del fields["prompt"]
+    # A field that is absent reads as false, and requests of release 1 are strict.
+    fields["lenient_schema"] = not fields.pop("strict_schema")
     fields |= _encode_prompt(request.prompt)
     fields |= {
         "version": VERSION,
@@ -197,6 +211,8 @@ def _features_used(request: m.Open) -> list[str]:
         "tools": uses_tools,
         "chat": uses_chat_fields,
         "lossy": request.rule in m.LOSSY_RULES,
+        "continue_final_message": isinstance(prompt, ChatPrompt) and prompt.continue_final_message,
+        "special_tokens": isinstance(prompt, TextPrompt) and prompt.special_tokens,
     }
     return [request.mode, *(name for name, is_used in features.items() if is_used)]
 
@@ -214,6 +230,7 @@ def _decode_open(request: pb.Open) -> m.Open:
         rule=_RULES[request.rule],
         resume=_decode_resume(request.resume) if request.HasField("resume") else None,
         report=_decode_report(request.report) if request.HasField("report") else None,
+        strict_schema=not request.lenient_schema,
         tools=tuple(map(_decode_tool, request.tools)),
         tool_choice=_TOOL_CHOICES[request.tool_choice],
         prompt=_decode_prompt(request),
@@ -277,9 +294,12 @@ def _encode_prompt(prompt: Prompt) -> dict[str, Any]:
     if isinstance(prompt, TokensPrompt):
         return {"prompt": prompt.token_ids, "chat": prompt.is_chat}
     if isinstance(prompt, TextPrompt):
-        return {"text": prompt.text, "chat": prompt.is_chat}
-    messages = [_encode_chat_message(message) for message in prompt.messages]
-    return {"messages": messages, "template_variables": prompt.template_variables}
+        return {"text": prompt.text, "chat": prompt.is_chat, "special_tokens": prompt.special_tokens}
+    return {
+        "messages": [_encode_chat_message(message) for message in prompt.messages],
+        "template_variables": prompt.template_variables,
+        "continue_final_message": prompt.continue_final_message,
+    }
 
 
 def _decode_prompt(request: pb.Open) -> Prompt:
@@ -288,10 +308,10 @@ def _decode_prompt(request: pb.Open) -> Prompt:
         raise missing_prompt_error()
     if request.messages:
         messages = tuple(_decode_chat_message(message) for message in request.messages)
-        return ChatPrompt(messages, request.template_variables)
+        return ChatPrompt(messages, request.template_variables, request.continue_final_message)
     _check_unused_variables(request.template_variables)
     if request.text:
-        return TextPrompt(request.text, is_chat=request.chat)
+        return TextPrompt(request.text, is_chat=request.chat, special_tokens=request.special_tokens)
     return TokensPrompt(tuple(request.prompt), is_chat=request.chat)
 
 

@@ -42,3 +42,5 @@ def test_text_ends_before_the_first_stop_string_however_tokens_divide_it(text, s
     assert released == expected
     stopped_early = token < end_token
     assert stopped_early == (expected != text)
+    assert delta.stop in (stops if stopped_early else [""])
+    assert text.startswith(released + delta.stop)

@@ -326,3 +326,16 @@ def test_a_schema_works_with_sentencepiece_which_puts_a_space_before_any_text(lo
     tokens = random_reply(family, family.request(CHAT[1:], {"json_schema": schema}), seed=0)
     text = b"".join(family.template.vocabulary.pieces[token] for token in tokens)
     assert json.loads(text) == {"city": "Köln am Rhein", "days": 2}
+
+
+def test_a_raw_prompt_has_control_tokens_only_if_it_asks_for_them(load_family):
+    family = load_family("llama3")
+    # These are the ids that Llama 3's documentation gives.
+    begin_of_text, end_of_turn, hello = 128000, 128009, 9906
+    text = "<|begin_of_text|>Hello<|eot_id|>"
+    assert family.request(text, {"raw": True, "special_tokens": True}).prompt_token_ids == (
+        begin_of_text,
+        hello,
+        end_of_turn,
+    )
+    assert end_of_turn not in family.request(text, {"raw": True}).prompt_token_ids

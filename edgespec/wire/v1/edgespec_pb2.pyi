@@ -116,7 +116,7 @@ class Down(_message.Message):
     def __init__(self, opened: _Optional[_Union[Opened, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., queued: _Optional[_Union[Queued, _Mapping]] = ..., mismatches: _Optional[_Union[Mismatches, _Mapping]] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("version", "features", "messages", "prompt", "sampling", "max_tokens", "stop", "logprobs", "mode", "rule", "resume", "credential", "report", "text", "json_schema", "tools", "tool_choice", "only_tool", "one_call", "template_variables", "chat", "reply_id", "no_lookup")
+    __slots__ = ("version", "features", "messages", "prompt", "sampling", "max_tokens", "stop", "logprobs", "mode", "rule", "resume", "credential", "report", "text", "json_schema", "tools", "tool_choice", "only_tool", "one_call", "template_variables", "chat", "reply_id", "no_lookup", "continue_final_message", "special_tokens", "lenient_schema")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
@@ -140,6 +140,9 @@ class Open(_message.Message):
     CHAT_FIELD_NUMBER: _ClassVar[int]
     REPLY_ID_FIELD_NUMBER: _ClassVar[int]
     NO_LOOKUP_FIELD_NUMBER: _ClassVar[int]
+    CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LENIENT_SCHEMA_FIELD_NUMBER: _ClassVar[int]
     version: int
     features: _containers.RepeatedScalarFieldContainer[str]
     messages: _containers.RepeatedCompositeFieldContainer[Message]
@@ -163,7 +166,10 @@ class Open(_message.Message):
     chat: bool
     reply_id: bytes
     no_lookup: bool
-    def __init__(self, version: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., logprobs: _Optional[int] = ..., mode: _Optional[_Union[Mode, str]] = ..., rule: _Optional[_Union[Rule, str]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., credential: _Optional[bytes] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., text: _Optional[str] = ..., json_schema: _Optional[str] = ..., tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., tool_choice: _Optional[_Union[ToolChoice, str]] = ..., only_tool: _Optional[str] = ..., one_call: bool = ..., template_variables: _Optional[str] = ..., chat: bool = ..., reply_id: _Optional[bytes] = ..., no_lookup: bool = ...) -> None: ...
+    continue_final_message: bool
+    special_tokens: bool
+    lenient_schema: bool
+    def __init__(self, version: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., logprobs: _Optional[int] = ..., mode: _Optional[_Union[Mode, str]] = ..., rule: _Optional[_Union[Rule, str]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., credential: _Optional[bytes] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., text: _Optional[str] = ..., json_schema: _Optional[str] = ..., tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., tool_choice: _Optional[_Union[ToolChoice, str]] = ..., only_tool: _Optional[str] = ..., one_call: bool = ..., template_variables: _Optional[str] = ..., chat: bool = ..., reply_id: _Optional[bytes] = ..., no_lookup: bool = ..., continue_final_message: bool = ..., special_tokens: bool = ..., lenient_schema: bool = ...) -> None: ...
 
 class Message(_message.Message):
     __slots__ = ("role", "content", "reasoning", "tool_calls", "tool_call_id", "name")
@@ -360,7 +366,7 @@ class Plan(_message.Message):
     def __init__(self, draft_length: _Optional[int] = ..., probability_floor: _Optional[float] = ..., uplink_bps: _Optional[float] = ..., entropy_threshold: _Optional[float] = ..., entropy_limit: _Optional[float] = ..., uplink_share: _Optional[float] = ..., alone: bool = ...) -> None: ...
 
 class Commit(_message.Message):
-    __slots__ = ("position", "tokens", "text", "accepted", "accepted_bytes", "finish_reason", "logprobs", "received", "received_ago_s", "step_s", "reasoning", "tool_calls", "relaxed")
+    __slots__ = ("position", "tokens", "text", "accepted", "accepted_bytes", "finish_reason", "logprobs", "received", "received_ago_s", "step_s", "reasoning", "tool_calls", "relaxed", "cached_tokens", "stop")
     POSITION_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
@@ -374,6 +380,8 @@ class Commit(_message.Message):
     REASONING_FIELD_NUMBER: _ClassVar[int]
     TOOL_CALLS_FIELD_NUMBER: _ClassVar[int]
     RELAXED_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
     position: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
     text: str
@@ -387,7 +395,9 @@ class Commit(_message.Message):
     reasoning: str
     tool_calls: _containers.RepeatedCompositeFieldContainer[ToolCall]
     relaxed: int
-    def __init__(self, position: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., text: _Optional[str] = ..., accepted: _Optional[int] = ..., accepted_bytes: _Optional[int] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., received: _Optional[int] = ..., received_ago_s: _Optional[float] = ..., step_s: _Optional[float] = ..., reasoning: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., relaxed: _Optional[int] = ...) -> None: ...
+    cached_tokens: int
+    stop: str
+    def __init__(self, position: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., text: _Optional[str] = ..., accepted: _Optional[int] = ..., accepted_bytes: _Optional[int] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., received: _Optional[int] = ..., received_ago_s: _Optional[float] = ..., step_s: _Optional[float] = ..., reasoning: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., relaxed: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., stop: _Optional[str] = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("chosen", "top")
