@@ -9,7 +9,7 @@ from typing import Protocol
 
 from edgespec.core.messages import Plan
 
-# The children of one node never claim more than this together, so no hint is taken for certain.
+# One source's children of a node never claim more than this together, so no hint is taken for certain.
 _MAX_PROBABILITY = 0.98
 
 
@@ -27,7 +27,7 @@ class HintSource(Protocol):
 
 
 class HintTable:
-    """Merges a reply's hint sources into one draft tree. At each node, the first source that has any children wins."""
+    """Merges a reply's hint sources into one draft tree, by their chances. No source can switch another off."""
 
     def __init__(self, sources: Sequence[HintSource]) -> None:
         self._sources = sources
@@ -37,10 +37,8 @@ class HintTable:
             source.propose(tokens, key, plan)
 
     def children(self, position: int, parent_key: int) -> Mapping[int, float]:
-        for source in self._sources:
-            if chances := source.children(position, parent_key):
-                return _capped(chances)
-        return {}
+        offers = [_capped(chances) for source in self._sources if (chances := source.children(position, parent_key))]
+        return offers[0] if len(offers) == 1 else _merged(offers)
 
     def commit(self, parent_key: int, token: int) -> None:
         for source in self._sources:
@@ -52,3 +50,20 @@ def _capped(chances: Mapping[int, float]) -> Mapping[int, float]:
     if excess <= 1:
         return chances
     return {token: chance / excess for token, chance in chances.items()}
+
+
+def _merged(offers: Sequence[Mapping[int, float]]) -> Mapping[int, float]:
+    """Combines the chances that several sources give to the children of one node.
+
+    Only one token can come, so a confident source lowers the chances of the tokens that it does not offer. To weigh
+    them, each chance becomes its odds against its source being wrong altogether, and the odds are scaled to sum to
+    less than 1. Sources that agree have mostly seen the same evidence, so a token takes its best odds and not their
+    sum. A source whose chances are near 0 leaves the others as they were.
+    """
+    odds: dict[int, float] = {}
+    for chances in offers:
+        miss_chance = 1 - sum(chances.values())
+        for token, chance in chances.items():
+            odds[token] = max(odds.get(token, 0.0), chance / miss_chance)
+    total = 1 + sum(odds.values())
+    return {token: token_odds / total for token, token_odds in odds.items()}

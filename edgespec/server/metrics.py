@@ -26,6 +26,7 @@ _GAUGES = {
 _COUNTERS = {
     "prompt_tokens": ("vllm:prompt_tokens", "Tokens in the prompts that were admitted"),
     "tokens": ("vllm:generation_tokens", "Committed tokens"),
+    "drafts": ("vllm:spec_decode_num_drafts", "Times that a step verified any drafted tokens for a reply"),
     "drafted": ("vllm:spec_decode_num_draft_tokens", "Drafted tokens that the target verified"),
     "accepted": ("vllm:spec_decode_num_accepted_tokens", "Drafted tokens that were accepted"),
     "relaxed": ("edgespec_relaxed_tokens", "Tokens that a lossy rule accepted though the target picked another"),
@@ -78,7 +79,7 @@ class Metrics(Collector):
         self._ttft = histogram("vllm:time_to_first_token_seconds", "Time from a call's start to its first commit")
         self._inter_token = histogram("vllm:inter_token_latency_seconds", "Time between a reply's commits")
         self._end_to_end = histogram("vllm:e2e_request_latency_seconds", "Time from a call's start to its last commit")
-        self.step_seconds = histogram("edgespec_step_seconds", "Time of one step, with the target's forward pass")
+        self.step_seconds = histogram("edgespec_step_seconds", "Time of one step, with its forward pass and its sampling")
 
     def record_message(self, stats: CallStats, message: Down | Refusal, now: float) -> None:
         """Updates a call's `stats` and the latency histograms for a message that is on its way to the device."""

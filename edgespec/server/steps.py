@@ -21,8 +21,8 @@ async def run_steps(verifier: Verifier, target: Target, calls: Calls, metrics: M
         calls.send(verifier.news(began_at))
         if batch:
             results = await loop.run_in_executor(thread, target.run, batch)
-            metrics.step_seconds.observe(time.monotonic() - began_at)
             calls.send(verifier.finish(results, time.monotonic()))
+            metrics.step_seconds.observe(time.monotonic() - began_at)
             # Let the writers send the commits before the next forward pass takes the core.
             await asyncio.sleep(0)
         else:

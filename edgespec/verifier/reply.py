@@ -175,7 +175,7 @@ class ServerReply:
         )
 
     def _hint_sources(self) -> list[HintSource]:
-        """Returns the reply's hint sources, in order of precedence. A new source on the server is added here."""
+        """Returns the reply's hint sources. A new source on the server is added here."""
         if self.request.no_lookup:
             return [self._device_hints]
         return [self._device_hints, LookupHints()]

@@ -63,6 +63,8 @@ class Counts:
     cache_usage: float = 0.0
     prompt_tokens: int = 0
     tokens: int = 0
+    # The trees that held any drafted tokens, and the tokens that they held.
+    drafts: int = 0
     drafted: int = 0
     accepted: int = 0
     relaxed: int = 0
@@ -117,6 +119,8 @@ class Verifier:
         # The step in flight, between `begin` and `finish`.
         self._step: dict[int, TokenTree] = {}
         self._step_began_at = 0.0
+        # What the cost curve predicted for the step that has just finished, if that was a step with no prefill.
+        self._expected_s: float | None = None
         self._overrun_s = 0.0
 
     def prepare(self, request: Open, now: float) -> ServerReply:
@@ -149,6 +153,7 @@ class Verifier:
 
     def begin(self, now: float) -> Batch | None:
         """Schedules the next step. Returns None if there is nothing to run until a message comes, or `wake_at`."""
+        self._measure_overrun(now)
         self._free_finished()
         self._preempt()
         self._admit()
@@ -170,7 +175,9 @@ class Verifier:
         commits: list[Outgoing] = []
         for (reply_id, tree), result in zip(self._step.items(), results, strict=True):
             commits += self._finish_tree(reply_id, tree, result, step_s, now)
-        self._measure_overrun(step_s)
+        trees = tuple(self._step.values())
+        if all(len(tree.trunk) == 1 for tree in trees):
+            self._expected_s = Batch(trees).seconds(self._curve)
         self._step = {}
         # Plans go first, so that a device drafts by the new plan as soon as it has the commit.
         return self._replan(now) + commits if replan else commits
@@ -313,6 +320,7 @@ class Verifier:
         outgoing: list[Outgoing] = [(reply_id, message)]
         if isinstance(message, Commit):
             self.counts.tokens += len(message.tokens)
+            self.counts.drafts += 1 if verdict.drafted else 0
             self.counts.drafted += verdict.drafted
             self.counts.accepted += message.accepted
             self.counts.relaxed += message.relaxed
@@ -329,17 +337,16 @@ class Verifier:
         self._kv_cache.roll_back(self._running[reply_id].slot, verdict.message.position + verdict.message.accepted)
         return self._settle(reply_id, verdict, now)
 
-    def _measure_overrun(self, step_s: float) -> None:
-        """Tracks how much longer decode steps take than the cost curve says.
+    def _measure_overrun(self, now: float) -> None:
+        """Tracks how much longer decode steps take than the cost curve says, from one `begin` to the next.
 
-        While something else loads the memory bus, every step is slower by about the same time. Extra rows are then
-        cheaper by comparison, and more hints deserve one.
+        The curve has only the forward pass. A step also samples, plans and sends, and is slower while something else
+        loads the memory bus. Extra rows are then cheaper by comparison, and more hints deserve one.
         """
-        trees = tuple(self._step.values())
-        if all(len(tree.trunk) == 1 for tree in trees):
-            expected_s = Batch(trees).seconds(self._curve)
-            overrun_s = min(step_s - expected_s, expected_s)
+        if self._expected_s is not None:
+            overrun_s = min(now - self._step_began_at - self._expected_s, self._expected_s)
             self._overrun_s += _OVERRUN_SMOOTHING * (overrun_s - self._overrun_s)
+            self._expected_s = None
 
     def _replan(self, now: float) -> list[Outgoing]:
         waiting = {reply_id: reply for reply_id, reply in self._replies.items() if reply.status in WAITING}
