@@ -79,7 +79,7 @@ class Metrics(Collector):
         self._ttft = histogram("vllm:time_to_first_token_seconds", "Time from a call's start to its first commit")
         self._inter_token = histogram("vllm:inter_token_latency_seconds", "Time between a reply's commits")
         self._end_to_end = histogram("vllm:e2e_request_latency_seconds", "Time from a call's start to its last commit")
-        self.step_seconds = histogram("edgespec_step_seconds", "Time of one step, with its forward pass and its sampling")
+        self.step_seconds = histogram("edgespec_step_seconds", "Time of one step, with its sampling")
 
     def record_message(self, stats: CallStats, message: Down | Refusal, now: float) -> None:
         """Updates a call's `stats` and the latency histograms for a message that is on its way to the device."""
