@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from edgespec.hub.links import short_name
     from edgespec.hub.pull import DRAFTER_QUANT, TARGET_QUANT, pull
 
     name = arguments.model
@@ -22,5 +23,5 @@ def run(arguments: argparse.Namespace) -> None:
         fetch = resolve_name(kind.fetch)
         print(fetch(kind.model_name(name)))
     else:
-        default_quant = DRAFTER_QUANT if name == DEFAULT_DRAFTER else TARGET_QUANT
+        default_quant = DRAFTER_QUANT if short_name(name) == DEFAULT_DRAFTER else TARGET_QUANT
         print(pull(name, default_quant))

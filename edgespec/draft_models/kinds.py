@@ -5,6 +5,8 @@ It names modules and functions in strings. So reading it imports no runtime, and
 
 from typing import NamedTuple
 
+from edgespec.hub.links import is_hub_link
+
 
 class Kind(NamedTuple):
     # A model is of this kind if its name starts with one of these.
@@ -61,5 +63,7 @@ KINDS = (GGUF, ONNX, QNN, LLAMA_SERVER)
 
 
 def kind_of(name: str) -> Kind:
-    """A name with none of the prefixes is a GGUF file, or a repository that has one."""
+    """A Hugging Face address, or a name with none of the prefixes, is a GGUF file, or a repository that has one."""
+    if is_hub_link(name):
+        return GGUF
     return next((kind for kind in KINDS if name.startswith(kind.prefixes)), GGUF)

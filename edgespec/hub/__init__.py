@@ -1,7 +1,7 @@
 """Turns a model's name into a local file, by downloading it from Hugging Face and converting it if need be.
 
 pull.py is the way in. It uses gguf_names.py to choose among a repository's ready GGUFs, convert.py to make a GGUF from
-safetensors, and api.py for HTTP.
+safetensors, and api.py to list and download files.
 """
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from edgespec.config.files import read_text
 from edgespec.core.errors import UsageError, needs_extra
 from edgespec.hub import checkpoint
 from edgespec.hub.checkpoint import Json, ModelConfig, Token, UnusableModel, Weight, read_json, stage_steps
+from edgespec.hub.progress import show_progress
 
 with needs_extra("llama"):
     import gguf
@@ -122,13 +122,15 @@ def convert(folder: Path, model: str, quant: str, out: Path) -> None:
 
         # The writer would want each tensor whole in memory, so the data is appended here, chunk by chunk.
         total = sum(tensor.size_bytes for tensor in tensors)
-        with out.open("ab") as file, tqdm(desc=f"converting to {quant}", total=total, unit="B", unit_scale=True) as bar:
+        done = 0
+        with out.open("ab") as file, show_progress(f"converting to {quant}", total, "B") as advance_to:
             for tensor in tensors:
                 writer.write_padding(file, file.tell())
                 for rows in _rows_in_gguf_order(weights[tensor.checkpoint_name], config.head_size):
                     data = gguf.quantize(rows, tensor.type).tobytes()
                     file.write(data)
-                    bar.update(len(data))
+                    done += len(data)
+                    advance_to(done)
             writer.write_padding(file, file.tell())
 
 

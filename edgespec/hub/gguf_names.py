@@ -67,6 +67,17 @@ def choose(repo: str, ggufs: list[ReadyGguf], tags: Sequence[str]) -> ReadyGguf:
     raise tag_error(repo, f"no {tags[0]} file", sorted(gguf.tag for gguf in ggufs))
 
 
+def tag_for_file(path: str) -> str:
+    """Returns a tag that selects the model which the GGUF file at `path` is, or is a part of."""
+    part = parse_part_name(path)
+    return _typable_name(part.stem if part else path[: -len(".gguf")])
+
+
+def tag_for_folder(path: str) -> str:
+    """Returns the quantisation that a folder is named for, or ""."""
+    return _quant_in(path.upper())
+
+
 def tag_error(repo: str, what_it_has: str, valid_tags: Sequence[str]) -> UsageError:
     return UsageError(f"{repo} has {what_it_has}; write {repo}:QUANT with one of {', '.join(valid_tags)}")
 

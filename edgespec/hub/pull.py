@@ -17,10 +17,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from edgespec.config.paths import user_path
-from edgespec.config.store import build_once
+from edgespec.config.store import build_once, is_built
 from edgespec.core.errors import UsageError
 from edgespec.hub import api
+from edgespec.hub.gguf_length import MAGIC, is_cut_short
 from edgespec.hub.gguf_names import ReadyGguf, choose, find_ready_ggufs, tag_error
+from edgespec.hub.links import short_name
 from edgespec.hub.repository import (
     Repository,
     build_from_safetensors,
@@ -34,14 +36,16 @@ from edgespec.hub.split import part_name, parts
 TARGET_QUANT = "Q4_0"
 DRAFTER_QUANT = "Q8_0"
 
-_FOUR_BITS = ("Q4_K_M", "Q4_0", "Q4_K_S", "Q4_K_XL", "Q4_K", "IQ4_NL", "IQ4_XS", "Q4_1", "MXFP4")
-_FIVE_BITS = ("Q5_K_M", "Q5_K_S", "Q5_0")
+# Some publishers give only the number of bits, as in Phi-3-mini-4k-instruct-q4.gguf.
+_FOUR_BITS = ("Q4_K_M", "Q4_0", "Q4_K_S", "Q4_K_XL", "Q4_K", "IQ4_NL", "IQ4_XS", "Q4_1", "MXFP4", "Q4")
+_FIVE_BITS = ("Q5_K_M", "Q5_K_S", "Q5_0", "Q5")
+_SIX_BITS = ("Q6_K", "Q6")
 _FLOATS = ("F16", "FP16", "BF16")
 # What to take, best first, when a repository lacks the default. A target model should be small, so that it fits in
 # memory. A draft model is small anyway, and should be precise, because its errors lower the acceptance rate.
 _FALLBACKS = {
-    TARGET_QUANT: (*_FOUR_BITS, *_FIVE_BITS, "Q6_K", "Q8_0", *_FLOATS),
-    DRAFTER_QUANT: ("Q6_K", *_FIVE_BITS, *_FOUR_BITS, *_FLOATS),
+    TARGET_QUANT: (*_FOUR_BITS, *_FIVE_BITS, *_SIX_BITS, "Q8_0", "Q8", *_FLOATS),
+    DRAFTER_QUANT: ("Q8", *_SIX_BITS, *_FIVE_BITS, *_FOUR_BITS, *_FLOATS),
 }
 # convert.py cannot write these. They are made by converting to F16, and then running llama.cpp's quantiser.
 _K_QUANTS = ("Q4_K_M", "Q5_K_M", "Q6_K")
@@ -49,22 +53,23 @@ _ONLY_POINTER = "only"
 
 
 def pull(model: str, default_quant: str) -> Path:
-    """Returns the GGUF file for `model`, which is a path or `owner/repo[:QUANT]`. Of a split model, it is part 1.
+    """Returns the GGUF file for `model`, which is a path, `owner/repo[:QUANT]` or an address on the hub.
 
-    Only the first use of a repository's model needs the network.
+    Of a split model, it is part 1. Only the first use of a repository's model needs the network.
     """
     try:
         path = user_path(model)
         if path.is_file():
             return parts(path)[0]
-        repo = parse_repository(model)
+        repo = parse_repository(short_name(model))
         if not repo:
             problem = "is a folder" if model and path.is_dir() else "is not a file"
             raise UsageError(f"the model {model!r} {problem}; give the path of a GGUF file, or owner/repo[:QUANT]")
         tag = repo.tag or default_quant.upper()
-        cached = _cached_entries(repo)
-        if entry := _find_cached(repo, tag, cached):
+        entry = _find_cached(repo, tag, _cached_entries(repo))
+        if entry and is_built(entry, _lacks_data):
             return _first_file(entry)
+        cached = {name: entry for name, entry in _cached_entries(repo).items() if is_built(entry, _lacks_data)}
         # `folder/name` has the form of a repository, but if the folder exists, it is more likely a mistyped path.
         if not repo.tag and path.parent.is_dir():
             raise UsageError(
@@ -106,13 +111,18 @@ def _first_file(entry: Path) -> Path:
     """Returns the file of a cache entry that llama.cpp must be given."""
     if entry.suffix == ".gguf":
         return entry
-    part_paths = sorted(entry.glob("model-*.gguf"))
-    if not part_paths:
-        raise UsageError(f"{entry} has none of its parts; delete the folder and pull again")
+    return min(entry.glob("model-*.gguf"))
+
+
+def _lacks_data(entry: Path) -> bool:
+    """Returns whether a file of a cache entry has been cut short, or one of its parts has gone."""
+    if entry.suffix == ".gguf":
+        return is_cut_short(entry)
+    present = sorted(entry.glob("model-*.gguf"))
     try:
-        return parts(part_paths[0])[0]
-    except UsageError as error:
-        raise UsageError(f"{error}, or delete the folder and pull again") from None
+        return not present or any(map(is_cut_short, parts(present[0])))
+    except UsageError:
+        return True
 
 
 def _pull_ready_gguf(
@@ -154,9 +164,11 @@ def _download(repo: Repository, gguf: ReadyGguf, files: list[api.File]) -> Path:
         downloads = {path: files_by_name[name] for path, name in zip(paths, gguf.files, strict=True)}
         download_all(downloads)
         for path, file in downloads.items():
-            if not _has_gguf_magic(path):
+            if not _has_gguf_magic(path) or is_cut_short(path):
                 shutil.rmtree(scratch)
-                raise UsageError(f"{file.name} of {repo.name} is not a GGUF file; pick another quantisation")
+                raise UsageError(
+                    f"{file.name} of {repo.name} is not a GGUF file, or not a whole one; pick another quantisation"
+                )
         return folder if is_split else paths[0]
 
     suffix = "split" if is_split else "gguf"
@@ -165,7 +177,7 @@ def _download(repo: Repository, gguf: ReadyGguf, files: list[api.File]) -> Path:
 
 def _has_gguf_magic(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(4) == b"GGUF"
+        return file.read(len(MAGIC)) == MAGIC
 
 
 def _convert(repo: Repository, quant: str, files: list[api.File]) -> Path:

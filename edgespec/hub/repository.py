@@ -24,7 +24,8 @@ _CONFIG_FILES = (
     "tokenizer_config.json",
     "chat_template.jinja",
 )
-_SHARD = re.compile(r"model-([0-9]{1,6})-of-([0-9]{1,6})\.safetensors")
+# Qwen3.5 has the longer stem, as in model.safetensors-00001-of-00004.safetensors.
+_SHARD = re.compile(r"(model|model\.safetensors)-([0-9]{1,6})-of-([0-9]{1,6})\.safetensors")
 # Config files need a limit, because they are downloaded before the disk space is checked, and are read into memory.
 _MAX_CONFIG_BYTES = 100_000_000
 # Disk space to allow for a GGUF's vocabulary, and for whatever else writes to the disk meanwhile.
@@ -136,8 +137,8 @@ def _weight_files(repo: str, files: list[api.File]) -> list[api.File]:
     shards = {}
     for file in files:
         if match := _SHARD.fullmatch(file.name):
-            number, total = map(int, match.groups())
-            shards[number, total] = file
+            stem = match[1]
+            shards[int(match[2]), int(match[3])] = file
     if not shards:
         raise UsageError(f"{repo} has no model.safetensors, whole or in shards; pick a repository that has a model")
     total, *other_totals = {total for _, total in shards}
@@ -145,7 +146,7 @@ def _weight_files(repo: str, files: list[api.File]) -> list[api.File]:
         raise UsageError(f"{repo} mixes shards of {total} and of {other_totals[0]} files; pick another repository")
     for number in range(1, total + 1):
         if (number, total) not in shards:
-            raise UsageError(f"{repo} lacks model-{number:05}-of-{total:05}.safetensors; pick another repository")
+            raise UsageError(f"{repo} lacks {stem}-{number:05}-of-{total:05}.safetensors; pick another repository")
     return list(shards.values())
 
 

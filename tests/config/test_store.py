@@ -60,3 +60,17 @@ def test_a_cache_that_is_not_a_folder_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(EdgespecError, match=r"cannot write .*file.*EDGESPEC_CACHE"):
         build_once(tmp_path / "file/entry", append_a_letter)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda path: path.write_text("wei"), lambda path: path.unlink()], ids=["cut", "lost"]
+)
+def test_a_folder_with_a_file_cut_short_or_lost_is_built_again(tmp_path, capsys, damage):
+    def export(scratch):
+        (scratch / "out").mkdir()
+        (scratch / "out/weights").write_text("weights")
+        return scratch / "out"
+
+    damage(build_once(tmp_path / "entry", export) / "weights")
+    assert (build_once(tmp_path / "entry", export) / "weights").read_text() == "weights"
+    assert "entry is cut short" in capsys.readouterr().err

@@ -58,7 +58,7 @@ def test_the_simulator_is_named_and_a_second_load_compiles_nothing(tmp_path, cap
     binaries = list(tmp_path.glob("cache/qnn/*/*.bin"))
     assert len(binaries) == 2
     for binary in binaries:
-        binary.write_bytes(binary.read_bytes()[:100])
+        binary.write_bytes(bytes(binary.stat().st_size))
     with pytest.raises(UsageError, match=r"delete .* to compile it again"):
         qnn.load(str(folder), 64, 1)
 

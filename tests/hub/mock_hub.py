@@ -22,6 +22,7 @@ class MockHub(ThreadingHTTPServer):
     - "whole": the Range header is ignored.
 
     With a `token`, the repository is gated: anyone may list it, and only that token may download.
+    Any request with the `expired` token is refused. Each request takes the next of `refusals`: a status and headers.
     """
 
     def __init__(self):
@@ -32,6 +33,8 @@ class MockHub(ThreadingHTTPServer):
         self.login_page = False
         self.address = f"http://127.0.0.1:{self.server_port}"
         self.token = None
+        self.expired = None
+        self.refusals = []
         self.storage = ""  # Where downloads are redirected to, if not to this server.
         self.next_pages = ""  # The same, for the later pages of a listing.
         self.requests = []  # (path, Authorization header)
@@ -80,6 +83,11 @@ class _Handler(BaseHTTPRequestHandler):
         with suppress(ConnectionError):
             if hub.login_page:
                 self._answer(200, b"<html>Sign in to use this network</html>")
+            elif hub.refusals:
+                status, headers = hub.refusals.pop(0)
+                self._answer(status, b"", **headers)
+            elif login == f"Bearer {hub.expired}":
+                self._answer(401, b"", **{"X-Error-Message": "Invalid credentials in Authorization header"})
             elif url.path == f"/api/models/{REPO}/revision/main":
                 self._answer(200, json.dumps({"sha": hub.revision}).encode())
             elif url.path == f"/api/models/{REPO}/tree/{hub.revision}":

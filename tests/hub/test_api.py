@@ -2,10 +2,13 @@
 
 import random
 import socket
+import sys
+from types import SimpleNamespace
 
 import pytest
 
 from edgespec.core.errors import EdgespecError, UsageError
+from edgespec.hub import progress, request
 from edgespec.hub.api import download, list_files
 from tests.hub.mock_hub import REPO, running, serving
 
@@ -40,9 +43,19 @@ def test_a_download_equals_the_file(hub, fetch, name, data):
     assert fetch() == data
 
 
-def test_a_large_download_shows_its_progress(fetch, capsys):
+def test_a_large_download_draws_a_bar_on_a_terminal(fetch, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     fetch()
-    assert "tiny: model.gguf: 100%" in capsys.readouterr().err
+    assert "\rtiny: model.gguf: 100%|" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("period_s", "percents"), [(0, [0, 25, 50, 75, 100]), (3600, [0, 100])])
+def test_a_log_gets_a_few_lines_however_long_the_work_takes(capsys, monkeypatch, period_s, percents):
+    monkeypatch.setattr(progress, "_MIN_LINE_PERIOD_S", period_s)
+    with progress.show_progress("model", 3_000_000_000, "B") as advance_to:
+        for done in range(0, 3_000_000_001, 1_000_000):
+            advance_to(done)
+    assert capsys.readouterr().err == "".join(f"model: {percent}% of 3.00GB\n" for percent in percents)
 
 
 def test_a_download_resumes_after_each_cut_as_long_as_it_makes_progress(hub, fetch):
@@ -183,3 +196,61 @@ def test_a_listing_has_a_limit(hub, monkeypatch):
     hub.files = {f"{n}.json": b"" for n in range(6)}
     with pytest.raises(UsageError, match="limit of 2 pages"):
         list_files(REPO)
+
+
+def test_an_expired_token_is_warned_of_once_and_does_not_block_a_public_model(
+    hub, fetch, tmp_path, monkeypatch, capsys
+):
+    hub.expired = TOKEN
+    (tmp_path / "saved").write_text(TOKEN)
+    monkeypatch.setenv("HF_TOKEN_PATH", str(tmp_path / "saved"))
+    assert fetch() == DATA
+    printed = capsys.readouterr().err
+    assert printed.count("saved was refused") == 1
+    assert TOKEN not in printed
+
+
+def test_an_expired_token_is_blamed_for_a_gated_model(hub, fetch, monkeypatch):
+    hub.token = "hf_other"
+    hub.expired = TOKEN
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    with pytest.raises(UsageError, match="gated, and the token from HF_TOKEN was refused"):
+        fetch()
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds of each sleep that a request takes, on a clock that stands at the start of 2026."""
+    waits = []
+    monkeypatch.setattr(request, "time", SimpleNamespace(sleep=waits.append, time=lambda: 1767225600))
+    return waits
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "expected"),
+    [
+        (429, {"RateLimit": '"api";r=0;t=55', "RateLimit-Policy": '"fixed window";"api";q=500;w=300'}, 55),
+        (429, {"Retry-After": "300"}, 300),
+        (503, {"Retry-After": "Thu, 01 Jan 2026 00:00:40 GMT", "RateLimit": '"api";r=499;t=200'}, 40),
+        (429, {"Retry-After": "Thu, 01 Jan 2015 00:00:00 GMT"}, 0),
+    ],
+)
+def test_a_listing_and_a_download_wait_as_long_as_the_hub_asks(hub, waits, tmp_path, capsys, status, headers, expected):
+    hub.refusals = [(status, headers)]
+    (file,) = list_files(REPO)
+    hub.refusals = [(status, headers)]
+    download(file, tmp_path / "file")
+    assert (tmp_path / "file").read_bytes() == DATA
+    assert waits == [expected + 1] * 2
+    assert f"a wait of {expected} s" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("retry_after", "words", "count"),
+    [("301", "301 s.*set HF_TOKEN", 0), ("5", "5 s.*set HF_TOKEN", 3), ("soon", "HTTP 429.*try again later", 0)],
+)
+def test_waiting_for_the_hub_has_limits(hub, waits, retry_after, words, count):
+    hub.refusals = [(429, {"Retry-After": retry_after})] * 9
+    with pytest.raises(EdgespecError, match=words):
+        list_files(REPO)
+    assert len(waits) == count

@@ -1,11 +1,13 @@
 """From a model's name to a file in the cache, against a mock hub."""
 
+import os
 import shutil
 import signal
 import subprocess
 import sys
 import time
 from contextlib import closing, contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 
 import gguf
@@ -13,6 +15,7 @@ import numpy as np
 import pytest
 
 from edgespec.core.errors import EdgespecError, UsageError
+from edgespec.hub.gguf_length import BLOCKS, is_cut_short
 from edgespec.hub.pull import DRAFTER_QUANT, TARGET_QUANT, pull
 from edgespec.hub.repository import build_from_safetensors, list_files, parse_repository
 from edgespec.hub.split import parts
@@ -160,13 +163,14 @@ def test_conversion_shows_progress_and_keeps_only_its_result(hub, cache, capsys)
     assert [file for file in cache.rglob("*") if file.is_file() and file.stat().st_size] == [path]
 
 
-def test_shards_give_the_same_model_as_one_file(hub, cache):
+@pytest.mark.parametrize("stem", ["model", "model.safetensors"])
+def test_shards_give_the_same_model_as_one_file(hub, cache, stem):
     expected = pull(REPO, "Q8_0").read_bytes()
     shutil.rmtree(cache)
     tensors = list(tiny_model()["model.safetensors"].items())
     del hub.files["model.safetensors"]
     for n in (1, 2):
-        hub.files[f"model-0000{n}-of-00002.safetensors"] = safetensors(dict(tensors[n - 1 :: 2]))
+        hub.files[f"{stem}-0000{n}-of-00002.safetensors"] = safetensors(dict(tensors[n - 1 :: 2]))
     assert pull(REPO, "Q8_0").read_bytes() == expected
 
 
@@ -348,11 +352,65 @@ def test_space_for_every_part_is_checked_before_the_first(hub, split, monkeypatc
     assert not hub.downloads
 
 
-@pytest.mark.parametrize("lost", [0, 2])
-def test_a_part_lost_from_the_cache_is_named(hub, split, lost):
-    parts(pull(REPO, "Q8_0"))[lost].unlink()
-    with pytest.raises(UsageError, match=f"lacks .*0000{lost + 1}-of-00003.*delete the folder"):
+@pytest.mark.parametrize("number", [0, 2])
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: os.truncate(path, 20_000)], ids=["lost", "cut"])
+def test_a_split_model_with_a_part_lost_or_cut_short_is_fetched_again(hub, split, number, damage):
+    damage(parts(pull(REPO, "Q8_0"))[number])
+    assert [part.read_bytes() for part in parts(pull(REPO, "Q8_0"))] == list(hub.files.values())
+
+
+@pytest.mark.parametrize("is_ready", [True, False])
+def test_a_cached_model_that_is_cut_short_is_fetched_again(hub, cache, capsys, is_ready):
+    whole = pull(REPO, "Q8_0").read_bytes()
+    if is_ready:
+        hub.files = {"tiny-Q8_0.gguf": whole}
+        shutil.rmtree(cache)
+    os.truncate(pull(REPO, "Q8_0"), len(whole) // 2)
+    assert pull(REPO, "Q8_0").read_bytes() == whole
+    assert "Q8_0.gguf is cut short" in capsys.readouterr().err
+
+
+def test_a_cached_model_that_is_cut_short_is_an_error_offline(hub, monkeypatch):
+    os.truncate(pull(REPO, "Q8_0"), 0)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with pytest.raises(EdgespecError, match=r"HF_HUB_OFFLINE.*the cache has nothing of it"):
         pull(REPO, "Q8_0")
+
+
+def test_a_model_that_is_cut_short_on_the_hub_is_refused(hub, cache):
+    hub.files = {"tiny-Q6_K.gguf": pull(REPO, "Q8_0").read_bytes()[:-100]}
+    with pytest.raises(UsageError, match="not a whole one"):
+        pull(REPO, "Q6_K")
+
+
+@pytest.mark.parametrize("tensor_type", BLOCKS)
+def test_a_file_is_cut_short_if_it_lacks_even_one_byte_of_a_tensor(tmp_path, tensor_type):
+    path = tmp_path / "model.gguf"
+    tensor_type = gguf.GGMLQuantizationType(tensor_type)
+    with closing(gguf.GGUFWriter(path, "llama")) as writer:
+        writer.add_custom_alignment(64)
+        writer.add_token_list(["a", "bc"])
+        writer.add_token_scores([0.5, 1.5])
+        # A multiple of 64 blocks leaves no padding at the end.
+        blocks = np.zeros((64, gguf.GGML_QUANT_SIZES[tensor_type][1]), np.uint8)
+        writer.add_tensor("weights", blocks, raw_dtype=tensor_type)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+    assert not is_cut_short(path)
+    for length in [path.stat().st_size - 1, *range(300, 4, -7), 0]:
+        os.truncate(path, length)
+        assert is_cut_short(path)
+
+
+def test_a_damaged_header_never_raises(hub, tmp_path):
+    whole = pull(REPO, "Q8_0").read_bytes()
+    rng = np.random.default_rng(0)
+    answers = set()
+    for offset in rng.integers(0, 8000, 200):
+        (tmp_path / "damaged").write_bytes(whole[:offset] + rng.bytes(8) + whole[offset + 8 :])
+        answers.add(is_cut_short(tmp_path / "damaged"))
+    assert answers == {False, True}
 
 
 def test_a_local_split_model_is_given_by_its_first_part_and_needs_them_all(split, tmp_path):
@@ -375,6 +433,8 @@ def test_a_local_split_model_is_given_by_its_first_part_and_needs_them_all(split
         ("g-UD-IQ1_S g-UD-Q4_K_XL g-UD-Q6_K", "g-UD-Q4_K_XL", "g-UD-Q6_K"),
         ("q-MTP-Q4_0 q-MTP-Q4_K_M q-MTP-Q8_0 mtp-q-MTP-Q8_0", "q-MTP-Q4_0", "q-MTP-Q8_0"),
         ("q-q4_0 q-q4_0-00001-of-00002 Q4_0/q-q4_0-00001-of-00002 q-fp16", "q-q4_0", "q-q4_0"),
+        ("Phi-3-mini-4k-instruct-fp16 Phi-3-mini-4k-instruct-q4", *["Phi-3-mini-4k-instruct-q4"] * 2),
+        ("m-f16 m-q4 m-q8", "m-q4", "m-q8"),
         ("model imatrix_unsloth model-mmproj-f16", "model", "model"),
     ],
 )
@@ -496,5 +556,5 @@ def test_a_builder_gets_the_config_files_before_the_weights_and_may_return_a_fol
         build_from_safetensors(*arguments)
     entry = build_from_safetensors(*arguments)
     assert seen == [set(hub.files) - {"model.safetensors"}, set(hub.files)]
-    assert {path.name: path.read_bytes() for path in entry.iterdir()} == {"weights": hub.files["model.safetensors"]}
+    assert {path.name: path.read_bytes() for path in entry.glob("[!.]*")} == {"weights": hub.files["model.safetensors"]}
     assert download_offsets(hub) == [0]

@@ -12,7 +12,6 @@ from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from edgespec.core.errors import needs_extra
 from edgespec.core.messages import HORIZON
@@ -29,6 +28,7 @@ from edgespec.draft_models.onnx.layout import (
 from edgespec.draft_models.onnx.tokenizer_json import read_vocabulary
 from edgespec.hub import checkpoint
 from edgespec.hub.checkpoint import EMBEDDING, HEAD, ModelConfig, UnusableModel, Weight
+from edgespec.hub.progress import show_progress
 
 with needs_extra("onnx"):
     from onnx import TensorProto, helper
@@ -53,10 +53,12 @@ def export(folder: Path, model: str, precision: str, out: Path) -> Path:
         weights = checkpoint.find_weights(folder, config)
         shutil.rmtree(out, ignore_errors=True)
         out.mkdir()
-        with (out / WEIGHTS_FILE).open("wb") as file:
+        progress = show_progress(f"exporting to {precision}", len(weights), " tensors")
+        with (out / WEIGHTS_FILE).open("wb") as file, progress as advance_to:
             tensors = _write_rope_tables(file, config)
-            for weight in tqdm(weights.values(), f"exporting to {precision}", unit=" tensors"):
+            for done, weight in enumerate(weights.values(), 1):
                 tensors += _write_weight(file, weight, _bits(weight.name, precision))
+                advance_to(done)
     _write_graphs(out, config, {tensor.name: tensor for tensor in tensors})
     for name in CONFIG_FILES:
         if (folder / name).exists():

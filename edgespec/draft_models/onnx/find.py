@@ -12,10 +12,11 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from edgespec.config.paths import user_path
-from edgespec.config.store import build_once, cache_dir
+from edgespec.config.store import build_once, cache_dir, is_built
 from edgespec.core.errors import UsageError
 from edgespec.draft_models.onnx.layout import CONFIG_FILES, DECODE_GRAPH, TREE_GRAPH
 from edgespec.hub import api
+from edgespec.hub.links import short_name
 from edgespec.hub.repository import (
     Repository,
     build_from_safetensors,
@@ -48,7 +49,7 @@ def find_graph(model: str, *, allow_ready: bool = True) -> Path:
         stem, _, tag = model.rpartition(":")
         if stem and user_path(stem).is_dir():
             return _in_folder(user_path(stem), tag.lower(), allow_ready)
-        if repo := parse_repository(model):
+        if repo := parse_repository(short_name(model)):
             return _in_folder(_from_hub(repo, allow_ready), "", allow_ready)
     except (OSError, RuntimeError) as error:
         raise UsageError(f"cannot look for the model {model!r}: {error}; check the path and its permissions") from None
@@ -91,7 +92,7 @@ def _from_hub(repo: Repository, allow_ready: bool) -> Path:
     """Returns the folder in the cache that holds the repository's graph, and fills it on first use."""
     tag = repo.tag.lower() or DEFAULT_PRECISION
     entry = repo.folder / f"{tag}.export"
-    if entry.exists():
+    if is_built(entry):
         return entry
     cached_tags = [path.stem for path in repo.folder.glob("*.export")]
     files = list_files(repo.name, cached_tags)
