@@ -84,12 +84,15 @@ class Connection(Channel):
     def reset_ping_timeout(self) -> None:
         self._ping_timeout_s = _PING_TIMEOUT_S
 
-    async def describe(self, *, with_tokens: bool = False) -> pb.Description:
-        """Asks each server in turn to describe itself, and stays with the first that answers."""
+    async def describe(self) -> pb.Description:
+        """Asks each server in turn to describe itself, and stays with the first that answers.
+
+        Moving on closes the connection, so this is not for use during a reply's call.
+        """
         failures = []
         for _ in range(len(self.addresses)):
             try:
-                return await self._describe_current(with_tokens)
+                return await self._describe_current(with_tokens=False)
             except CALL_ERRORS as error:
                 if isinstance(error, GRPCError) and error.status == Status.UNAUTHENTICATED:
                     raise UsageError(
@@ -102,6 +105,14 @@ class Connection(Channel):
             "or give its address as --server HOST:PORT, or if it has TLS, the URL from `edgespec pair`"
         )
 
+    async def download_vocabulary(self) -> list[bytes]:
+        """Returns the pieces of the current server's target model. A failure leaves any other call running."""
+        try:
+            description = await self._describe_current(with_tokens=True)
+        except CALL_ERRORS as error:
+            raise EdgespecError(f"{self.address} did not send its vocabulary ({describe_error(error)})") from None
+        return list(description.tokens)
+
     def reply(self) -> Stream[pb.Up, pb.Down]:
         """Returns a new Reply call to the current server."""
         return self._call("Reply", Cardinality.STREAM_STREAM, pb.Up, pb.Down)
@@ -111,7 +122,7 @@ class Connection(Channel):
         await asyncio.sleep(0)  # The transport lets go of its socket in the event loop's next turn.
         await self._shaper.aclose()
 
-    async def _describe_current(self, with_tokens: bool) -> pb.Description:
+    async def _describe_current(self, *, with_tokens: bool) -> pb.Description:
         timeout_s = _VOCABULARY_TIMEOUT_S if with_tokens else CONNECT_TIMEOUT_S + 4 * self.link.rtt_s
         async with (
             asyncio.timeout(timeout_s),

@@ -112,12 +112,16 @@ class DrafterProcess:
 
     async def _read_answers(self) -> None:
         assert self._process.stdout and self._process.stdin
-        with suppress(asyncio.IncompleteReadError):
+        try:
             while True:
                 length = int.from_bytes(await self._process.stdout.readexactly(_LENGTH_BYTES))
                 answer = pickle.loads(await self._process.stdout.readexactly(length))
                 if not self._error:
                     self._deliver(answer)
+        except asyncio.IncompleteReadError:
+            pass  # The child has exited.
+        except Exception as error:
+            self._stop(f"its answer cannot be read: {error!r}")
         self._process.stdin.close()
         status = await self._process.wait()
         self._stop(f"it crashed with status {status}")

@@ -2,6 +2,9 @@
 
 It connects the state machines in drafting/ to a gRPC call, the draft model's process and the clock. `Proposer` decides
 what to draft and send, and `Retry` decides what to do when a call breaks.
+
+Three tasks run beside the one that reads the call, and nothing awaits them, so each handles its own faults. The reply
+goes on without the task that drafts or the one that reads the battery. It cannot go on without the one that writes.
 """
 
 import asyncio
@@ -62,6 +65,8 @@ class Driver:
         self._retry = Retry(proposer.state.request, retry_s, offline, Random(), time.monotonic())
         self._outbox: asyncio.Queue[Up] = asyncio.Queue()
         self._message_arrived = asyncio.Event()
+        # The error with which another task has ended the reply.
+        self._fault: EdgespecError | None = None
 
     @property
     def opened(self) -> Opened | None:
@@ -98,6 +103,8 @@ class Driver:
                 broken = await self._call(deliver)
                 if not broken:
                     return
+                if self._fault:
+                    raise self._fault
                 await self._recover(broken)
         finally:
             self._meter.close(time.monotonic())
@@ -171,10 +178,19 @@ class Driver:
             self._outbox.put_nowait(message)
 
     async def _drain_outbox(self, call: _Call) -> None:
-        # The reading side learns of a broken call too, and reports it.
-        with suppress(StreamTerminatedError, ProtocolError, H2Error):
+        try:
             while True:
                 await self._transmit(call, await self._outbox.get())
+        except (StreamTerminatedError, ProtocolError, H2Error):
+            pass  # The reading side learns of a broken call too, and reports it.
+        except Exception as error:
+            self._end_reply("sending to the server", error)
+
+    def _end_reply(self, activity: str, error: Exception) -> None:
+        """Ends the reply from another task. Closing the connection breaks the call, which wakes its reader."""
+        log.error("%s failed, which ends this reply", activity, exc_info=error)
+        self._fault = EdgespecError(f"{activity} failed on this device ({error!r}); report this fault")
+        self._connection.close()
 
     async def _transmit(self, call: _Call, message: Up) -> None:
         encoded = codec.encode_up(message)
@@ -189,6 +205,18 @@ class Driver:
         await call.send_message(encoded)
 
     async def _draft(self, supervisor: DrafterSupervisor) -> None:
+        try:
+            await self._run_passes(supervisor)
+        except Exception:
+            log.exception("drafting failed, so this reply goes on without the draft model")
+            self._proposer.detach_model()
+            try:
+                # In lockstep mode the server is waiting for this round's draft.
+                self._send(self._proposer.flush(time.monotonic()))
+            except Exception as error:
+                self._end_reply("drafting", error)
+
+    async def _run_passes(self, supervisor: DrafterSupervisor) -> None:
         """Runs passes of the draft model until it is cancelled.
 
         While another reply has the draft model, or its process is being restarted, this reply goes on without it.
@@ -211,8 +239,7 @@ class Driver:
         await supervisor.revive()
         while not self.opened:
             await self._wait_for_message()
-        with suppress(EdgespecError):
-            await supervisor.check(self.opened.model, self._connection)
+        await supervisor.check(self.opened.model, self._connection)
         scores_trees = bool(supervisor.model_info and supervisor.model_info.trees)
         self._proposer.attach_model(supervisor.context_for(self.opened.model), scores_trees=scores_trees)
 
@@ -244,11 +271,15 @@ class Driver:
                 deliver(commit)
 
     async def _read_battery(self) -> None:
-        while True:
-            measured_w = await asyncio.to_thread(battery_w)
-            self._meter.advance(time.monotonic())
-            self._meter.measured_w = measured_w
-            await asyncio.sleep(_BATTERY_PERIOD_S)
+        try:
+            while True:
+                measured_w = await asyncio.to_thread(battery_w)
+                self._meter.advance(time.monotonic())
+                self._meter.measured_w = measured_w
+                await asyncio.sleep(_BATTERY_PERIOD_S)
+        except Exception:
+            log.exception("reading the battery failed, so this reply's energy comes from the device's profile")
+            self._meter.measured_w = None
 
 
 class _CallComplete(Exception):

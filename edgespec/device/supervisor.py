@@ -1,6 +1,7 @@
 """Supervises the draft model's process: starts it, checks its vocabulary, and restarts it after a failure.
 
-A draft model only adds speed, so its failure never fails a reply that a server verifies. The user is warned once.
+A draft model only adds speed, so its failure never fails a reply that a server verifies. The user is warned once
+for each outage.
 """
 
 import asyncio
@@ -20,6 +21,8 @@ log = logging.getLogger("edgespec")
 # The wait before a restart. It doubles with each failure, up to the maximum.
 RESTART_S = 15.0
 _MAX_RESTART_S = 3600
+# A model that has run this many passes since it last failed has recovered, and its earlier failures are forgotten.
+RECOVERED_PASSES = 1000
 
 
 class DrafterSupervisor:
@@ -35,6 +38,7 @@ class DrafterSupervisor:
         self._restart: asyncio.Task[None] | None = None
         self._failures = 0
         self._failed_at = 0.0
+        self._passes_since_failure = 0
         # Whether the model can draft for a target, by the fingerprint of the target's vocabulary.
         self._fits: dict[bytes, bool] = {}
 
@@ -80,8 +84,11 @@ class DrafterSupervisor:
         vocabulary = self.model_info.vocabulary
         problem = None
         if vocabulary.fingerprint != fingerprint:
-            description = await connection.describe(with_tokens=True)
-            problem = disagreement(vocabulary.ordinary, description.tokens)
+            try:
+                problem = disagreement(vocabulary.ordinary, await connection.download_vocabulary())
+            except EdgespecError as error:
+                log.warning("%s, so %s is not used until a later reply can check it", error, self.name)
+                return
         if problem:
             log.warning("%s, so %s is not used; pick one of the target's family, or ngram", problem, self.name)
         self._fits[fingerprint] = not problem
@@ -96,6 +103,9 @@ class DrafterSupervisor:
         """Runs one forward pass."""
         assert self._process
         candidates: Sequence[Candidates] = await self._process.ask(batch)
+        self._passes_since_failure += 1
+        if self._passes_since_failure >= RECOVERED_PASSES:
+            self._failures = 0
         return candidates
 
     async def encode(self, request: Open) -> Open:
@@ -119,4 +129,5 @@ class DrafterSupervisor:
             log.warning("replies go on without the drafter %s until it works again: %s", self.name, reason)
         self.model_info = None
         self._failures += 1
+        self._passes_since_failure = 0
         self._failed_at = time.monotonic()

@@ -169,6 +169,10 @@ class Proposer:
             messages.append(self.state.send_report(self._mode.token_bytes, now))
         return messages + self._mode.flush(now)
 
+    def flush(self, now: float) -> list[Up]:
+        """Returns what is ready to be sent. `receive` and `finish` do so too, so this is for a pass that never ends."""
+        return self._mode.flush(now)
+
     def attach_model(self, context: int, *, scores_trees: bool) -> None:
         """Lets the reply use a draft model that holds `context` tokens, and may score a whole tree in one pass."""
         self.state.model_context = context

@@ -54,5 +54,4 @@ async def _find_pieces(
     """Returns the target's vocabulary. It is downloaded from the server unless the draft model has the same one."""
     if supervisor and supervisor.model_info and supervisor.model_info.vocabulary.fingerprint == fingerprint:
         return supervisor.model_info.vocabulary.ordinary
-    description = await connection.describe(with_tokens=True)
-    return list(description.tokens)
+    return await connection.download_vocabulary()
