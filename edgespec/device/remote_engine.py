@@ -26,7 +26,6 @@ from edgespec.device.connection import Connection
 from edgespec.device.drafter_process import LoadRequest
 from edgespec.device.driver import Driver
 from edgespec.device.memory.recall import Recall
-from edgespec.device.memory.text_store import TextStore
 from edgespec.device.pool import ConnectionPool
 from edgespec.device.supervisor import DrafterSupervisor
 from edgespec.draft_models.loading import AUTO, MAX_CONTEXT, parse_drafter, recommended
@@ -56,7 +55,7 @@ class RemoteEngine:
         self._config = config
         self._pool = ConnectionPool(config.servers, config.link)
         self._stats = _make_stats(config)
-        self._recall = None if config.memory is None else Recall(TextStore(user_path(config.memory)))
+        self._recall = None if config.memory is None else Recall(user_path(config.memory))
         self._discovery: Discovery | None = None
         # The name by which the server knows this device.
         self._device_name = ""
@@ -104,6 +103,8 @@ class RemoteEngine:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._pool.close()
+        if self._recall:
+            await self._recall.close()
         if self.supervisor:
             await self.supervisor.close()
         if self._discovery:

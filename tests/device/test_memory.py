@@ -97,6 +97,48 @@ def test_a_reply_does_not_wait_for_an_unchanged_memory_and_counts_its_wait_for_a
     assert third.totals.ttft_s >= read_s
 
 
+@pytest.fixture
+def lock_waits(monkeypatch):
+    """For each connection that this process makes to a database, the milliseconds that SQLite would wait for a lock."""
+    waits = []
+    connect = sqlite3.connect
+
+    def connect_and_note(*arguments):
+        database = connect(*arguments)
+        waits.extend(database.execute("PRAGMA busy_timeout").fetchone())
+        return database
+
+    monkeypatch.setattr(sqlite3, "connect", connect_and_note)
+    return waits
+
+
+@pytest.mark.parametrize("lock", ["IMMEDIATE", "EXCLUSIVE"])
+def test_no_reply_waits_for_a_locked_memory_and_each_is_saved_once_it_is_free(tiny_server, tmp_path, lock_waits, lock):
+    memory = TextStore(tmp_path / "memory.db")
+    with closing(sqlite3.connect(memory.path)) as other_program:
+        other_program.execute(f"BEGIN {lock}")
+        lock_waits.clear()
+        with edgespec.connect(tiny_server, memory=memory.path) as client:
+            texts = ["".join(chunk.text for chunk in client.generate(ESSAY, seed=n, max_tokens=8)) for n in range(2)]
+            assert set(lock_waits) == {0}
+            other_program.rollback()
+    assert [entry.text for entry in memory.entries()] == [text.replace("\0", "") for text in texts]
+
+
+def test_a_locked_memory_drafts_from_what_was_last_read_and_says_what_it_could_not_save(tiny_server, tmp_path, caplog):
+    memory = TextStore(tmp_path / "memory.db", lock_wait_s=0)
+    pieces = [b"a"]
+    last_read = memory.corpus(pieces)
+    memory.add_reply("aaa")
+    with closing(sqlite3.connect(memory.path)) as other_program:
+        other_program.execute("BEGIN EXCLUSIVE")
+        assert memory.corpus(pieces) is last_read
+        with edgespec.connect(tiny_server, memory=memory.path) as client:
+            totals(client)
+    assert caplog.messages == [f"another program has locked {memory.path}; replies not saved: 1"]
+    assert memory.corpus(pieces) is not last_read
+
+
 def test_old_replies_make_room_and_documents_do_not(tmp_path):
     memory = TextStore(tmp_path / "memory.db")
     memory.add_documents([kept := Entry("a", "é" * (MAX_BYTES // 2))])

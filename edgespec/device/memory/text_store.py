@@ -26,8 +26,12 @@ MAX_TEXTS = 4096
 _MAX_REPLY_CHARACTERS = MAX_BYTES // 4
 _APPLICATION_ID = int.from_bytes(b"edsp")
 # These errors come from the file's surroundings. Any other means that its content is wrong.
-_ENVIRONMENT_ERRORS = ("SQLITE_BUSY", "SQLITE_CANTOPEN", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_READONLY")
+_ENVIRONMENT_ERRORS = ("SQLITE_CANTOPEN", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_READONLY")
 _TEXT_BYTES = "length(CAST(text AS BLOB))"
+
+
+class MemoryLocked(EdgespecError):
+    """Another program holds the file's lock."""
 
 
 class Entry(NamedTuple):
@@ -44,19 +48,25 @@ class _CachedCorpus(NamedTuple):
 
 
 class TextStore:
-    """Several programs may use one file at once. Text that is removed is overwritten in the file."""
+    """Several programs may use one file at once. Text that is removed is overwritten in the file.
 
-    def __init__(self, path: Path) -> None:
+    Each method waits up to `lock_wait_s` for another program's lock, and then raises `MemoryLocked`.
+    """
+
+    def __init__(self, path: Path, lock_wait_s: float = 5.0) -> None:
         self.path = path
+        self.lock_wait_s = lock_wait_s
         self._pieces: Sequence[bytes] | None = None
         self._guess_tokens = TokenGuesser(())
         self._tokens_by_text: dict[str, NDArray[np.int32]] = {}
         self._cached: _CachedCorpus | None = None
-        self.entries()  # Creates the file, or fails now if it is unusable.
+        # This creates the file, or fails now if it is unusable.
+        with suppress(MemoryLocked):
+            self.entries()
 
     def entries(self) -> list[Entry]:
         """Returns every document and reply, oldest first."""
-        with self._transaction() as database:
+        with self._transaction(read_only=True) as database:
             entries = [Entry(*row) for row in database.execute("SELECT name, text FROM texts ORDER BY id")]
         if not all(isinstance(name, str | None) and isinstance(text, str) for name, text in entries):
             raise _damaged_file_error(self.path)
@@ -86,7 +96,8 @@ class TextStore:
             kept = min(MAX_TEXTS, int((running_bytes <= MAX_BYTES).sum()))
             database.executemany("DELETE FROM texts WHERE id = ?", [(row_id,) for row_id, _ in newest_first[kept:]])
         # The file system's clock may be too coarse for the stamp to show this change.
-        self._cached = None
+        if self._cached:
+            self._cached = self._cached._replace(file_stamp=None)
 
     def remove(self, names: Sequence[str]) -> None:
         """Removes all of the named documents, or none if one of them is missing."""
@@ -104,7 +115,8 @@ class TextStore:
     def corpus(self, pieces: Sequence[bytes]) -> Corpus:
         """Returns the file's texts in the tokens of the vocabulary `pieces`, indexed for lookup.
 
-        The file is read and indexed again only after it has changed, and only its new texts are tokenized.
+        The file is read and indexed again only after it has changed, and only its new texts are tokenized. While it
+        is locked, the texts are those that were last read.
         """
         if pieces is not self._pieces:
             self._guess_tokens = TokenGuesser(pieces)
@@ -115,7 +127,11 @@ class TextStore:
         cached = self._cached
         if cached and file_stamp and cached.file_stamp == file_stamp:
             return cached.corpus
-        self._tokens_by_text = {text: self._tokenize(text) for _, text in self.entries()}
+        try:
+            entries = self.entries()
+        except MemoryLocked:
+            return cached.corpus if cached else Corpus([])
+        self._tokens_by_text = {text: self._tokenize(text) for _, text in entries}
         corpus = Corpus(self._tokens_by_text.values())
         self._cached = _CachedCorpus(corpus, file_stamp)
         return corpus
@@ -125,18 +141,22 @@ class TextStore:
         return np.array(self._guess_tokens(text), np.int32) if tokens is None else tokens
 
     @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
+    def _transaction(self, *, read_only: bool = False) -> Iterator[sqlite3.Connection]:
         self._create_if_missing()
         try:
-            with closing(sqlite3.connect(self.path.absolute())) as database, database:
+            with closing(sqlite3.connect(self.path.absolute(), self.lock_wait_s)) as database, database:
                 database.execute("PRAGMA secure_delete = ON")
-                database.execute("BEGIN IMMEDIATE")
+                # A reader takes no write lock, so it can read while another program prepares a change.
+                needs_write_lock = not read_only or not self.path.stat().st_size
+                database.execute("BEGIN IMMEDIATE" if needs_write_lock else "BEGIN")
                 if not self.path.stat().st_size:
                     self._initialize(database)
                 self._check_format(database)
                 yield database
         except (sqlite3.Error, UnicodeDecodeError) as error:
             error_name = getattr(error, "sqlite_errorname", "")
+            if error_name.startswith("SQLITE_BUSY"):
+                raise MemoryLocked(f"another program has locked {self.path}; close that, and try again") from None
             if self.path.is_dir() or not error_name.startswith(_ENVIRONMENT_ERRORS):
                 raise _damaged_file_error(self.path) from None
             raise EdgespecError(f"cannot use {self.path}: {error}; check the file and its disk") from None
