@@ -4,6 +4,10 @@ from contextlib import suppress
 from pathlib import Path
 
 SUPPLIES = Path("/sys/class/power_supply")
+# The kernel's units are microamperes and microvolts, but some phones' drivers give milliamperes or millivolts. No
+# device runs a reply on less than 10 mA or 0.1 V, so a smaller reading is in the larger unit.
+_MIN_MICROAMPERES = 10_000
+_MIN_MICROVOLTS = 100_000
 
 
 def battery_w() -> float | None:
@@ -28,10 +32,17 @@ def battery_level() -> float | None:
 
 
 def _read_power_w(battery: Path) -> float:
-    # The units are microwatts, microamperes and microvolts. Drivers differ on the sign of a discharge.
+    # Drivers differ on the sign of a discharge.
     if (battery / "power_now").exists():
         return abs(int(_read(battery, "power_now"))) / 1e6
-    return abs(int(_read(battery, "current_now")) * int(_read(battery, "voltage_now"))) / 1e12
+    amperes = _read_in_base_unit(battery, "current_now", _MIN_MICROAMPERES)
+    volts = _read_in_base_unit(battery, "voltage_now", _MIN_MICROVOLTS)
+    return amperes * volts
+
+
+def _read_in_base_unit(battery: Path, name: str, min_micro_reading: int) -> float:
+    reading = abs(int(_read(battery, name)))
+    return reading / 1e6 if reading >= min_micro_reading else reading / 1e3
 
 
 def _find_batteries() -> list[Path]:

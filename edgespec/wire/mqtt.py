@@ -7,6 +7,7 @@ import asyncio
 import json
 import logging
 import random
+import secrets
 import ssl
 import threading
 import time
@@ -51,6 +52,10 @@ class MqttClient:
 
     def __init__(self, url: str, kinds: Sequence[str], retained_topic: str | None = None) -> None:
         self._root, self._arguments = parse_broker(url)
+        # Some brokers refuse an empty id, and all must take 23 letters and digits. The id lasts across reconnections,
+        # so that the broker drops the old connection at once. Otherwise its last will would come later, when it times
+        # out, and clear what the new connection has published.
+        self._arguments["identifier"] = f"edgespec{secrets.token_hex(7)}"
         if retained_topic:
             self._arguments["will"] = aiomqtt.Will(f"{self._root}/{retained_topic}", b"", qos=1, retain=True)
         self.address = f"{self._arguments['hostname']}:{self._arguments['port']}"

@@ -44,6 +44,9 @@ def test_the_batterys_reading_replaces_the_profile():
     [
         ({"power_now": "2500000"}, 2.5),
         ({"current_now": "-500000", "voltage_now": "4000000"}, 2.0),
+        ({"current_now": "-500", "voltage_now": "4000000"}, 2.0),
+        ({"current_now": "2500", "voltage_now": "4000"}, 10.0),
+        ({"current_now": "50000", "voltage_now": "4000"}, 0.2),
         ({"power_now": "2500000", "status": "Charging"}, None),
         ({"power_now": "2500000", "scope": "Device"}, None),
         ({"power_now": ""}, None),
