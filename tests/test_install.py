@@ -1,6 +1,7 @@
 """The package as users get it: its wheel, an installed copy, and what a device needs in order to run it."""
 
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -9,6 +10,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 from tests.conftest import DIRECT, SMALL, app_on
 
@@ -43,6 +45,48 @@ def test_the_wheel_holds_the_whole_package_and_finds_its_built_in_files(wheel, t
     assert "office-gpu" in listing
     for folder in BUILT_IN_FOLDERS:
         assert str(tmp_path / "edgespec/built_in" / folder) in listing
+
+
+def test_the_wheels_version_is_later_than_release_1s(wheel):
+    assert Version(wheel.name.split("-")[1]) > Version("0.1.0")
+
+
+@pytest.mark.long
+def test_an_upgrade_installs_each_new_commit_and_a_tree_without_git_builds(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    source = tmp_path / "source"
+
+    def run(*command):
+        return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).strip()
+
+    def git(*arguments):
+        return run("git", "-C", source, "-c", "user.name=Ann", "-c", "user.email=ann@example.org", *arguments)
+
+    def upgrade(requirement):
+        run("env/bin/pip", "install", "--upgrade", "--no-deps", requirement)
+        return Version(run("env/bin/python", "-c", "import importlib.metadata as m; print(m.version('edgespec'))"))
+
+    def commit_and_upgrade(text):
+        (source / "edgespec/marker.txt").write_text(text)
+        git("add", "--all")
+        git("commit", "--message", text)
+        version = upgrade(f"git+{source.as_uri()}")
+        (marker,) = tmp_path.glob("env/lib/*/site-packages/edgespec/marker.txt")
+        assert marker.read_text() == text
+        return version
+
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".git", ".venv", "__pycache__", ".*_cache"))
+    run(sys.executable, "-m", "venv", "env")
+    without_git = upgrade(source)
+    git("init")
+    first = commit_and_upgrade("first")
+    git("tag", "backup-7")
+    second = commit_and_upgrade("second")
+    assert Version("0.1.0") < without_git < first < second
+    assert second.base_version == first.base_version
+    assert git("rev-parse", "HEAD").startswith(second.local.removeprefix("g"))
+    git("tag", "v3.0.0")
+    assert upgrade(f"git+{source.as_uri()}") == Version("3.0.0")
 
 
 @pytest.mark.long

@@ -97,7 +97,7 @@ def _choose_cases(settings: BenchSettings) -> tuple[list[Case], list[Case]]:
 
 
 def _describe_setup(settings: BenchSettings, cases: list[Case]) -> dict[str, Any]:
-    """Returns all that must be the same for saved runs to be resumed."""
+    """Returns the version, and all that must be the same for saved runs to be resumed."""
     digest = hashlib.sha256(repr(cases).encode()).hexdigest()[:8]
     return {
         "version": version("edgespec"),

@@ -1,5 +1,6 @@
 """Starts servers as child processes that are pinned to given cores, and stops them again."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -22,6 +23,15 @@ class ServerProcess(NamedTuple):
     pid: int
 
 
+def _clean_environment() -> dict[str, str]:
+    """Leaves out the variables that configure the user's own daemon or llama-server, but not the cache folder."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name == "EDGESPEC_CACHE" or not name.startswith(("EDGESPEC_", "LLAMA_ARG_", "LLAMA_API_KEY"))
+    }
+
+
 @contextmanager
 def child(
     command: Sequence[str], cores: Sequence[int], stdout: int | IO[bytes], stderr: IO[bytes] | None
@@ -30,7 +40,9 @@ def child(
     # SIGTERM becomes an exception, which unwinds this block and so stops the child too.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     with pinned(cores):
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, text=True)
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, text=True, env=_clean_environment()
+        )
     with process:
         try:
             yield process

@@ -61,11 +61,16 @@ class BenchRun(NamedTuple):
 
 
 class Results:
-    """The runs in the file at `path`, by row and case. A file that was made with another `setup` is refused."""
+    """The runs in the file at `path`, by row and case. A file that was made with another `setup` is refused.
+
+    Only edgespec's version may differ, since it changes with every commit. The table then says so.
+    """
 
     def __init__(self, path: Path, setup: dict[str, Any]) -> None:
         self.setup = setup
         self.rows: dict[str, dict[CaseKey, BenchRun]] = defaultdict(dict)
+        # The versions of edgespec that made the runs.
+        self.versions: set[str] = set()
         self._path = path
         try:
             path.open("a").close()
@@ -87,6 +92,9 @@ class Results:
     def add(self, row: str, case: Case, run: BenchRun) -> None:
         self.rows[row][case.seed, case.temperature] = run
         entry = {"row": row, "seed": case.seed, "temperature": case.temperature} | run._asdict()
+        if version := self.setup.get("version"):
+            entry["version"] = version
+            self.versions.add(version)
         with self._path.open("a") as file:
             print(json.dumps(entry), file=file)
 
@@ -115,11 +123,14 @@ class Results:
             for entry in map(json.loads, lines[1:]):
                 run = BenchRun._make(field_types[name](entry[name]) for name in BenchRun._fields)
                 self.rows[str(entry["row"])][entry["seed"], entry["temperature"]] = run
+                # Release 1 wrote its version only in the first line.
+                if version := entry.get("version", saved_setup.get("version")):
+                    self.versions.add(str(version))
         except (ValueError, LookupError, TypeError, RecursionError):
             raise UsageError(f"{self._path} is not a file of benchmark runs; {advice}") from None
         for name, value in self.setup.items():
             saved = saved_setup.get(name)
-            if saved != value:
+            if saved != value and name != "version":
                 raise UsageError(f"{self._path} has runs with {name} {saved!r}, not {value!r}; {advice}")
 
 
@@ -132,6 +143,11 @@ def table(results: Results) -> str:
     lines = [markdown_header(_COLUMNS)]
     lines += [markdown_row(_row_values(results, row, fastest_peer)) for row in rows]
     lines.append(f"\nMeasured on {results.setup['cpu']}: medians of {len(results.rows[NO_DRAFTER])} replies a row.")
+    if results.versions - {results.setup.get("version")}:
+        versions = " and ".join(sorted(results.versions))
+        lines.append(
+            f"The runs are from edgespec {versions}. To measure only this version, give a new file with --out."
+        )
     if setting := results.best_setting():
         lines.append(f"llama-server's best drafter setting, found on other prompts: {setting}")
     if fastest_peer:

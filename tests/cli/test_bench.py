@@ -3,12 +3,15 @@
 import json
 import os
 import re
+import signal
+import subprocess
 from collections import Counter
 from pathlib import Path
 
 import pytest
 
 from edgespec.bench.machine import cores
+from edgespec.bench.processes import child
 from edgespec.bench.runs import NO_DRAFTER, PEER, PEER_BEST, BenchRun, Case, Results, table
 from edgespec.bench.timing import take_turns
 from edgespec.core.errors import UsageError
@@ -52,6 +55,31 @@ def test_speedups_are_paired_by_case_and_taken_against_the_peers_faster_row(tmp_
             results.add(row, Case("", seed, 0.0, 8), BenchRun(8, speed))
     reopened = Results(tmp_path / "runs", setup)
     assert f"| {NO_DRAFTER} | 40.0 (40.0 to 65.0) | 2.00x | 1.00x |" in table(reopened)
+
+
+def test_runs_from_release_1_are_resumed_by_a_later_version_and_the_table_says_so(tmp_path):
+    stored = (Path(__file__).parents[1] / "release1/stored/bench.jsonl").read_text()
+    (tmp_path / "runs").write_text(stored)
+    setup = json.loads(stored.splitlines()[0]) | {"version": "0.2.0.dev7+gabc"}
+    del setup["format"]
+    results = Results(tmp_path / "runs", setup)
+    assert "The runs are from edgespec 0.1.0. " in table(results)
+    results.add(NO_DRAFTER, Case("", 99, 0.0, 8), BenchRun(8, 10))
+    assert "from edgespec 0.1.0 and 0.2.0.dev7+gabc. " in table(Results(tmp_path / "runs", setup))
+
+    fresh = Results(tmp_path / "fresh", setup)
+    fresh.add(NO_DRAFTER, Case("", 99, 0.0, 8), BenchRun(8, 10))
+    assert "The runs are from" not in table(fresh)
+
+
+def test_a_benchmarks_servers_get_the_cache_folder_but_not_the_settings_of_the_users_own(monkeypatch):
+    settings = ["EDGESPEC_CONFIG", "EDGESPEC_CREDENTIALS", "EDGESPEC_BROKER", "LLAMA_ARG_N_PREDICT", "LLAMA_API_KEY"]
+    for name in [*settings, "EDGESPEC_CACHE", "HF_HOME"]:
+        monkeypatch.setenv(name, "planted")
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    with child(["env"], cores(), subprocess.PIPE, None) as process:
+        inherited = re.findall(r"^(\w+)=planted$", process.stdout.read(), re.MULTILINE)
+    assert sorted(inherited) == ["EDGESPEC_CACHE", "HF_HOME"]
 
 
 def test_another_kind_of_file_is_never_overwritten(tmp_path):
