@@ -42,7 +42,8 @@ def time_over_http(url: str, case: Case) -> tuple[float, float]:
         progress = [event["edgespec"] for event in read_events(response) if "edgespec" in event]
     outer_s = time.monotonic() - began_at
     totals = progress[-1]
-    inner_s = totals["ttft_s"] + (totals["tokens"] - 1) / totals["tokens_per_s"]
+    later_tokens = totals["tokens"] - next(each["tokens"] for each in progress if each["tokens"])
+    inner_s = totals["ttft_s"] + later_tokens / totals["tokens_per_s"]
     return outer_s, inner_s
 
 

@@ -61,6 +61,8 @@ class Totals:
     cached_tokens: int = 0
     # The stop string that ended the reply, if one did.
     stop: str | None = None
+    # How many tokens arrived at `ttft_s`. They took no time to follow the first, so `tokens_per_s` leaves them out.
+    first_commit_tokens: int = 0
 
 
 class EngineReply(Protocol):
@@ -121,10 +123,11 @@ def record_commit(totals: Totals, commit: Commit, elapsed_s: float) -> Chunk:
     totals.relaxed += commit.relaxed
     if commit.tokens:
         totals.steps += 1
-    if not totals.ttft_s:
+    if not totals.first_commit_tokens:
+        totals.first_commit_tokens = len(commit.tokens)
         totals.ttft_s = elapsed_s
     if elapsed_s > totals.ttft_s:
-        totals.tokens_per_s = (len(totals.tokens) - 1) / (elapsed_s - totals.ttft_s)
+        totals.tokens_per_s = (len(totals.tokens) - totals.first_commit_tokens) / (elapsed_s - totals.ttft_s)
     return Chunk(
         text=commit.text,
         tokens=commit.tokens,

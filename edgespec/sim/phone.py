@@ -79,11 +79,12 @@ class ReplyRecord:
 
     @property
     def tokens_per_s(self) -> float:
-        """The decode speed, counted from the first token. It is 0 if all tokens came at once."""
+        """The decode speed, counted from the first commit. It is 0 if all tokens came at once."""
         if not self.commits:
             return 0.0
         elapsed_s = self.commits[-1][0] - self.commits[0][0]
-        return (len(self.tokens) - 1) / elapsed_s if elapsed_s else 0.0
+        later_tokens = sum(len(commit.tokens) for _, commit in self.commits[1:])
+        return later_tokens / elapsed_s if elapsed_s else 0.0
 
 
 @dataclass
