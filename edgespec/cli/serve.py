@@ -133,12 +133,15 @@ def _parse_gpu_layers(text: str) -> int | None:
 def _parse_recommended_drafter(text: str) -> str:
     """Returns "" for ngram, which recommends no draft model."""
     from edgespec.hub.known_pairs import is_repository
+    from edgespec.hub.links import short_name
 
     if text == "ngram":
         return ""
-    if not is_repository(text):
+    # Devices are told owner/repo, since those of release 1 know no other form.
+    name = short_name(text)
+    if not is_repository(name):
         raise argparse.ArgumentTypeError(f"devices cannot fetch {text!r}: give owner/repo[:QUANT], or ngram")
-    return text
+    return name
 
 
 def run(_: argparse.Namespace) -> None:

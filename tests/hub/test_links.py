@@ -2,6 +2,7 @@
 
 import pytest
 
+from edgespec.cli import make_parser
 from edgespec.core.errors import UsageError
 from edgespec.draft_models.loading import parse_drafter
 from edgespec.hub.links import short_name
@@ -67,3 +68,7 @@ def test_an_address_that_names_no_model_on_main_is_refused_without_a_request(hub
 
 def test_an_onnx_graphs_address_gives_its_stem_as_the_tag():
     assert short_name(f"{PAGE}/blob/main/onnx/model_q4.onnx") == "owner/tiny:model_q4"
+
+
+def test_a_daemon_recommends_an_address_to_devices_by_its_short_name():
+    assert make_parser().parse_args(["serve", "--drafter", "hf.co/owner/tiny:Q8_0"]).drafter == "owner/tiny:Q8_0"
