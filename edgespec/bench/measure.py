@@ -153,7 +153,7 @@ def _peer_contenders(testbed: Testbed, program: _PeerProgram, best_setting: str)
 
 def _edgespec_contenders(testbed: Testbed, settings: BenchSettings, links: list[str]) -> dict[str, Contender]:
     """Starts one daemon, and connects a device to it for each row."""
-    server = testbed.serve(settings.target, f"--context={CACHE_TOKENS}")
+    server = testbed.serve(settings.target)
 
     def device(drafter: str, link: str | None, on_cores: Sequence[int] | None = None, **options: Any) -> Contender:
         client = testbed.connect(server, drafter, link, on_cores)
