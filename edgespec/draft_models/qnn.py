@@ -34,7 +34,7 @@ def load(name: str, context: int, threads: int) -> Backend:
     if _is_simulator():
         runs_on = "QNN, HTP simulator"
         logging.getLogger("edgespec").warning("there is no NPU, so qnn:%s runs on a simulator, very slowly", name)
-    decoder = StaticDecoder(open_graph(folder / DECODE_GRAPH), open_graph(folder / PREFILL_GRAPH))
+    decoder = StaticDecoder(open_graph(folder / DECODE_GRAPH), open_graph(folder / PREFILL_GRAPH), _run_options())
     vocabulary, padding = config.vocabulary(decoder.vocabulary_size)
     context = min(context, config.context, decoder.cache_tokens - STATIC_DRAFT_TOKENS)
     # A session has no close method. It is freed with its last reference.
@@ -112,4 +112,13 @@ def _options() -> Any:
     if _is_simulator():
         provider["soc_model"] = _SIMULATED_SOC
     options.add_provider_for_devices(_devices(), provider)
+    return options
+
+
+def _run_options() -> Any:
+    """Raises the NPU's clocks for each pass. Set on the session, the mode would last between replies too."""
+    options = ort.RunOptions()
+    # The mode "burst" also has the CPU poll for the result, and a reply's passes follow each other for many seconds.
+    options.add_run_config_entry("qnn.htp_perf_mode", "sustained_high_performance")
+    options.add_run_config_entry("qnn.htp_perf_mode_post_run", "low_power_saver")
     return options

@@ -1,6 +1,7 @@
 """The QNN drafter, on whatever the provider finds: on x86-64, the HTP simulator."""
 
 import platform
+import re
 
 import onnx
 import pytest
@@ -61,6 +62,22 @@ def test_the_simulator_is_named_and_a_second_load_compiles_nothing(tmp_path, cap
         binary.write_bytes(bytes(binary.stat().st_size))
     with pytest.raises(UsageError, match=r"delete .* to compile it again"):
         qnn.load(str(folder), 64, 1)
+
+
+def test_the_npus_clocks_are_raised_for_each_pass_and_lowered_after_it(tmp_path, monkeypatch, capfd):
+    """The provider's own log shows what it asks of the NPU."""
+
+    def verbose_options(threads):
+        options = session_options(threads)
+        options.log_severity_level = 0
+        return options
+
+    monkeypatch.setattr(qnn, "session_options", verbose_options)
+    drafter = qnn.load(str(exported(tiny_qwen(2, **SHORT), tmp_path)), 64, 1).drafter
+    for token in (1, 2):
+        drafter.run(DraftBatch((token,), ((),), 1, 272, 8))
+    modes = re.findall(r"Updating htp performance mode to: (\w+)", capfd.readouterr().err)
+    assert modes == ["sustained_high_performance", "low_power_saver"] * 2
 
 
 def test_a_graph_that_needs_the_cpu_is_refused(tmp_path):

@@ -109,13 +109,15 @@ class StaticDecoder(_MaskedDecoder):
     """Runs the NPU's two graphs, and pads the rows to their static shapes.
 
     The decode graph takes a few rows, and gives logits. The prefill graph takes many, and only fills the KV cache.
+    `run_options` are ONNX Runtime's, for each run of either graph.
     """
 
-    def __init__(self, decode_session: Session, prefill_session: Session) -> None:
+    def __init__(self, decode_session: Session, prefill_session: Session, run_options: Any = None) -> None:
         self.cache_tokens: int = _shape(decode_session, "past.0")[2]
         super().__init__(decode_session, self.cache_tokens, np.float16)
         self._decode_session = decode_session
         self._prefill_session = prefill_session
+        self._run_options = run_options
         self._decode_rows: int = _shape(decode_session, "tokens")[1]
         self._prefill_rows: int = _shape(prefill_session, "tokens")[1]
         self._past = {f"past.{index}": tensor for index, tensor in enumerate(self._cache)}
@@ -148,7 +150,7 @@ class StaticDecoder(_MaskedDecoder):
                 "positions": np.resize(positions[:, rows], (1, graph_rows)),
                 "mask": self._pad_mask(mask[rows], cached, graph_rows),
             }
-            results = session.run(output_names, feeds | self._past)
+            results = session.run(output_names, feeds | self._past, self._run_options)
             if not is_prefill:
                 logits.append(results.pop()[0, :count][outputs[rows]])
             self._cache[..., cached : cached + count, :] = np.array(results)[..., :count, :]
