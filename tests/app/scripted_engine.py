@@ -12,7 +12,7 @@ from edgespec.core.messages import Commit, ModelInfo
 
 
 class ScriptedEngine:
-    """Each of `steps` is the texts of its accepted draft tokens, and the text of the target model's own token.
+    """Each of `steps` is a `Commit`, or the texts of its accepted draft tokens and that of the target's own token.
 
     After the steps a reply finishes, unless it `hangs` or raises `error`. With no steps, `error` is a refusal.
     """
@@ -45,21 +45,24 @@ class ScriptedReply:
             raise self._engine.error
 
     async def __aiter__(self):
-        for step, (accepted, picked) in enumerate(self._engine.steps):
-            accepted_text = "".join(accepted)
-            commit = Commit(
-                position=len(self.totals.tokens),
-                tokens=(0,) * (len(accepted) + bool(picked)),
-                text=accepted_text + picked,
-                accepted=len(accepted),
-                accepted_bytes=len(accepted_text.encode()),
-            )
-            yield record_commit(self.totals, commit, elapsed_s=1 + step)
+        for index, step in enumerate(self._engine.steps):
+            commit = step if isinstance(step, Commit) else self._text_commit(*step)
+            yield record_commit(self.totals, commit, elapsed_s=1 + index)
         if self._engine.error:
             raise self._engine.error
         if self._engine.hangs:
             await asyncio.Event().wait()
-        self.totals.finish_reason = "stop"
+        self.totals.finish_reason = self.totals.finish_reason or "stop"
+
+    def _text_commit(self, accepted, picked):
+        accepted_text = "".join(accepted)
+        return Commit(
+            position=len(self.totals.tokens),
+            tokens=(0,) * (len(accepted) + bool(picked)),
+            text=accepted_text + picked,
+            accepted=len(accepted),
+            accepted_bytes=len(accepted_text.encode()),
+        )
 
     def cancel(self):
         self.cancelled.set()
