@@ -34,11 +34,13 @@ class EdgespecError(Exception):
     """A failure outside the program, such as a dead link or a full disk. The command line exits with status 1.
 
     `code` names the cause for programs. It is None where the class says all that a caller can act on.
+    `prompt_tokens` is the length of a prompt that was tokenized and found too long for the context. Otherwise it is 0.
     """
 
-    def __init__(self, *args: object, code: str | None = None) -> None:
+    def __init__(self, *args: object, code: str | None = None, prompt_tokens: int = 0) -> None:
         super().__init__(*args)
         self.code = code
+        self.prompt_tokens = prompt_tokens
 
 
 class UsageError(EdgespecError):
@@ -57,19 +59,25 @@ class Refusal(UsageError):
     """The reason why the server ends a reply early. It crosses the wire as the call's status and trailers."""
 
     def __init__(
-        self, reason: str, status: StatusCode = "INVALID_ARGUMENT", retry_after_s: int = 0, *, code: str | None = None
+        self,
+        reason: str,
+        status: StatusCode = "INVALID_ARGUMENT",
+        retry_after_s: int = 0,
+        *,
+        code: str | None = None,
+        prompt_tokens: int = 0,
     ) -> None:
-        super().__init__(reason, code=code)
+        super().__init__(reason, code=code, prompt_tokens=prompt_tokens)
         self.status = status
         self.retry_after_s = retry_after_s
 
 
-def error_for_status(reason: str, status: str | None, code: str | None) -> EdgespecError:
+def error_for_status(reason: str, status: str | None, code: str | None, prompt_tokens: int = 0) -> EdgespecError:
     """Returns the error that a user sees when a call has ended for good with this gRPC status."""
     if status == "UNAUTHENTICATED":
         return UsageError(reason, code=TOKEN_REFUSED)
     if status in ("INVALID_ARGUMENT", "UNIMPLEMENTED"):
-        return UsageError(reason, code=code)
+        return UsageError(reason, code=code, prompt_tokens=prompt_tokens)
     if status == "INTERNAL":
         return EdgespecError(reason, code=SERVER_FAULT)
     return EdgespecError(reason, code=code)

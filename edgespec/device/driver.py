@@ -293,9 +293,11 @@ def _broken_call(error: Exception, call: _Call) -> BrokenCall:
     # A call that is refused before its first message has its trailers among its headers.
     trailers: Mapping[str, object] = call.trailing_metadata or call.initial_metadata or {}
     retry_after = str(trailers.get(codec.RETRY_AFTER_TRAILER, ""))[:6]
+    prompt_tokens = str(trailers.get(codec.PROMPT_TOKENS_TRAILER, ""))[:10]
     return BrokenCall(
         describe_error(error),
         status=error.status.name,
         retry_after_s=float(retry_after) if retry_after.isdecimal() else None,
         code=str(trailers.get(codec.ERROR_CODE_TRAILER, "")) or None,
+        prompt_tokens=int(prompt_tokens) if prompt_tokens.isdecimal() else 0,
     )

@@ -49,11 +49,13 @@ class BrokenCall:
     retry_after_s: float | None = None
     # The error code that came with a refusal, as in core/errors.py.
     code: str | None = None
+    # The length of a prompt that was too long for the context, if the server counted it.
+    prompt_tokens: int = 0
 
     @classmethod
     def from_refusal(cls, refusal: Refusal) -> "BrokenCall":
         """Returns what a device would read from the status and trailers that carry `refusal`."""
-        return cls(str(refusal), refusal.status, refusal.retry_after_s or None, refusal.code)
+        return cls(str(refusal), refusal.status, refusal.retry_after_s or None, refusal.code, refusal.prompt_tokens)
 
 
 # In each decision, `move_on` says to switch to the next server first. That matters even if the reply ends here, because
@@ -113,7 +115,8 @@ class Retry:
         `servers` has the addresses in the order in which they would be tried, starting with that of the broken call.
         """
         if _is_final(broken, len(servers)):
-            return GiveUp(error_for_status(broken.reason, broken.status, broken.code), move_on=False)
+            error = error_for_status(broken.reason, broken.status, broken.code, broken.prompt_tokens)
+            return GiveUp(error, move_on=False)
 
         server_is_full = broken.retry_after_s is not None
         move_on = server_is_full or not self._trusts_server

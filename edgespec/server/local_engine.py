@@ -46,7 +46,7 @@ class LocalEngine:
         if refusal and refusal.retry_after_s:
             raise BusyError(str(refusal), refusal.retry_after_s)
         if refusal:
-            raise error_for_status(str(refusal), refusal.status, refusal.code)
+            raise error_for_status(str(refusal), refusal.status, refusal.code, refusal.prompt_tokens)
 
 
 class _LocalTransport:

@@ -96,6 +96,8 @@ def _set_status(context: Context, refusal: Refusal) -> None:
         trailers.append((codec.RETRY_AFTER_TRAILER, str(refusal.retry_after_s)))
     if refusal.code:
         trailers.append((codec.ERROR_CODE_TRAILER, refusal.code))
+    if refusal.prompt_tokens:
+        trailers.append((codec.PROMPT_TOKENS_TRAILER, str(refusal.prompt_tokens)))
     context.set_code(grpc.StatusCode[refusal.status])
     context.set_details(str(refusal))
     context.set_trailing_metadata(tuple(trailers))

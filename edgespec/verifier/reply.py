@@ -318,6 +318,7 @@ class ServerReply:
                 f"the prompt has {len(prompt)} tokens, but the server's context holds {context} with the reply; "
                 "shorten the prompt, or serve with a larger --context",
                 code=CONTEXT_LENGTH_EXCEEDED,
+                prompt_tokens=len(prompt),
             )
         self._check_token_ids(prompt)
 

@@ -50,6 +50,7 @@ CHAT_HEADER = "edgespec-chat"
 # The trailers that may come with a refusal.
 RETRY_AFTER_TRAILER = "retry-after"
 ERROR_CODE_TRAILER = "edgespec-error-code"
+PROMPT_TOKENS_TRAILER = "edgespec-prompt-tokens"
 
 _GRPC_PREFIX_BYTES = 5
 _HTTP2_FRAME_HEADER_BYTES = 9
