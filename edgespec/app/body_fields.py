@@ -3,6 +3,7 @@
 A value that makes no sense is passed on as it is, for `make_request` (core/reply_settings.py) to refuse by name.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 from edgespec.app.exchange import Json
@@ -13,7 +14,7 @@ from edgespec.core.reply_settings import random_seed
 def read_flag(body: Json, name: str, default: bool = False) -> bool:
     value = body.get(name)
     if value not in (None, True, False):
-        raise UsageError(f"{name} is {repr(value)[:40]}; give true or false")
+        raise malformed(name, value, "true or false")
     return default if value is None else bool(value)
 
 
@@ -21,8 +22,22 @@ def read_object(body: Json, name: str) -> Json:
     """Returns a nested object without its null fields, or an empty one if it is absent."""
     value = body.get(name) or {}
     if not isinstance(value, dict):
-        raise UsageError(f"{name} is {repr(value)[:40]}; give an object")
+        raise malformed(name, value, "an object")
     return {key: item for key, item in value.items() if item is not None}
+
+
+def read_objects(body: Json, name: str) -> list[Json]:
+    value = body.get(name) or []
+    if not (isinstance(value, list) and all(isinstance(item, dict) for item in value)):
+        raise malformed(name, value, "a list of objects")
+    return value
+
+
+def read_text(body: Json, name: str) -> str:
+    value = body.get(name)
+    if not isinstance(value, str | None):
+        raise malformed(name, value, "a string")
+    return value or ""
 
 
 def read_whole_number(value: Any) -> Any:
@@ -48,3 +63,18 @@ def read_stops(value: Any) -> list[Any]:
     """An empty stop string is what a blank box in a client's settings sends."""
     stops = value if isinstance(value, list) else [value]
     return [stop for stop in stops if stop not in (None, "")]
+
+
+def refuse_fields(body: Json, names: Iterable[str]) -> None:
+    """Clients often send an unsupported field with a value that is empty, zero or false. That is let through."""
+    for name in names:
+        if body.get(name):
+            raise unsupported(name)
+
+
+def malformed(name: str, value: object, wanted: str) -> UsageError:
+    return UsageError(f"{name} is {repr(value)[:40]}; give {wanted}")
+
+
+def unsupported(what: str) -> UsageError:
+    return UsageError(f"{what} is not supported, and would change the reply; leave it out")

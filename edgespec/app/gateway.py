@@ -3,9 +3,10 @@
 import asyncio
 import json
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from typing import TypeVar
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -14,12 +15,15 @@ from starlette.routing import Route
 
 from edgespec.app.auth import authenticate
 from edgespec.app.delivery import Delivery
-from edgespec.app.exchange import Exchange, Json, Parser
+from edgespec.app.exchange import Json, Parser
 from edgespec.app.limits import Limits
 from edgespec.app.request_log import log_fields
 from edgespec.core.engine import Engine, EngineReply
 from edgespec.core.errors import EdgespecError, UsageError
+from edgespec.core.messages import Open
 from edgespec.credentials.folder import Credentials
+
+_Parsed = TypeVar("_Parsed")
 
 
 class Gateway:
@@ -44,6 +48,10 @@ class Gateway:
         return self._engine.target.name if self._engine.target else "offline"
 
     @property
+    def model_fingerprint(self) -> bytes:
+        return self._engine.target.fingerprint if self._engine.target else b""
+
+    @property
     def context(self) -> int | None:
         """The most tokens in a prompt and its reply together, if that is known."""
         return self._engine.target.context if self._engine.target else None
@@ -55,16 +63,27 @@ class Gateway:
         """Returns a POST route that generates replies."""
 
         async def endpoint(request: Request) -> Response:
-            user = self._identify(request, path)
-            if self.draining:
-                raise _stopping_error()
             with ExitStack() as held:
-                self.open_requests += 1
-                held.callback(self._count_closed)
-                exchange = await self._read_exchange(request, user, parse)
-                replies = self._start_replies(exchange, user, held)
+                user = self._open_request(request, path, held)
+                exchange = await self._parse_body(request, user, parse)
+                replies = self._start_replies(exchange.requests, user, held)
                 # The delivery releases all that is held, however it ends.
                 return Delivery(exchange, replies, partial(self._check_may_go_on, request), held.pop_all())
+
+        return Route(path, endpoint, methods=["POST"])
+
+    def count_route(self, path: str, parse: Callable[[Json], Open], describe: Callable[[int], Json]) -> Route:
+        """Returns a POST route that answers with `describe` of the number of tokens in the request's prompt.
+
+        Only the daemon can render and tokenize a prompt. So this starts a reply, and cancels it once it is admitted.
+        """
+
+        async def endpoint(request: Request) -> Response:
+            with ExitStack() as held:
+                user = self._open_request(request, path, held)
+                counted = await self._parse_body(request, user, parse)
+                (reply,) = self._start_replies([counted], user, held)
+                return JSONResponse(describe(await _count_prompt_tokens(reply)))
 
         return Route(path, endpoint, methods=["POST"])
 
@@ -84,15 +103,24 @@ class Gateway:
         fields["user"] = user
         return user
 
-    async def _read_exchange(self, request: Request, user: str, parse: Parser) -> Exchange:
+    def _open_request(self, request: Request, path: str, held: ExitStack) -> str:
+        """Returns the user's name. The request counts as open until `held` is closed."""
+        user = self._identify(request, path)
+        if self.draining:
+            raise _stopping_error()
+        self.open_requests += 1
+        held.callback(self._count_closed)
+        return user
+
+    async def _parse_body(self, request: Request, user: str, parse: Callable[[Json], _Parsed]) -> _Parsed:
         """Checking a large request takes long enough to delay the other users' tokens, so a worker thread does it."""
         async with self._limits.read_body(request, user) as body, self._parsing[user]:
             return await asyncio.to_thread(lambda: parse(_load_object(body)))
 
-    def _start_replies(self, exchange: Exchange, user: str, held: ExitStack) -> list[EngineReply]:
-        held.enter_context(self._limits.replies.reserve(user, len(exchange.requests)))
+    def _start_replies(self, requests: Sequence[Open], user: str, held: ExitStack) -> list[EngineReply]:
+        held.enter_context(self._limits.replies.reserve(user, len(requests)))
         replies = []
-        for request in exchange.requests:
+        for request in requests:
             reply = self._engine.start_reply(request, user)
             held.callback(reply.cancel)
             replies.append(reply)
@@ -111,6 +139,17 @@ def refuse_embeddings() -> Json:
     raise HTTPException(
         404, "edgespec only generates text, and has no embeddings; get those from another server, such as llama-server"
     )
+
+
+async def _count_prompt_tokens(reply: EngineReply) -> int:
+    """A client counts in order to learn how much to cut, so a prompt that is too long for the context is no error."""
+    try:
+        await reply.wait_until_admitted()
+    except UsageError as error:
+        if not error.prompt_tokens:
+            raise
+        return error.prompt_tokens
+    return reply.totals.prompt_tokens
 
 
 def _load_object(data: bytearray) -> Json:

@@ -13,7 +13,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Scope
 
-from edgespec.app import openai
+from edgespec.app import anthropic, ollama, openai
 from edgespec.app.failure import FormatFailure, describe_failure, failure_response
 from edgespec.app.gateway import Gateway
 from edgespec.app.origin_guard import OriginGuard
@@ -31,7 +31,11 @@ class _Api(NamedTuple):
     format_failure: FormatFailure
 
 
-_APIS = (_Api("", openai.make_routes, openai.format_failure),)
+_APIS = (
+    _Api("/api/", ollama.make_routes, ollama.format_failure),
+    _Api("/v1/messages", anthropic.make_routes, anthropic.format_failure),
+    _Api("", openai.make_routes, openai.format_failure),
+)
 
 
 def make_app(gateway: Gateway, settings: HttpSettings) -> ASGIApp:
