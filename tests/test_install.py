@@ -17,6 +17,7 @@ from tests.conftest import DIRECT, SMALL, app_on
 ROOT = Path(__file__).parents[1]
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 BUILT_IN_FOLDERS = ("sim", "device/profiles", "server/profiles")
+SAMPLES = ("edgespec.service", "edgespec.toml", "haproxy-https.cfg")
 
 
 def files_under(folder):
@@ -35,6 +36,7 @@ def wheel(tmp_path_factory):
 
 def test_the_wheel_holds_the_whole_package_and_finds_its_built_in_files(wheel, tmp_path):
     built_in = {f"edgespec/built_in/{path}" for folder in BUILT_IN_FOLDERS for path in files_under(folder)}
+    built_in |= {f"edgespec/built_in/server/{name}" for name in SAMPLES}
     with zipfile.ZipFile(wheel) as archive:
         packaged = {name for name in archive.namelist() if name.startswith("edgespec/")}
         archive.extractall(tmp_path)
@@ -45,6 +47,9 @@ def test_the_wheel_holds_the_whole_package_and_finds_its_built_in_files(wheel, t
     assert "office-gpu" in listing
     for folder in BUILT_IN_FOLDERS:
         assert str(tmp_path / "edgespec/built_in" / folder) in listing
+    for name in SAMPLES:
+        printed = subprocess.check_output([sys.executable, "-m", "edgespec", "sample", name], cwd=tmp_path)
+        assert printed == (ROOT / "server" / name).read_bytes()
 
 
 def test_the_wheels_version_is_later_than_release_1s(wheel):

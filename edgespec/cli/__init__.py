@@ -12,7 +12,7 @@ import sys
 from importlib.metadata import version
 from typing import NoReturn
 
-from edgespec.cli import app, bench, demo, doctor, generate, memory, pair, profile, pull, serve, sim, top, wisv
+from edgespec.cli import app, bench, demo, doctor, generate, memory, pair, profile, pull, sample, serve, sim, top, wisv
 from edgespec.core.errors import EdgespecError, UsageError
 
 _DESCRIPTION = "Speculative decoding across a network: phones draft tokens, and an edge server verifies them."
@@ -21,6 +21,7 @@ _COMMANDS = {
     "pull": pull,
     "serve": serve,
     "pair": pair,
+    "sample": sample,
     "top": top,
     "generate": generate,
     "app": app,

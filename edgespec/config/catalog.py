@@ -18,6 +18,10 @@ def built_in(folder: str, suffix: str = ".toml") -> dict[str, Path]:
     return {path.stem: path for path in sorted((_BUILT_IN / folder).glob(f"*{suffix}"))}
 
 
+def built_in_file(path: str) -> Path:
+    return _BUILT_IN / path
+
+
 def find(name: str, what: str, folder: str, suffix: str = ".toml") -> Path:
     """Returns the built-in file called `name`, or else `name` as a path. Errors call the file a `what`."""
     known = built_in(folder, suffix)
