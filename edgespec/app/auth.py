@@ -6,6 +6,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 
 from edgespec.credentials.folder import Credentials
+from edgespec.wire.address import token_in
 
 
 def authenticate(headers: Headers, credentials: Credentials | None) -> str:
@@ -13,8 +14,9 @@ def authenticate(headers: Headers, credentials: Credentials | None) -> str:
     if not credentials:
         return ""
     # Anthropic's clients send their key in a header of its own.
-    for token in (_authorization_token(headers), headers.get("x-api-key", "")):
-        if user := credentials.identify(f"Bearer {token}"):
+    for key in (_authorization_token(headers), headers.get("x-api-key", "")):
+        # Users paste all that `edgespec pair` gave them.
+        if user := credentials.identify(f"Bearer {token_in(key)}"):
             return user
     raise HTTPException(401, "the token is missing, unknown or revoked; send one from `edgespec pair`")
 

@@ -15,6 +15,7 @@ from edgespec.app.routes import make_app
 from edgespec.app.settings import HttpSettings
 from edgespec.core.engine import Engine
 from edgespec.core.errors import EdgespecError
+from edgespec.credentials.serving import keep_renewed, live_tls_context
 from edgespec.wire.address import format_address
 
 # After a drain, the responses that are left have this long to send their last event.
@@ -27,7 +28,8 @@ class HttpServer:
     def __init__(self, settings: HttpSettings, flag: str) -> None:
         self.settings = settings
         self._listener = _bind(settings.host, settings.port, flag)
-        self.url = f"{settings.scheme}://{format_address(settings.host, self._listener.getsockname()[1])}"
+        self.address = format_address(settings.host, self._listener.getsockname()[1])
+        self.url = f"{settings.scheme}://{self.address}"
 
     @asynccontextmanager
     async def serving(self, engine: Engine) -> AsyncIterator[Gateway]:
@@ -38,20 +40,21 @@ class HttpServer:
         logging.getLogger("uvicorn").setLevel(logging.ERROR)
         self._listener.listen()
         task = asyncio.create_task(server.serve([self._listener]))
+        credentials = self.settings.tls_credentials
+        renewal = asyncio.create_task(keep_renewed(credentials)) if credentials else None
         try:
             yield gateway
         finally:
+            if renewal:
+                renewal.cancel()
             gateway.stopped = True
             server.should_exit = True
             await task
 
     def _configure(self, gateway: Gateway) -> uvicorn.Config:
-        credentials = self.settings.credentials if self.settings.uses_tls else None
-        return uvicorn.Config(
+        config = uvicorn.Config(
             make_app(gateway, self.settings),
             http=Connection,
-            ssl_certfile=credentials.certificate if credentials else None,
-            ssl_keyfile=credentials.key if credentials else None,
             # Proxies and clients keep an idle connection for up to a minute, and fail a request if it closes first.
             timeout_keep_alive=int(IDLE_TIMEOUT_S),
             timeout_graceful_shutdown=_STOP_GRACE_S,
@@ -61,6 +64,11 @@ class HttpServer:
             lifespan="off",
             proxy_headers=False,
         )
+        # `load` sets the TLS context, so ours goes in afterwards.
+        config.load()
+        if credentials := self.settings.tls_credentials:
+            config.ssl = live_tls_context(credentials)
+        return config
 
 
 class _Uvicorn(uvicorn.Server):

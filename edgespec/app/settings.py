@@ -1,12 +1,13 @@
 """The settings of the HTTP server, and the parsers of the flags that give them."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from edgespec.core.errors import UsageError
-from edgespec.credentials.folder import Credentials, credentials_for, default_folder
+from edgespec.credentials.folder import Credentials, credentials_for, default_folder, needs_credentials
 from edgespec.wire.address import is_loopback
 
 # As a value of --allow-origin or --allow-host, this allows all.
@@ -35,6 +36,10 @@ class HttpSettings:
         return bool(self.credentials and not behind_local_proxy)
 
     @property
+    def tls_credentials(self) -> Credentials | None:
+        return self.credentials if self.uses_tls else None
+
+    @property
     def scheme(self) -> str:
         return "https" if self.uses_tls else "http"
 
@@ -54,9 +59,14 @@ def make_settings(
     public_url: str | None,
     origins: list[str],
     hosts: list[str],
+    prepare_folder: Callable[[Credentials], None] | None = None,
 ) -> HttpSettings:
-    """Returns the settings for the values of the flags, or raises a UsageError."""
+    """Returns the settings for the values of the flags, or raises a UsageError.
+
+    If they need credentials, `prepare_folder` is called first, and may make them.
+    """
     host, port = address
+    allowed_origins = tuple(map(_parse_allowed_origin, origins))
     allowed_hosts = [_parse_host(name) for name in hosts]
     if public_url:
         public_url = parse_public_url(public_url)
@@ -64,12 +74,14 @@ def make_settings(
         # A proxy opens even a loopback address to others, so it needs tokens as any other address does.
         if not insecure:
             folder = folder or default_folder()
+    if prepare_folder and needs_credentials(host, folder, insecure=insecure):
+        prepare_folder(Credentials(folder or default_folder()))
     return HttpSettings(
         host=host,
         port=port,
         credentials=credentials_for(host, folder, insecure=insecure),
         public_url=public_url,
-        allowed_origins=tuple(map(_parse_allowed_origin, origins)),
+        allowed_origins=allowed_origins,
         allowed_hosts=tuple(allowed_hosts),
     )
 

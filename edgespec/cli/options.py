@@ -17,6 +17,7 @@ from edgespec.wire.address import DEFAULT_ADDRESS, parse_address
 
 if TYPE_CHECKING:
     from edgespec.app.http_server import HttpServer
+    from edgespec.credentials.folder import Credentials
 
 SHOW_DEFAULT = "(default: %(default)s)"
 MODEL_HELP = "a GGUF file, or owner/repo[:QUANT] on Hugging Face"
@@ -134,10 +135,16 @@ def comma_separated(text: str) -> list[str]:
     return [item.strip() for item in text.split(",") if item.strip()]
 
 
-def http_server(arguments: argparse.Namespace, address: str, flag: str) -> "HttpServer":
-    """Returns the HTTP server for `address`, which `flag` gave, with its port bound."""
+def http_server(
+    arguments: argparse.Namespace,
+    address: str,
+    flag: str,
+    prepare_folder: Callable[["Credentials"], None] | None = None,
+) -> "HttpServer":
+    """Returns the HTTP server for `address`, which `flag` gave, with its port bound. `pair` is told where it is."""
     from edgespec.app.http_server import HttpServer
     from edgespec.app.settings import make_settings
+    from edgespec.credentials.addresses import remember
     from edgespec.credentials.folder import named_folder
 
     settings = make_settings(
@@ -147,8 +154,12 @@ def http_server(arguments: argparse.Namespace, address: str, flag: str) -> "Http
         public_url=arguments.public_url,
         origins=arguments.allow_origin,
         hosts=arguments.allow_host,
+        prepare_folder=prepare_folder,
     )
-    return HttpServer(settings, flag)
+    server = HttpServer(settings, flag)
+    if settings.credentials:
+        remember(settings.credentials, http=server.address, public_url=settings.public_url or "")
+    return server
 
 
 def drain_seconds(arguments: argparse.Namespace) -> float:

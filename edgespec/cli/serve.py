@@ -5,6 +5,7 @@ import logging
 import math
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,10 +22,11 @@ from edgespec.cli.options import (
     http_server,
     whole,
 )
+from edgespec.cli.pair import describe_pairing, make_credentials
 from edgespec.config.paths import user_path
 from edgespec.config.units import BITS_PER_SECOND, parse_quantity
 from edgespec.core.errors import UsageError, needs_extra
-from edgespec.wire.address import DEFAULT_ADDRESS, format_address, parse_address
+from edgespec.wire.address import DEFAULT_ADDRESS, WILDCARD_HOSTS, format_address, parse_address
 
 if TYPE_CHECKING:
     from edgespec.app.http_server import HttpServer
@@ -176,6 +178,8 @@ def run(_: argparse.Namespace) -> None:
     security = [_describe_security(network.credentials, uses_tls=True)]
     if http:
         security.append("HTTP: " + _describe_security(http.settings.credentials, uses_tls=http.settings.uses_tls))
+        if http.settings.credentials:
+            security.append(describe_pairing(http.settings.credentials))
     print(*loaded.summary, *security, sep="\n", file=sys.stderr)
     log_as_json(arguments.log_level)
 
@@ -217,7 +221,7 @@ def _check_ports_differ(arguments: argparse.Namespace) -> None:
 
 def _http_server(arguments: argparse.Namespace) -> "HttpServer | None":
     if arguments.http:
-        return http_server(arguments, arguments.http, "--http")
+        return http_server(arguments, arguments.http, "--http", partial(make_credentials, arguments))
     if arguments.public_url or arguments.allow_origin or arguments.allow_host:
         raise UsageError("--public-url, --allow-origin and --allow-host are for the HTTP server; give --http HOST:PORT")
     return None
@@ -225,11 +229,12 @@ def _http_server(arguments: argparse.Namespace) -> "HttpServer | None":
 
 def _network_settings(arguments: argparse.Namespace, http: "HttpServer | None") -> "NetworkSettings":
     """Also checks that the ports are free."""
+    from edgespec.credentials.addresses import remember
     from edgespec.credentials.folder import credentials_for
     from edgespec.server.daemon import NetworkSettings, check_free
 
     listen = parse_address(arguments.listen)
-    host, _ = listen
+    host, port = listen
     metrics = parse_address(arguments.metrics) if arguments.metrics else None
     credentials = credentials_for(host, arguments.credentials, insecure=arguments.insecure)
     check_free(*listen)
@@ -240,8 +245,10 @@ def _network_settings(arguments: argparse.Namespace, http: "HttpServer | None") 
         from edgespec.wire.mqtt import parse_broker
 
         parse_broker(arguments.broker)
-        if host in ("0.0.0.0", "::") and not advertise:
+        if host in WILDCARD_HOSTS and not advertise:
             raise UsageError(f"devices cannot connect to {host}; give the address to announce as --advertise")
+    if credentials and port:
+        remember(credentials, listen=advertise or format_address(host, port))
     return NetworkSettings(
         listen=listen,
         credentials=credentials,

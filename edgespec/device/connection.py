@@ -1,7 +1,6 @@
 """A gRPC connection to one of several daemons. It can run over a shaped link, and it counts the bytes that it moves."""
 
 import asyncio
-import hashlib
 import os
 import ssl
 from collections import deque
@@ -20,6 +19,7 @@ from h2.events import StreamReset
 from h2.exceptions import H2Error
 
 from edgespec.core.errors import TOKEN_REFUSED, EdgespecError, UsageError
+from edgespec.credentials.chain import matches_pin, parse_chain
 from edgespec.wire import codec
 from edgespec.wire.address import Endpoint
 from edgespec.wire.link import Link
@@ -102,7 +102,8 @@ class Connection(Channel):
                 self.move_on()
         raise EdgespecError(
             f"no edgespec server answers at {' or '.join(failures)}; start one with `edgespec serve`, "
-            "or give its address as --server HOST:PORT, or if it has TLS, the URL from `edgespec pair`"
+            "or give its address as --server HOST:PORT (that of --listen, not of --http), "
+            "or if it has TLS, the URL from `edgespec pair`"
         )
 
     async def download_vocabulary(self) -> list[bytes]:
@@ -155,7 +156,7 @@ class Connection(Channel):
         async with asyncio.timeout(CONNECT_TIMEOUT_S + 2 * self.link.rtt_s):
             transport = await self._connect(endpoint, protocol)
         # No call has begun yet, so a server with the wrong certificate never sees the token.
-        if endpoint.pin and _certificate_digest(transport) != endpoint.pin:
+        if endpoint.pin and not _is_pinned(transport, endpoint.pin):
             transport.abort()
             raise ConnectionError("its certificate is not the one in the URL")
         return protocol
@@ -198,9 +199,13 @@ def _tls_context(*, pinned: bool) -> ssl.SSLContext:
     return context
 
 
-def _certificate_digest(transport: asyncio.Transport) -> bytes:
-    certificate = transport.get_extra_info("ssl_object").getpeercert(binary_form=True)
-    return hashlib.sha256(certificate).digest()
+def _is_pinned(transport: asyncio.Transport, pin: bytes) -> bool:
+    # Python has this method since 3.10, but `SSLObject` passes it on only since 3.13.
+    sent = transport.get_extra_info("ssl_object")._sslobj.get_unverified_chain()
+    try:
+        return matches_pin(parse_chain("".join(certificate.public_bytes() for certificate in sent)), pin)
+    except ValueError:
+        return False
 
 
 class _KeepUnreadMessages(EventsProcessor):

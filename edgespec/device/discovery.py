@@ -11,10 +11,10 @@ from operator import itemgetter
 
 from edgespec.core.engine import Totals
 from edgespec.core.errors import UsageError
-from edgespec.credentials.folder import NAME
+from edgespec.credentials.folder import is_valid_name
 from edgespec.device.battery import battery_level
 from edgespec.wire.address import MAX_SERVERS, Endpoint, parse_address
-from edgespec.wire.mqtt import Json, MqttClient, number
+from edgespec.wire.mqtt import Json, MqttClient, number, topic_level
 
 log = logging.getLogger("edgespec")
 
@@ -85,7 +85,7 @@ class Discovery:
 
     def publish_status(self, device_name: str, server: str, totals: Totals) -> None:
         """Publishes a running reply's figures and the battery level, at most once a second."""
-        if not NAME.fullmatch(device_name) or time.monotonic() < self._published_at + _PUBLISH_PERIOD_S:
+        if not is_valid_name(device_name) or time.monotonic() < self._published_at + _PUBLISH_PERIOD_S:
             return
         self._published_at = time.monotonic()
         status = {
@@ -96,7 +96,7 @@ class Discovery:
             "drafted": totals.accepted / max(1, len(totals.tokens)),
             "battery": battery_level(),
         }
-        self.board.publish(f"devices/{device_name}", status)
+        self.board.publish(f"devices/{topic_level(device_name)}", status)
 
     def close(self) -> None:
         self.board.close()

@@ -4,6 +4,7 @@ import asyncio
 import re
 import time
 from contextlib import closing
+from urllib.parse import unquote
 
 from edgespec.core.errors import UsageError
 from edgespec.core.messages import Report
@@ -59,7 +60,7 @@ def read_channels(mqtt: MqttClient) -> dict[str, dict[str, float]]:
         except UsageError:
             continue
         # A value of 0 means unknown, and must not override what the device reports.
-        channels[device] = {name: value for name, value in values.items() if value}
+        channels[unquote(device)] = {name: value for name, value in values.items() if value}
     return channels
 
 

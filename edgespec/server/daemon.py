@@ -24,6 +24,7 @@ from edgespec.core.errors import EdgespecError
 from edgespec.core.interfaces import Target
 from edgespec.core.messages import Open
 from edgespec.credentials.folder import Credentials
+from edgespec.credentials.serving import LiveCertificate, keep_renewed, load_for_devices
 from edgespec.runtime.signals import catch_stop_signals
 from edgespec.server.calls import Calls, stopping_refusal
 from edgespec.server.event_loop import GrpcEventLoop
@@ -139,8 +140,7 @@ class Daemon:
         credentials = self._network.credentials
         try:
             if credentials:
-                key_and_certificate = (credentials.key.read_bytes(), credentials.certificate.read_bytes())
-                bound_port = server.add_secure_port(address, grpc.ssl_server_credentials([key_and_certificate]))
+                bound_port = server.add_secure_port(address, _live_server_credentials(credentials))
             else:
                 bound_port = server.add_insecure_port(address)
         except RuntimeError:
@@ -161,6 +161,8 @@ class Daemon:
             self._sweep_forever(),
             self._drain_on_signal(catch_stop_signals(), health_service),
         ]
+        if network.credentials:
+            coroutines.append(keep_renewed(network.credentials))
         if network.broker:
             from edgespec.server.announce import announce  # MQTT is an optional extra.
 
@@ -197,6 +199,24 @@ class Daemon:
 
     def _has_work(self) -> bool:
         return bool(self._calls.open or (self._http and self._http.open_requests))
+
+
+def _live_server_credentials(credentials: Credentials) -> grpc.ServerCredentials:
+    """Returns TLS credentials that give each new connection the folder's latest certificate."""
+    live = LiveCertificate(credentials, load_for_devices)
+    in_use = live.latest()
+
+    # gRPC calls this before each handshake. None means that nothing has changed.
+    def fetch_if_changed() -> grpc.ServerCertificateConfiguration | None:
+        nonlocal in_use
+        latest = live.latest()
+        if latest == in_use:
+            return None
+        in_use = latest
+        return grpc.ssl_server_certificate_configuration([latest])
+
+    first = grpc.ssl_server_certificate_configuration([in_use])
+    return grpc.dynamic_ssl_server_credentials(first, fetch_if_changed)  # type: ignore[arg-type]
 
 
 def check_free(host: str, port: int) -> None:

@@ -6,7 +6,10 @@ from dataclasses import dataclass, field, replace
 
 from edgespec.core.errors import UsageError
 
-DEFAULT_ADDRESS = "127.0.0.1:7450"
+DEFAULT_PORT = 7450
+DEFAULT_ADDRESS = f"127.0.0.1:{DEFAULT_PORT}"
+# A server that listens on one of these takes connections on every interface. No client can connect to them.
+WILDCARD_HOSTS = ("0.0.0.0", "::")
 MAX_SERVERS = 64
 
 _ADDRESS = re.compile(
@@ -22,6 +25,10 @@ _URL = re.compile(
     r"edgespec://(?P<token>[\w-]{1,256})@(?P<address>[^/?]+)/?(?:\?certificate=(?P<pin>[0-9a-f]{64}))?",
     re.ASCII | re.IGNORECASE,
 )
+# The link to the chat page, which `edgespec pair` also prints.
+_LINK = re.compile(r"https?://[^#]+#(?P<token>[\w-]+)", re.ASCII | re.IGNORECASE)
+# People used to other servers write an address as a base URL.
+_BASE_URL = re.compile(r"(?:http|grpc)://(?P<address>[^/]+)(?:/v1)?/?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -53,12 +60,26 @@ def parse_servers(text: str) -> list[Endpoint]:
     for entry in text.split(",", MAX_SERVERS):
         if len(endpoints) == MAX_SERVERS:
             raise UsageError(f"over {MAX_SERVERS} servers are listed; give fewer, or a load balancer")
-        if "@" in entry or entry.strip().lower().startswith("edgespec:"):
+        entry = entry.strip()
+        if entry.lower().startswith("https:") or "#" in entry:
+            # The message does not quote the link, because it may hold a token.
+            raise UsageError(
+                "that address is for browsers and HTTP clients; give the edgespec:// URL that `edgespec pair` printed"
+            )
+        if "@" in entry or entry.lower().startswith("edgespec:"):
             endpoints.append(_parse_url(entry))
             continue
-        host, port = parse_address(entry)
+        base_url = _BASE_URL.fullmatch(entry)
+        host, port = parse_address(base_url["address"] if base_url else entry)
         endpoints.append(replace(endpoints[-1], host=host, port=port) if endpoints else Endpoint(host, port))
     return endpoints
+
+
+def token_in(text: str) -> str:
+    """Returns the token in a URL or a link from `edgespec pair`. Any other text is taken to be a token itself."""
+    text = text.strip()
+    match = _URL.match(text) or _LINK.fullmatch(text)
+    return match["token"] if match else text
 
 
 def parse_address(text: str) -> tuple[str, int]:

@@ -211,6 +211,11 @@ class MqttClient:
             del self._cache[oldest_topic]
 
 
+def topic_level(name: str) -> str:
+    """Percent-encodes the characters of a name that mean something in a topic. `unquote` gives the name back."""
+    return "".join(f"%{ord(character):02X}" if character in "/+#%" else character for character in name)
+
+
 def parse_broker(url: str) -> tuple[str, dict[str, Any]]:
     """Returns the root of the topics, and the arguments for `aiomqtt.Client`."""
     try:

@@ -3,13 +3,15 @@
 import json
 import os
 import shutil
+import subprocess
 from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.app.scripted_engine import ScriptedEngine, serving_http
-from tests.conftest import app_on
+from tests.conftest import EDGESPEC, app_on, serving, tiny_target
+from tests.credentials.qr_code import scan
 from tests.server.fleet import pair
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -217,3 +219,50 @@ def test_thinking_is_folded_stays_text_and_is_not_sent_back_and_an_offline_reply
     with page.expect_request("**/completions") as sent:
         send(page, "Sure?")
     assert sent.value.post_data_json["messages"][1] == {"role": "assistant", "content": "Four."}
+
+
+def test_scanning_the_code_of_a_new_server_is_all_that_a_phone_needs(browser, tmp_path, monkeypatch):
+    """Neither command gets a flag about credentials or addresses, beyond the folder that loopback needs."""
+
+    def run_pair(name):
+        return scan(subprocess.run([*EDGESPEC, "pair", name], capture_output=True, text=True, check=True).stderr)
+
+    def check_chats():
+        expect(page).to_have_url(daemon.http.address + "/")
+        page.get_by_role("button", name="New").click()
+        with page.expect_response("**/completions") as answer:
+            send(page, "Say yes.")
+        assert answer.value.status == 200
+
+    monkeypatch.setenv("EDGESPEC_CREDENTIALS", str(tmp_path / "new"))
+    with (
+        serving("--http=127.0.0.1:0", target=tiny_target(), stderr=subprocess.PIPE) as daemon,
+        browser.new_page(ignore_https_errors=True) as page,
+    ):
+        old_link = run_pair("jörg@example.org")
+        page.goto(old_link)
+        check_chats()
+        page.reload()
+        check_chats()
+        # The page is open already, so these links change only the fragment.
+        page.goto(run_pair("jörg@example.org"))
+        check_chats()
+        page.goto(old_link)
+        expect(page.get_by_role("alert")).to_contain_text("no longer valid")
+        check_chats()
+        daemon.kill()
+        log = daemon.stderr.read()
+    assert f"edgespec pair NAME --credentials {tmp_path / 'new'}" in log
+    assert old_link.partition("#")[2] not in log
+    assert "jörg@example.org" in [json.loads(line).get("user") for line in log.splitlines() if line.startswith("{")]
+
+
+def test_comments_in_a_stream_are_skipped_and_a_proxys_own_error_is_explained(page):
+    chunk = {"choices": [{"delta": {"content": "Yes"}}], "edgespec": {"tokens": 1, "accepted_text": ""}}
+    body = f": keep-alive\n\ndata: {json.dumps(chunk)}\n\ndata: [DONE]\n\n"
+    page.route("**/completions", lambda route: route.fulfill(body=body))
+    send(page, "hi")
+    expect(page.locator(".assistant")).to_have_text("Yes")
+    page.route("**/completions", lambda route: route.fulfill(status=502, body="<h1>Bad Gateway</h1>"))
+    send(page, "hi")
+    expect(page.get_by_role("alert")).to_contain_text("cannot be reached (status 502)")

@@ -17,6 +17,7 @@ from edgespec.config.toml_file import read_toml
 from edgespec.core.errors import UsageError
 from edgespec.core.interfaces import Candidates
 from edgespec.core.sampling import Sampling
+from edgespec.credentials.addresses import read_addresses, remember
 from edgespec.credentials.certificate import make_certificate
 from edgespec.credentials.folder import Credentials
 from edgespec.device.memory.text_store import Entry, TextStore
@@ -110,6 +111,18 @@ def test_a_certificate(check_file, tmp_path):
 
     # Tools write comments before the certificate.
     check_file(read, lambda rng: in_bytes(rng, b"#" * 200 + b"\n" + data), 150, "certificate.pem")
+
+
+def test_the_remembered_addresses(check_file, tmp_path):
+    credentials = Credentials(tmp_path)
+    remember(credentials, address="edge:7450", listen="[::]:7450", http="0.0.0.0:7451")
+
+    def read(_):
+        addresses = read_addresses(credentials)
+        assert all(addresses.certificate_hosts())
+        assert "\x1b" not in (addresses.for_browsers() or "")
+
+    check_file(read, damaged_toml(read_toml(tmp_path / "addresses.toml")), name="addresses.toml")
 
 
 def test_a_profile(check_file):

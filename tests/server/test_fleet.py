@@ -103,7 +103,9 @@ def test_a_device_finds_the_idler_server_and_outlives_the_broker_and_then_the_se
 
 
 def test_a_radio_controller_reads_plans_and_reports_channels_and_never_sees_a_token(stack, tmp_path):
-    secret = pair(tmp_path, "ann")
+    name = "jörg+phone/#1@example.org"
+    level = "jörg%2Bphone%2F%231@example.org"
+    secret = pair(tmp_path, name)
     address = free_address()
     url = f"mqtt://{address}"
     stack.enter_context(broker(address, tmp_path))
@@ -115,14 +117,14 @@ def test_a_radio_controller_reads_plans_and_reports_channels_and_never_sees_a_to
     totals, _chunks = start_reply(client, max_tokens=480)
 
     def plans():
-        return [plan for each in controller.values("plans") for plan in each["plans"] if plan["device"] == "ann"]
+        return [plan for each in controller.values("plans") for plan in each["plans"] if plan["device"] == name]
 
     assert until(plans)[0]["uplink_share"] == 0
     for junk in ("[", '{"snr": "high"}', '{"uplink_bps": 1e99}'):
         controller.client.publish("edgespec/channels/bob", junk)
-    controller.client.publish("edgespec/channels/ann", json.dumps({"uplink_bps": 50_000, "snr": 10}))
+    controller.client.publish(f"edgespec/channels/{level}", json.dumps({"uplink_bps": 50_000, "snr": 10}))
     until(lambda: any(0 < plan["uplink_bps"] <= 50_001 for plan in plans()))
-    assert "edgespec/devices/ann" in controller.latest
+    assert f"edgespec/devices/{level}" in controller.latest
     assert not any(each.encode() in controller.heard for each in (parse_servers(secret)[0].token, totals.text[:20]))
 
 

@@ -1,6 +1,6 @@
-// Streams a reply from /v1/chat/completions, and asks the user for a token if the backend needs one.
+// Streams a reply from /v1/chat/completions, and asks the user for a token if the server needs one.
 
-const TOKEN_KEY = "edgespec.token";
+import { askForToken, authorization } from "./token.js";
 
 // Yields each chunk of the reply, in OpenAI's format. Throws an Error with the backend's message if the reply fails.
 export async function* streamReply(messages, signal) {
@@ -10,26 +10,21 @@ export async function* streamReply(messages, signal) {
   if (response.status === 401 && askForToken()) {
     response = await post(body, signal);
   }
-  const events = response.ok ? readEvents(response) : [await response.json()];
-  for await (const event of events) {
+  if (!response.ok) throw new Error(await describeRefusal(response));
+  for await (const event of readEvents(response)) {
     if (event.error) throw new Error(event.error.message);
     yield event;
   }
 }
 
 function post(body, signal) {
-  const headers = { authorization: `Bearer ${localStorage.getItem(TOKEN_KEY) ?? ""}` };
-  return fetch("v1/chat/completions", { method: "POST", body, headers, signal });
+  return fetch("v1/chat/completions", { method: "POST", body, headers: authorization(), signal });
 }
 
-// Stores the token that the user gives, and returns whether there was one.
-function askForToken() {
-  const answer = prompt("Paste the URL that edgespec pair printed for you.") ?? "";
-  // The user may paste the token alone, or the whole URL, which has it before the @.
-  const token = answer.match(/([\w-]+)(?:@|\s*$)/)?.[1];
-  if (!token) return false;
-  localStorage.setItem(TOKEN_KEY, token);
-  return true;
+// A proxy in front of the server words its own errors in HTML.
+async function describeRefusal(response) {
+  const body = await response.json().catch(() => null);
+  return body?.error?.message ?? `The server cannot be reached (status ${response.status}). Try again in a moment.`;
 }
 
 // Parses server-sent events. EventSource cannot be used, because it cannot POST.
@@ -43,7 +38,8 @@ async function* readEvents(response) {
     incomplete = events.pop();
     for (const event of events) {
       if (event === "data: [DONE]") return;
-      yield JSON.parse(event.slice("data: ".length));
+      // Any other event is a comment, which keeps a proxy from closing a silent stream.
+      if (event.startsWith("data: ")) yield JSON.parse(event.slice("data: ".length));
     }
   }
 }

@@ -4,6 +4,7 @@ import { streamReply } from "./api.js";
 import { element } from "./markdown.js";
 import { renderMessage } from "./message.js";
 import { loadAllChats, loadChat, newChat, storeChat, textOf } from "./storage.js";
+import { takeTokenFromLink } from "./token.js";
 
 // The list follows a streaming reply only while it is scrolled to within this distance of its end.
 const FOLLOW_WITHIN_PX = 60;
@@ -101,7 +102,7 @@ function addChunk(reply, { choices, edgespec }) {
 
 function describeError(error) {
   // fetch reports a network failure as a TypeError.
-  return error instanceof TypeError ? "The backend does not answer. Check that edgespec app runs." : error.message;
+  return error instanceof TypeError ? "The server does not answer. Check your network, or that it runs." : error.message;
 }
 
 function openChat(chat) {
@@ -173,4 +174,13 @@ document.onvisibilitychange = () => {
   if (runningRequest) saveChat(currentChat);
 };
 
+async function followLink() {
+  const isAccepted = await takeTokenFromLink();
+  showError(isAccepted ? "" : "This link is no longer valid. Ask for a new one.");
+}
+
+// A link that is opened in a tab which already shows the page does not load it again.
+window.onhashchange = followLink;
+
 showChat();
+if (location.hash) followLink();
