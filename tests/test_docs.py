@@ -18,7 +18,7 @@ HEADING = re.compile(r"^#+ (.+)", re.MULTILINE)
 PATH = re.compile(rf"(?<![\w/.-])(?:{'|'.join([*SOURCE_FOLDERS, *PACKAGES])})/[\w/.*-]*")
 MODULE_COMMAND = re.compile(r"python -m ((?:benchmarks|tests)[\w.]*)")
 # These look like the repository's paths, but are made by the reader or belong to a model's repository.
-FOREIGN_PATHS = {"app/certificate.pem", "models/OWNER/REPO/", "models/OWNER/REPO/TAG.export", "wisv/head.json"}
+FOREIGN_PATHS = {"models/OWNER/REPO/", "models/OWNER/REPO/TAG.export", "wisv/head.json"}
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 
