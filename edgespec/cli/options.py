@@ -187,6 +187,10 @@ def check_server_extra() -> None:
 
 
 def read_prompt(argument: str) -> str:
+    from edgespec.core.prompt import utf8_size
+
+    # An argument in another encoding is refused here, because a request would replace its characters.
+    utf8_size("the prompt", argument)
     prompt = _read_standard_input() if argument == "-" else argument
     if not prompt.strip():
         raise UsageError("the prompt is empty; give some text")

@@ -21,7 +21,7 @@ from edgespec.core.prompt import (
     TokensPrompt,
     Tool,
     ToolCall,
-    check_json_object,
+    check_json_objects,
     check_prompt,
     utf8_size,
 )
@@ -178,7 +178,7 @@ class Open:
             raise UsageError("tool_choice asks for a tool that is not in tools; list it there")
         schema_bytes = utf8_size("the JSON schema", self.json_schema)
         check_range("the length of the JSON schema", schema_bytes, 0, MAX_SCHEMA_BYTES)
-        check_json_object("the JSON schema", self.json_schema or "{}")
+        check_json_objects(("the JSON schema", self.json_schema or "{}"))
 
     def _check_rule(self) -> None:
         check_choice("mode", self.mode, get_args(Mode))

@@ -9,11 +9,14 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from edgespec.core.errors import UsageError, check_choice, check_range
 
 ROLES = ("system", "user", "assistant", "tool")
+# From the least to the most.
+REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 MAX_MESSAGES = 4096
 MAX_PROMPT_BYTES = 1 << 20
 MAX_SCHEMA_BYTES = 1 << 16
@@ -146,14 +149,25 @@ def check_prompt(prompt: Prompt, tools: Sequence[Tool]) -> None:
         raise UsageError(f"the prompt has {size} bytes, over the limit of {MAX_PROMPT_BYTES}; shorten it")
 
     # JSON is parsed only now that its size is known to be bounded.
+    check_json_objects(*((f"the parameters of {tool.name}", tool.parameters) for tool in tools))
     for message in messages:
         check_choice("a message's role", message.role, ROLES)
-        for call in message.tool_calls:
-            check_json_object(f"the arguments of a call to {call.name[:64]!r}", call.arguments)
     if isinstance(prompt, ChatPrompt):
-        check_json_object("chat_template_kwargs", prompt.template_variables or "{}")
+        calls = [call for message in messages for call in message.tool_calls]
+        arguments = [(f"the arguments of a call to {call.name[:64]!r}", call.arguments) for call in calls]
+        check_json_objects(*arguments, ("chat_template_kwargs", prompt.template_variables or "{}"))
         if prompt.continue_final_message and (messages[-1].role != "assistant" or messages[-1].tool_calls):
             raise UsageError("continue_final_message has no text to continue; end the chat with the assistant's text")
+
+
+@lru_cache(maxsize=8)
+def check_json_objects(*named_texts: tuple[str, str]) -> None:
+    """Checks each name and text as `check_json_object` does, and remembers the last few that passed.
+
+    A request is checked again whenever it is copied: for each of its choices, and by each layer that fills in a field.
+    """
+    for name, text in named_texts:
+        check_json_object(name, text)
 
 
 def check_json_object(name: str, text: str) -> None:
@@ -191,7 +205,6 @@ def _check_tools(tools: Sequence[Tool]) -> None:
         if not (isinstance(name, str) and _TOOL_NAME.fullmatch(name)) or names.count(name) > 1:
             raise UsageError(f"a tool is named {repr(name)[:80]}; give each its own, of up to 64 of a-z 0-9 _ - .")
         check_range(f"the length of {name}'s parameters", len(tool.parameters), 0, MAX_SCHEMA_BYTES)
-        check_json_object(f"the parameters of {name}", tool.parameters)
 
 
 def _message_size(message: Message) -> int:

@@ -1,18 +1,34 @@
 """Builds an `Open` request from a prompt and settings, in the form that `Client.generate` takes them.
 
 Messages and tools have the shapes of OpenAI's API, so the HTTP layer builds its requests here too.
+
+A client sends its whole history with each turn, so one turn that is refused would end the chat for good. What past
+turns may have picked up is therefore mended here: half of a surrogate pair, and arguments that are not a JSON object.
 """
 
 import json
 import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields
 from numbers import Integral
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, TypeVar
 
-from edgespec.core.errors import UsageError, check_range
+from edgespec.core.errors import UsageError, check_choice, check_range
 from edgespec.core.messages import Mode, Open, Rule
-from edgespec.core.prompt import ChatPrompt, Message, Part, Prompt, TextPart, TextPrompt, TokensPrompt, Tool, ToolCall
+from edgespec.core.prompt import (
+    REASONING_EFFORTS,
+    ChatPrompt,
+    Message,
+    Part,
+    Prompt,
+    TextPart,
+    TextPrompt,
+    TokensPrompt,
+    Tool,
+    ToolCall,
+    check_json_object,
+)
 from edgespec.core.sampling import Sampling
 
 DEFAULT_TEMPERATURE = 0.7
@@ -21,6 +37,8 @@ _REQUEST_FIELDS = ("max_tokens", "logprobs", "mode", "rule")
 
 # A user message or a raw text, the messages of a chat, or token ids.
 PromptInput = str | Sequence[Mapping[str, Any]] | Sequence[int]
+
+_T = TypeVar("_T")
 
 
 class Settings(TypedDict, total=False):
@@ -48,6 +66,8 @@ class Settings(TypedDict, total=False):
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
     parallel_tool_calls: bool
+    thinking: bool | None
+    reasoning_effort: str | None
     chat_template_kwargs: Mapping[str, Any] | None
 
 
@@ -83,8 +103,7 @@ def _read_sampling(settings: Mapping[str, Any]) -> Sampling:
 
 
 def _read_prompt(prompt: PromptInput, settings: Mapping[str, Any]) -> Prompt:
-    variables = settings.get("chat_template_kwargs")
-    variables_json = _to_json("chat_template_kwargs", variables) if variables else ""
+    variables_json = _read_template_variables(settings)
     continues = bool(settings.get("continue_final_message"))
     special_tokens = bool(settings.get("special_tokens"))
     is_token_ids = isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Integral)
@@ -98,7 +117,22 @@ def _read_prompt(prompt: PromptInput, settings: Mapping[str, Any]) -> Prompt:
         return TokensPrompt(_read_token_ids(prompt))
     if not (prompt and isinstance(prompt, str)):
         raise UsageError("a raw prompt is empty or not a string; give the text to continue, or its token ids")
-    return TextPrompt(prompt, special_tokens=special_tokens)
+    return TextPrompt(_mend_text(prompt), special_tokens=special_tokens)
+
+
+def _read_template_variables(settings: Mapping[str, Any]) -> str:
+    """`thinking` and `reasoning_effort` travel as variables of the chat template. `chat_template_kwargs` overrides."""
+    variables: dict[str, Any] = {}
+    if "reasoning_effort" in settings:
+        effort = settings["reasoning_effort"]
+        check_choice("reasoning_effort", effort, REASONING_EFFORTS)
+        variables = {"enable_thinking": effort != "none", "reasoning_effort": effort}
+    if "thinking" in settings:
+        if settings["thinking"] not in (True, False):
+            raise UsageError(f"thinking is {repr(settings['thinking'])[:40]}; give true or false")
+        variables["enable_thinking"] = bool(settings["thinking"])
+    variables |= json.loads(_to_json("chat_template_kwargs", settings.get("chat_template_kwargs") or {}))
+    return json.dumps(variables, ensure_ascii=False) if variables else ""
 
 
 def _read_token_ids(prompt: Sequence[Any]) -> tuple[int, ...]:
@@ -110,7 +144,7 @@ def _read_token_ids(prompt: Sequence[Any]) -> tuple[int, ...]:
 
 def _read_messages(prompt: Sequence[Any]) -> tuple[Message, ...]:
     if isinstance(prompt, str):
-        return (Message.from_text("user", prompt),)
+        return (Message.from_text("user", _mend_text(prompt)),)
     try:
         return tuple(map(_read_message, prompt))
     except (KeyError, TypeError, AttributeError):
@@ -118,34 +152,56 @@ def _read_messages(prompt: Sequence[Any]) -> tuple[Message, ...]:
 
 
 def _read_message(message: Mapping[str, Any]) -> Message:
-    tool_calls = message.get("tool_calls") or ()
-    # Only a message that calls a tool may leave out its content.
-    content = "" if tool_calls and not message.get("content") else message["content"]
+    role = message["role"]
+    # The assistant may have only thought, or only called a tool, and a tool may have returned nothing.
+    may_be_empty = role in ("assistant", "tool") or message.get("tool_calls")
+    content = "" if may_be_empty and message.get("content") in (None, [], ()) else message["content"]
     return Message(
-        role=message["role"],
+        role="system" if role == "developer" else role,
         parts=_read_parts(content),
-        reasoning=message.get("reasoning_content") or "",
-        tool_calls=tuple(map(_read_tool_call, tool_calls)),
-        tool_call_id=message.get("tool_call_id") or "",
-        name=message.get("name") or "",
+        reasoning=_mend_text(message.get("reasoning_content") or message.get("reasoning") or ""),
+        tool_calls=tuple(map(_read_tool_call, message.get("tool_calls") or ())),
+        tool_call_id=_mend_text(message.get("tool_call_id") or ""),
+        name=_mend_text(message.get("name") or ""),
     )
 
 
 def _read_parts(content: Any) -> tuple[Part, ...]:
     """Content is a string, or a tuple of the parts that the HTTP layer has parsed. `Open` refuses anything else."""
     if isinstance(content, tuple) and content and all(isinstance(part, TextPart) for part in content):
-        return content
-    return (TextPart(content),)
+        return tuple(TextPart(_mend_text(part.text)) for part in content)
+    return (TextPart(_mend_text(content)),)
 
 
 def _read_tool_call(call: Any) -> ToolCall:
     match call:
         case ToolCall():
-            return call
-        case {"function": {"name": name, "arguments": arguments}}:
-            text = arguments if isinstance(arguments, str) else _to_json("a call's arguments", arguments)
-            return ToolCall(call.get("id") or "", name, text or "{}")
-    raise UsageError("one of a message's tool_calls is malformed; give id, and function with name and arguments")
+            call_id, name, arguments = call
+        case {"function": {"name": name} as function}:
+            call_id = call.get("id") or ""
+            arguments = function.get("arguments")
+        case _:
+            raise UsageError(
+                "one of a message's tool_calls is malformed; give id, and function with name and arguments"
+            )
+    return ToolCall(_mend_text(call_id), _mend_text(name), _read_arguments(arguments))
+
+
+def _read_arguments(arguments: Any) -> str:
+    """Returns a past call's arguments as a JSON object. Whatever is not one becomes the value of its only key."""
+    value = arguments
+    # Some clients encode the arguments twice.
+    for _ in range(2):
+        if isinstance(value, str):
+            with suppress(ValueError, RecursionError):
+                value = json.loads(value.strip() or "null")
+    if value in (None, []):
+        return "{}"
+    with suppress(UsageError):
+        text = _to_json("a call's arguments", value)
+        check_json_object("a call's arguments", text)
+        return text
+    return _to_json("a call's arguments", {"arguments": arguments})
 
 
 def _read_tool_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -166,13 +222,24 @@ def _read_tool(tool: object) -> Tool:
     match tool:
         case {"type": "function", "function": {"name": name} as function}:
             parameters = _to_json("a tool's parameters", function.get("parameters") or {})
-            return Tool(name, function.get("description") or "", parameters, bool(function.get("strict")))
+            description = _mend_text(function.get("description") or "")
+            return Tool(name, description, parameters, bool(function.get("strict")))
     raise UsageError('one of tools is not supported; give {"type": "function", "function": {"name": ...}}')
 
 
 def _to_json(name: str, value: Any) -> str:
     """Returns a mapping as JSON text. Raises a UsageError that cites `name` for anything else."""
     try:
-        return json.dumps({**value})
+        return _mend_text(json.dumps({**value}, ensure_ascii=False))
     except (TypeError, ValueError, RecursionError):
         raise UsageError(f"{name} is not a JSON object; give it as a dict") from None
+
+
+def _mend_text(value: _T) -> _T | str:
+    """Replaces half of a surrogate pair with U+FFFD. JavaScript leaves one behind when it cuts a text in an emoji.
+
+    Anything but a string is returned as it is, for `Open` to refuse by name.
+    """
+    if isinstance(value, str) and not value.isascii():
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return value

@@ -168,7 +168,7 @@ def test_a_prompt_over_the_context_has_openais_error_code(tiny_client, stream):
         ("/v1/completions", {"Origin": "null"}, '{"prompt": "a"}', 403),
         ("/v1/completions", {"Host": "rebound.example", "Origin": "http://rebound.example"}, '{"prompt": "a"}', 403),
         ("/v1/completions", {}, "[", 400),
-        ("/v1/completions", {}, '{"prompt": "\\ud800"}', 400),
+        ("/v1/completions", {}, '{"prompt": "a", "stop": "\\ud800"}', 400),
         ("/v1/completions", {}, " " * ((8 << 20) + 1), 413),
         ("/v1/completions", {}, '{"prompt": "a", "n_predict": 1}', 400),
         ("/v1/completions", {}, '{"prompt": "a", "skip_special_tokens": false}', 400),

@@ -150,7 +150,7 @@ def test_a_draft_model_with_two_tokens_swapped_is_warned_of_and_not_used(tiny_se
         ("hi", {"temprature": 1}, "no setting temprature"),
         ("hi", {"max_tokens": 0}, "max_tokens"),
         ("hi", {"stop": [""]}, "stop string"),
-        ("\ud800", {}, "not valid text"),
+        ("Hi", {"stop": "\ud800"}, "not valid text"),
         ([{"content": "hi"}], {}, "role and content"),
     ],
     ids=lambda value: ascii(value)[:20],
