@@ -3,6 +3,7 @@
 edgespec has no table of tool call formats by model. It renders a turn that calls tools, with placeholders for every
 name, key and value. Whatever lies between the placeholders must be the model's markers. It then tests each format that
 those markers suggest on a second turn, whose arguments are hard to parse, and takes the first that recovers them.
+If none does, the model gets the generic format.
 """
 
 import json
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from os.path import commonprefix
 from typing import Any
 
+from edgespec.chat.generic_tools import GENERIC_CALLS
 from edgespec.chat.output_format import (
     ArgumentSyntax,
     BareArguments,
@@ -50,10 +52,6 @@ _PLACEHOLDERS_PER_CALL = 5
 _UNFINISHED_TAG = re.compile(r"[<\[][^\s<>\[\]]*$")
 
 
-def supports_system_role(render: Render) -> bool:
-    return "RULES" in _try_render(render, messages=[{"role": "system", "content": "RULES"}, _USER_MESSAGE])
-
-
 def find_thinking(source: str) -> ThinkingMarkers | None:
     """Returns the thinking markers that a chat template's source mentions, if any."""
     return next((markers for markers in _KNOWN_THINKING_MARKERS if markers.closing in source), None)
@@ -74,7 +72,7 @@ def detect_output_format(source: str, render: Render, end_tokens: Sequence[str])
         for call_format in _candidate_formats(simple_text, len(names)):
             if _has_usable_markers(call_format) and _recovers_hard_arguments(call_format, hard_text, names):
                 return OutputFormat(thinking, call_format)
-    return OutputFormat(thinking)
+    return OutputFormat(thinking, GENERIC_CALLS)
 
 
 def _try_render(render: Render, **variables: Any) -> str:

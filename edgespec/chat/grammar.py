@@ -1,10 +1,9 @@
 """Constrained decoding: compiles a request's grammar with llguidance, which gives a mask of tokens for each position.
 
-grammar_rules.py writes the grammar's text. This module checks that it is affordable, and runs it.
+grammar_rules.py writes the grammar's text. This module compiles it, and runs it.
 """
 
-import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -13,16 +12,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.chat.deep_stack import on_deep_stack
-from edgespec.chat.grammar_rules import schema_refusal, write_grammar
+from edgespec.chat.grammar_rules import write_grammar
+from edgespec.chat.schemas import schema_refusal
+from edgespec.chat.shared_work import SharedWork
 from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.messages import Open
 
 # llguidance follows each $ref by recursion. The longest chain that fits in MAX_SCHEMA_BYTES needs under a quarter.
 _STACK_MB = 192
-# A mask's time and memory can grow with the square of a pattern's length, before llguidance checks its own limits.
-_MAX_PATTERN_LENGTH = 4096
-# Its time also grows with the square of the number of optional properties, and every running reply waits for it.
-_MAX_OPTIONAL_PROPERTIES = 1000
+# llguidance's parser ends a reply that passes these. It keeps about four items for each optional property that may come
+# next, so its defaults would allow under half of the 1,000 that schemas.py lets through.
+_MAX_ITEMS_IN_ROW = 10_000
+_MAX_ITEMS_PER_MASK = 250_000
 
 
 class Matcher:
@@ -68,16 +69,24 @@ class Grammars:
     def __init__(self, vocabulary: Vocabulary, encode: Callable[[str], list[int]]) -> None:
         self._vocabulary = vocabulary
         self._encode = encode
+        self._shared_matchers: SharedWork[llguidance.LLMatcher] = SharedWork()
 
     def __call__(self, request: Open) -> Matcher:
         if not self._vocabulary.ends:
             raise schema_refusal("the target has no end token")
-        _check_cost(json.loads(request.json_schema or "{}"))
-        for tool in request.callable_tools:
-            _check_cost(json.loads(tool.parameters))
+        tools = tuple(request.callable_tools)
+        first_part = self._vocabulary.first_part(request)
+        key = (request.json_schema, request.strict_schema, tools, request.tool_choice, request.one_call, first_part)
+
+        def compile_or_copy() -> llguidance.LLMatcher:
+            return self._shared_matchers.result(request.credential, key, partial(self._compile, request)).deep_copy()
+
+        return Matcher(on_deep_stack(compile_or_copy, _STACK_MB), len(self._vocabulary.pieces))
+
+    def _compile(self, request: Open) -> llguidance.LLMatcher:
         grammar = write_grammar(request, self._vocabulary)
-        matcher = on_deep_stack(partial(llguidance.LLMatcher, self._tokenizer, grammar, log_level=0), _STACK_MB)
-        return Matcher(matcher, len(self._vocabulary.pieces))
+        limits = llguidance.LLParserLimits(max_items_in_row=_MAX_ITEMS_IN_ROW, step_max_items=_MAX_ITEMS_PER_MASK)
+        return llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
 
     @cached_property
     def _tokenizer(self) -> llguidance.LLTokenizer:
@@ -104,27 +113,3 @@ class Grammars:
         tokens = self._encode(f"\n{text}")
         first_pieces = [pieces[token] for token in tokens[:2]]
         return tokens[2:] if first_pieces == [b" ", b"\n"] else tokens
-
-
-def _check_cost(schema: object) -> int:
-    """Refuses a schema whose masks would be too slow. Returns its number of optional properties, at any depth."""
-    children: Iterable[object] = ()
-    if isinstance(schema, dict):
-        children = schema.values()
-    elif isinstance(schema, list):
-        children = schema
-    optional_count = sum(map(_check_cost, children))
-    if isinstance(schema, dict):
-        for pattern in [schema.get("pattern"), *_names_in(schema.get("patternProperties"))]:
-            if isinstance(pattern, str) and len(pattern) > _MAX_PATTERN_LENGTH:
-                reason = f"a pattern has {len(pattern)} characters, over the limit of {_MAX_PATTERN_LENGTH}"
-                raise schema_refusal(reason)
-        optional_count += len(_names_in(schema.get("properties")) - _names_in(schema.get("required")))
-    if optional_count > _MAX_OPTIONAL_PROPERTIES:
-        raise schema_refusal(f"it has over {_MAX_OPTIONAL_PROPERTIES} optional properties, which is the limit")
-    return optional_count
-
-
-def _names_in(value: object) -> set[str]:
-    """Returns the keys of an object or the items of an array. A malformed schema may have anything else there."""
-    return set(map(str, value)) if isinstance(value, dict | list) else set()

@@ -59,7 +59,7 @@ class ToolCallFormat:
 
 @dataclass(frozen=True)
 class OutputFormat:
-    """A field is None if the model does not think, or does not call tools in a format that edgespec can parse."""
+    """`thinking` is None if the model does not think, and `calls` is None if it has no chat template."""
 
     thinking: ThinkingMarkers | None = None
     calls: ToolCallFormat | None = None

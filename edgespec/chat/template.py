@@ -8,24 +8,27 @@ spells out. The control tokens that are still intact afterwards are the template
 import json
 import re
 import secrets
+import time
+from collections.abc import Sequence
 from dataclasses import replace
-from datetime import datetime
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
-from jinja2 import TemplateError
-from jinja2.sandbox import SandboxedEnvironment
-
-from edgespec.chat.detect_format import Render, detect_output_format, supports_system_role
+from edgespec.chat.detect_format import detect_output_format
+from edgespec.chat.generic_tools import GENERIC_CALLS, with_calls_as_text, with_tools_described
+from edgespec.chat.layouts import Turn
+from edgespec.chat.renderer import Renderer
+from edgespec.chat.shared_work import SharedWork
 from edgespec.chat.vocabulary import Tokenizer, Vocabulary
 from edgespec.core.errors import UsageError
 from edgespec.core.messages import Open
-from edgespec.core.prompt import ChatPrompt, Message, TokensPrompt, Tool
+from edgespec.core.prompt import ChatPrompt, Message, TokensPrompt, Tool, count_characters, prompt_too_long_error
 
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
-# Hugging Face's {% generation %} block marks the assistant's text for training, and Jinja does not know it.
-_GENERATION_TAG = re.compile(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})")
 _MATCHES_NOTHING = "(?!)"
+# Prose has about 4 characters a token. A prompt with more than this many for each token of the context is refused
+# unread, because tokenizing takes seconds for a megabyte, and some tokenizers take minutes over a run of one character.
+_MAX_CHARACTERS_PER_TOKEN = 16
 
 
 class ChatTemplate:
@@ -36,30 +39,55 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Tokenizer, source: str | None = None) -> None:
         self._tokenizer = tokenizer
+        self._shared_tokens: SharedWork[tuple[int, ...]] = SharedWork()
         # Longer spellings go first, because one can be the start of another.
         spellings = sorted(tokenizer.controls, key=len, reverse=True)
         any_control = "|".join(map(re.escape, spellings)) or _MATCHES_NOTHING
         self._control_token = re.compile(f"({any_control})")
-        self._first_character_of_control = re.compile(f"(?=(?:{any_control})).", re.DOTALL)
+        # A pattern that starts with a set of characters skips all others at once, and one with a look-ahead does not.
+        first_characters = "|".join({re.escape(spelling[0]) for spelling in spellings})
+        self._first_character_of_control = re.compile(f"(?:{first_characters})(?<=(?={any_control}).)", re.DOTALL)
 
         # A few models have a second template for requests with tools.
         chat_source = source or tokenizer.metadata("tokenizer.chat_template")
-        tools_source = source or tokenizer.metadata("tokenizer.chat_template.tool_use")
-        self._render = self._compile(chat_source) if chat_source else None
-        self._render_with_tools = self._compile(tools_source) if tools_source else self._render
+        tools_source = source or tokenizer.metadata("tokenizer.chat_template.tool_use") or chat_source
+        self._renderer = Renderer(chat_source, tokenizer.template_variables()) if chat_source else None
+        self._tools_renderer = self._renderer
+        if tools_source and tools_source != chat_source:
+            self._tools_renderer = Renderer(tools_source, tokenizer.template_variables())
 
         self.vocabulary = tokenizer.vocabulary
-        if chat_source and self._render and self._render_with_tools:
-            self._supports_system_role = supports_system_role(self._render)
-            self.vocabulary = self._vocabulary_with_format(chat_source, self._render_with_tools)
+        if chat_source and self._tools_renderer:
+            self.vocabulary = self._vocabulary_with_format(chat_source, self._tools_renderer)
 
-    def encode(self, request: Open) -> Open:
-        """Returns the request with token ids in place of its messages or its text."""
-        prompt = request.prompt
-        if isinstance(prompt, TokensPrompt):
+    @property
+    def has_generic_tools(self) -> bool:
+        """Whether the template has no form of calls that edgespec can parse, so that generic_tools.py stands in."""
+        return self.vocabulary.output_format.calls is GENERIC_CALLS
+
+    def encode(self, request: Open, context: int | None = None) -> Open:
+        """Returns the request with token ids in place of its messages or its text.
+
+        A prompt that is far too long for a `context` of that many tokens is refused before it is tokenized.
+        """
+        if isinstance(request.prompt, TokensPrompt):
             return request
+        _check_length(count_characters(request.prompt, request.tools), context)
+        # A template may print the time.
+        minute = time.time() // 60
+        key = (request.prompt, request.tools, request.tool_choice, minute)
+        tokens = self._shared_tokens.result(request.credential, key, partial(self._encode, request, context))
+        return request.with_token_ids(tokens)
+
+    def _encode(self, request: Open, context: int | None) -> tuple[int, ...]:
+        prompt = request.prompt
+        assert not isinstance(prompt, TokensPrompt)
         if isinstance(prompt, ChatPrompt):
-            tokens = self._encode_chat(prompt, request.tools)
+            # The escape is all digits, because they pass unchanged through any filter that a template applies.
+            escape = f"{secrets.randbits(128):039}"
+            rendered = self._render(prompt, request, escape)
+            _check_length(len(rendered) - len(escape) * rendered.count(escape), context)
+            tokens = self._tokenize(rendered, escape)
         elif prompt.special_tokens:
             tokens = self._tokenize(prompt.text, escape="")
         else:
@@ -69,50 +97,53 @@ class ChatTemplate:
             tokens.insert(0, bos)
         if not tokens:
             raise UsageError("the prompt has no tokens; give some text")
-        return request.with_token_ids(tuple(tokens))
+        return tuple(tokens)
 
-    def _encode_chat(self, prompt: ChatPrompt, tools: tuple[Tool, ...]) -> list[int]:
-        render = self._render_with_tools if tools else self._render
-        if not render:
+    def _render(self, prompt: ChatPrompt, request: Open, escape: str) -> str:
+        """The template gets its variables in the shapes that Hugging Face's `apply_chat_template` passes."""
+        tools = [_tool_as_dict(tool) for tool in request.tools]
+        renderer = self._tools_renderer if tools and not self.has_generic_tools else self._renderer
+        if not renderer:
             raise UsageError("the model has no chat template; serve it with --chat-template, or send a raw prompt")
-        uses_tools = tools or any(message.uses_tools for message in prompt.messages)
-        if uses_tools and not self.vocabulary.output_format.calls:
-            raise UsageError(
-                "tools are not supported by the model's chat template; leave them out, or serve with --chat-template"
-            )
-        variables = self._variables(prompt, tools)
-        # The escape is all digits, because they pass unchanged through any filter that a template applies.
-        escape = f"{secrets.randbits(128):039}"
-        variables = self._escape_controls(variables, escape)
-        if prompt.continue_final_message:
-            # The prompt is cut at this mark, which also keeps the template from trimming the text's end.
-            variables["messages"][-1]["content"] += f"{escape}END"
-        try:
-            rendered = render(**variables, add_generation_prompt=not prompt.continue_final_message)
-        except Exception as error:  # A template is a program, and can fail in any way.
-            reason = " ".join(str(error).split())[:300]
-            raise UsageError(f"the model's chat template refused the messages: {reason}; change them") from None
-        if prompt.continue_final_message:
-            rendered, mark, _ = rendered.rpartition(f"{escape}END")
-            if not mark:
-                raise UsageError("the model's chat template drops the message to continue; send a raw prompt")
-        return self._tokenize(rendered, escape)
+        variables = self._variables(prompt)
+        turns = [_message_as_turn(message, renderer.thinking_keys) for message in prompt.messages]
+        if self.has_generic_tools:
+            turns = with_calls_as_text(turns)
+            if tools:
+                turns = with_tools_described(turns, tools, may_call=bool(request.callable_tools))
+        elif tools:
+            variables["tools"] = tools
+        turns, variables = self._escape_controls([turns, variables], escape)
+        if not prompt.continue_final_message:
+            return self._with_thinking_ended(renderer.render_whole(turns, variables), variables)
 
-    def _variables(self, prompt: ChatPrompt, tools: tuple[Tool, ...]) -> dict[str, Any]:
-        """Returns the template's variables, in the shapes that Hugging Face's `apply_chat_template` passes."""
+        # The prompt is cut at this mark, which also keeps the template from trimming the text's end.
+        end_mark = f"{secrets.randbits(128):039}"
+        turns[-1]["content"] += end_mark
+        rendered, found, _ = renderer.render_whole(turns, variables).rpartition(end_mark)
+        if not found:
+            raise UsageError("the model's chat template drops the message to continue; send a raw prompt")
+        return rendered
+
+    def _variables(self, prompt: ChatPrompt) -> dict[str, Any]:
         requested = json.loads(prompt.template_variables or "{}")
         if reserved := requested.keys() & _RESERVED_VARIABLES:
             raise UsageError(f"chat_template_kwargs cannot set {min(reserved)}; leave it out")
-        messages = [_message_as_dict(message) for message in prompt.messages]
-        if not self._supports_system_role and messages[0]["role"] == "system" and len(messages) > 1:
-            # As in llama-server, the system prompt then becomes the start of the next message.
-            system = messages.pop(0)
-            messages[0]["content"] = f"{system['content']}\n{messages[0]['content']}"
-        can_think = self.vocabulary.output_format.thinking is not None
-        variables = {"enable_thinking": can_think, **requested, "messages": messages}
-        if tools:
-            variables["tools"] = [_tool_as_dict(tool) for tool in tools]
-        return variables
+        defaults = {
+            "add_generation_prompt": not prompt.continue_final_message,
+            "enable_thinking": self.vocabulary.output_format.thinking is not None,
+        }
+        if "enable_thinking" in requested:
+            # This is the name of the same switch in the templates of DeepSeek, Granite and Kimi.
+            defaults["thinking"] = requested["enable_thinking"]
+        return defaults | dict(requested)
+
+    def _with_thinking_ended(self, rendered: str, variables: dict[str, Any]) -> str:
+        """Some templates have no switch, and always open the thinking. Closing it at once is what switches it off."""
+        thinking = self.vocabulary.output_format.thinking
+        if thinking and variables["enable_thinking"] is False and rendered.rstrip().endswith(thinking.opening):
+            return rendered + thinking.closing
+        return rendered
 
     def _escape_controls(self, value: Any, escape: str) -> Any:
         """Inserts `escape` after the first character of each control token that a string in `value` spells."""
@@ -137,24 +168,11 @@ class ChatTemplate:
                 tokens += self._tokenizer.encode(text.replace(escape, ""))
         return tokens
 
-    def _compile(self, source: str) -> Render:
-        environment = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
-        # Jinja's own filter sorts keys and escapes for HTML, and no model was trained on that.
-        environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
-        environment.globals |= self._tokenizer.template_variables()
-        environment.globals |= {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
-        try:
-            # A {% with %} block renders its body and does nothing else.
-            template = environment.from_string(_GENERATION_TAG.sub(r"\1with\2", source))
-        except (TemplateError, RecursionError, SyntaxError) as error:
-            raise UsageError(f"the chat template is malformed: {error}; give a sound one as --chat-template") from None
-        return lambda **variables: template.render({"date_string": _strftime_now("%d %b %Y")} | variables)
-
-    def _vocabulary_with_format(self, source: str, render: Render) -> Vocabulary:
+    def _vocabulary_with_format(self, source: str, renderer: Renderer) -> Vocabulary:
         vocabulary = self._tokenizer.vocabulary
         controls = self._tokenizer.controls
         end_tokens = [spelling for spelling, token in controls.items() if token in vocabulary.ends]
-        output_format = detect_output_format(source, render, end_tokens)
+        output_format = detect_output_format(source, renderer.render, end_tokens)
         # Control tokens normally have no text, but the output parser must see those that are part of a marker.
         pieces = list(vocabulary.pieces)
         for marker in output_format.markers():
@@ -163,14 +181,19 @@ class ChatTemplate:
         return replace(vocabulary, pieces=pieces, output_format=output_format)
 
 
-def _message_as_dict(message: Message) -> dict[str, Any]:
+def _check_length(characters: int, context: int | None) -> None:
+    if context and characters > context * _MAX_CHARACTERS_PER_TOKEN:
+        raise prompt_too_long_error(f"{characters} characters", context)
+
+
+def _message_as_turn(message: Message, thinking_keys: Sequence[str]) -> Turn:
     calls = [
         {"type": "function", "function": {"name": call.name, "arguments": json.loads(call.arguments)}, "id": call.id}
         for call in message.tool_calls
     ]
     # Templates test whether these keys are defined, so an empty one is left out.
     optional = {
-        "reasoning_content": message.reasoning,
+        **dict.fromkeys(thinking_keys, message.reasoning),
         "name": message.name,
         "tool_call_id": message.tool_call_id,
         "tool_calls": calls,
@@ -181,11 +204,3 @@ def _message_as_dict(message: Message) -> dict[str, Any]:
 def _tool_as_dict(tool: Tool) -> dict[str, Any]:
     function = {"name": tool.name, "description": tool.description, "parameters": json.loads(tool.parameters)}
     return {"type": "function", "function": function}
-
-
-def _strftime_now(date_format: str) -> str:
-    return datetime.now().strftime(date_format)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise TemplateError(message)

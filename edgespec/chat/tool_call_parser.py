@@ -3,9 +3,11 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from edgespec.chat.output_format import BareArguments, TaggedArguments, ToolCallFormat, marker_pattern
+from edgespec.chat.parameters import JSON_SHAPES, Parameter, parameter_schemas
 from edgespec.core.prompt import Tool
 
 # A chat template that prints a value with no filter shows the model Python's spelling of it.
@@ -19,7 +21,7 @@ class ParsedCall(NamedTuple):
 
 
 def parse_tool_calls(text: str, call_format: ToolCallFormat, tools: Sequence[Tool]) -> list[ParsedCall]:
-    """Returns the calls to `tools` in `text`. If any of them is malformed or cut short, it returns none at all."""
+    """Returns the calls to `tools` in `text`. It stops before the first that is malformed or cut short."""
     tools_by_name = {tool.name: tool for tool in tools}
     # Longer names go first, because one name can be the start of another.
     names = "|".join(map(re.escape, sorted(tools_by_name, key=len, reverse=True)))
@@ -27,19 +29,12 @@ def parse_tool_calls(text: str, call_format: ToolCallFormat, tools: Sequence[Too
     header_pattern = re.compile(rf"(?:{before_name})\s*({names})\s*{marker_pattern(call_format.after_name)}\s*")
     calls = []
     position = 0
-    try:
+    with suppress(ValueError, RecursionError):
         while header := header_pattern.search(text, position):
             tool = tools_by_name[header[1]]
             arguments, position = _parse_arguments(text, header.end(), call_format, tool)
             calls.append(ParsedCall(tool.name, _to_json_object(arguments)))
-    except (ValueError, RecursionError):
-        return []
     return calls
-
-
-def allows_string(schema: Any) -> bool:
-    """Whether a value that follows this JSON Schema may be a string."""
-    return _allows_type(schema, "string")
 
 
 def _to_json_object(arguments: Any) -> str:
@@ -95,34 +90,26 @@ def _parse_tagged(text: str, start: int, tags: TaggedArguments, tool: Tool) -> t
         rf"{leading_break}(.*?){trailing_break}{marker_pattern(tags.after_value)}",
         re.DOTALL,
     )
-    properties = json.loads(tool.parameters).get("properties")
-    schemas = properties if isinstance(properties, dict) else {}
+    root = json.loads(tool.parameters)
+    schemas = parameter_schemas(root)
     arguments = {}
     position = start
     while match := argument_pattern.match(text, position):
         key = match[1].strip()
-        arguments[key] = _parse_tagged_value(match[2], schemas.get(key))
+        arguments[key] = _parse_tagged_value(match[2], Parameter(schemas.get(key, True), root))
         position = match.end()
     return arguments, position
 
 
-def _parse_tagged_value(text: str, schema: Any) -> Any:
-    """A tagged string has no quotes, so only the parameter's schema tells the string "12" from the number 12."""
+def _parse_tagged_value(text: str, parameter: Parameter) -> Any:
     as_json = _PYTHON_TO_JSON.get(text.strip(), text)
-    is_null = as_json == "null" and _allows_type(schema, "null")
-    if allows_string(schema) and not is_null:
-        return text
+    if parameter.strings:
+        is_choice = any(text in (variant.choices or ()) for variant in parameter.strings)
+        is_null = as_json == "null" and "null" in parameter.other_types
+        shapes = [shape for name, shape in JSON_SHAPES.items() if name in parameter.other_types]
+        if is_choice or not (is_null or any(re.fullmatch(shape, text) for shape in shapes)):
+            return text
     try:
         return json.loads(as_json)
     except ValueError:
         return text
-
-
-def _allows_type(schema: Any, type_name: str) -> bool:
-    if not isinstance(schema, dict):
-        return False
-    # `type` is a name or a list of names.
-    if type_name in str(schema.get("type")):
-        return True
-    options = schema.get("anyOf")
-    return isinstance(options, list) and any(_allows_type(option, type_name) for option in options)

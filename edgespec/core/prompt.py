@@ -12,13 +12,14 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from edgespec.core.errors import UsageError, check_choice, check_range
+from edgespec.core.errors import CONTEXT_LENGTH_EXCEEDED, Refusal, UsageError, check_choice, check_range
 
 ROLES = ("system", "user", "assistant", "tool")
 # From the least to the most.
 REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 MAX_MESSAGES = 4096
 MAX_PROMPT_BYTES = 1 << 20
+MAX_PROMPT_TOKENS = 1 << 20
 MAX_SCHEMA_BYTES = 1 << 16
 MAX_TOOLS = 128
 MAX_JSON_DEPTH = 64
@@ -122,11 +123,36 @@ def missing_prompt_error() -> UsageError:
     return UsageError("a request needs messages, a text or the prompt's token ids; give one of the three")
 
 
-def count_characters(prompt: Prompt) -> int:
-    """Returns how many characters of the user's text the tokenizer would have to read."""
-    if isinstance(prompt, ChatPrompt):
-        return sum(len(message.text) for message in prompt.messages)
-    return len(prompt.text) if isinstance(prompt, TextPrompt) else 0
+def prompt_too_long_error(size: str, context: int, prompt_tokens: int = 0) -> Refusal:
+    """`size` is a number and its unit.
+
+    Clients tell this error by its words, so keep them. litellm looks for "this model's maximum context length is", and
+    release 1's HTTP backend for "server's context holds".
+    """
+    return Refusal(
+        f"the prompt has {size}, but the server's context holds {context} tokens with the reply "
+        f"(this model's maximum context length is {context}); shorten the prompt, or serve with a larger --context",
+        code=CONTEXT_LENGTH_EXCEEDED,
+        prompt_tokens=prompt_tokens,
+    )
+
+
+def check_prompt_size(size: int, limit: int, unit: str) -> None:
+    """Refuses a prompt that is too large to send to any server. To a client, that too is a context that is full."""
+    if size > limit:
+        raise UsageError(
+            f"the prompt has {size} {unit}, and this model's maximum context length is {limit} {unit} at most; "
+            "shorten the prompt",
+            code=CONTEXT_LENGTH_EXCEEDED,
+        )
+
+
+def count_characters(prompt: ChatPrompt | TextPrompt, tools: Sequence[Tool]) -> int:
+    """Returns the length of the texts that any chat template prints."""
+    if isinstance(prompt, TextPrompt):
+        return len(prompt.text)
+    in_tools = sum(len(tool.description) + len(tool.parameters) for tool in tools)
+    return in_tools + sum(len(message.text) for message in prompt.messages)
 
 
 def check_prompt(prompt: Prompt, tools: Sequence[Tool]) -> None:
@@ -135,7 +161,9 @@ def check_prompt(prompt: Prompt, tools: Sequence[Tool]) -> None:
         case ChatPrompt(messages=()) | TextPrompt(text="") | TokensPrompt(token_ids=()):
             raise missing_prompt_error()
     messages = prompt.messages if isinstance(prompt, ChatPrompt) else ()
-    check_range("the number of messages", len(messages), 0, MAX_MESSAGES)
+    check_prompt_size(len(messages), MAX_MESSAGES, "messages")
+    if isinstance(prompt, TokensPrompt):
+        check_prompt_size(len(prompt.token_ids), MAX_PROMPT_TOKENS, "tokens")
     _check_tools(tools)
     if tools and not prompt.is_chat:
         raise UsageError("tools need a chat; give messages, and not a raw prompt")
@@ -145,8 +173,7 @@ def check_prompt(prompt: Prompt, tools: Sequence[Tool]) -> None:
         size += utf8_size("the prompt", prompt.template_variables)
     elif isinstance(prompt, TextPrompt):
         size += utf8_size("the prompt", prompt.text)
-    if size > MAX_PROMPT_BYTES:
-        raise UsageError(f"the prompt has {size} bytes, over the limit of {MAX_PROMPT_BYTES}; shorten it")
+    check_prompt_size(size, MAX_PROMPT_BYTES, "bytes")
 
     # JSON is parsed only now that its size is known to be bounded.
     check_json_objects(*((f"the parameters of {tool.name}", tool.parameters) for tool in tools))

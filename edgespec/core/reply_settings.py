@@ -17,6 +17,7 @@ from typing import Any, Literal, TypedDict, TypeVar
 from edgespec.core.errors import UsageError, check_choice, check_range
 from edgespec.core.messages import Mode, Open, Rule
 from edgespec.core.prompt import (
+    MAX_PROMPT_TOKENS,
     REASONING_EFFORTS,
     ChatPrompt,
     Message,
@@ -28,6 +29,7 @@ from edgespec.core.prompt import (
     Tool,
     ToolCall,
     check_json_object,
+    check_prompt_size,
 )
 from edgespec.core.sampling import Sampling
 
@@ -137,6 +139,7 @@ def _read_template_variables(settings: Mapping[str, Any]) -> str:
 
 def _read_token_ids(prompt: Sequence[Any]) -> tuple[int, ...]:
     """The server checks the ids against its vocabulary. Here they only have to fit the protocol's 32 bits."""
+    check_prompt_size(len(prompt), MAX_PROMPT_TOKENS, "tokens")
     for token in prompt:
         check_range("a token id", token, 0, 2**32 - 1, whole=True)
     return tuple(map(int, prompt))

@@ -72,10 +72,10 @@ def check_target(checklist: Checklist, name: str) -> None:
             checklist.ok("exact", "token for token")
         else:
             checklist.note("exact", "in distribution only; docs/reference/kernel.md says what is covered")
-        output_format = ChatTemplate(read_tokenizer(llama)).vocabulary.output_format
+        template = ChatTemplate(read_tokenizer(llama))
         if llama.metadata("tokenizer.chat_template"):
-            tools = "tools" if output_format.calls else "no tools"
-            thinking = "thinking" if output_format.thinking else "no thinking"
+            tools = "tools by a generic prompt" if template.has_generic_tools else "tools"
+            thinking = "thinking" if template.vocabulary.output_format.thinking else "no thinking"
             checklist.ok("template", f"{tools}, {thinking}")
         else:
             checklist.note("template", "none, so it cannot chat; serve it with --chat-template FILE")

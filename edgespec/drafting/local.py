@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from edgespec.chat.detokenizer import Detokenizer
 from edgespec.chat.vocabulary import Vocabulary
-from edgespec.core.errors import UsageError
+from edgespec.core.errors import CONTEXT_LENGTH_EXCEEDED, UsageError
 from edgespec.core.interfaces import Candidates, DraftBatch
 from edgespec.core.messages import Commit
 from edgespec.core.sampling import History, pick
@@ -31,7 +31,11 @@ class LocalDecoder:
             context = min(context, state.opened.end_position)
         prompt = request.prompt_token_ids
         if len(prompt) >= context:
-            raise UsageError(f"the prompt has {len(prompt)} tokens, but the drafter holds {context}; shorten it")
+            raise UsageError(
+                f"the prompt has {len(prompt)} tokens, but the drafter holds {context} "
+                f"(this model's maximum context length is {context}); shorten it",
+                code=CONTEXT_LENGTH_EXCEEDED,
+            )
         self._state = state
         self._history = History(request.sampling, len(prompt), list(prompt))
         self._end_position = min(len(prompt) + (request.max_tokens or context), context)

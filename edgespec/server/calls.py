@@ -21,9 +21,8 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any, NamedTuple, Protocol
 
-from edgespec.core.errors import CONTEXT_LENGTH_EXCEEDED, Refusal, UsageError
+from edgespec.core.errors import Refusal, UsageError
 from edgespec.core.messages import Cancel, Commit, Down, Hints, ModelInfo, Open, Opened, Report, Up
-from edgespec.core.prompt import count_characters
 from edgespec.credentials.folder import Credentials
 from edgespec.server.callers import Caller, Callers, Identity, unknown_token_refusal
 from edgespec.server.metrics import CallStats, Metrics
@@ -110,7 +109,6 @@ class Calls:
         self._metrics = metrics
         self._callers = Callers(credentials)
         self._max_calls = max_calls
-        self._longest_token_bytes = max(map(len, verifier.vocabulary.pieces))
         self._reply_ids = count()
 
     async def describe(self, identity: Identity, *, with_tokens: bool) -> Description:
@@ -258,7 +256,6 @@ class Calls:
 
     def _prepare(self, request: Open, caller: Caller) -> ServerReply:
         """Tokenizes the prompt and compiles any grammar. It runs on a worker thread, so it must change no state."""
-        self._check_length(request)
         request = replace(
             self._tokenize(request),
             device=caller.name,
@@ -266,20 +263,6 @@ class Calls:
             report=self._with_channel(request.report or Report(), caller),
         )
         return self._verifier.prepare(request, time.monotonic())
-
-    def _check_length(self, request: Open) -> None:
-        """Refuses a prompt that cannot possibly fit, before it is tokenized.
-
-        Some tokenizers take minutes over a long run of one character.
-        """
-        characters = count_characters(request.prompt)
-        context = self._verifier.model.context
-        if characters > context * self._longest_token_bytes:
-            raise Refusal(
-                f"the prompt has {characters} characters, more than the server's context of {context} tokens can hold; "
-                "shorten the prompt, or serve with a larger --context",
-                code=CONTEXT_LENGTH_EXCEEDED,
-            )
 
     def _with_channel(self, report: Report, caller: Caller) -> Report:
         """Returns the report with the radio controller's measurements of the device's channel, if there are any."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from edgespec.chat.detokenizer import Detokenizer, TextDelta
 from edgespec.chat.vocabulary import Vocabulary
-from edgespec.core.errors import CONTEXT_LENGTH_EXCEEDED, Refusal
+from edgespec.core.errors import Refusal
 from edgespec.core.hints import HintSource, HintTable
 from edgespec.core.interfaces import Branch, GrammarFactory, TokenTree, TreeResult
 from edgespec.core.messages import (
@@ -25,7 +25,7 @@ from edgespec.core.messages import (
     States,
 )
 from edgespec.core.noise import PROMPT_KEY, child_key
-from edgespec.core.prompt import ToolCall
+from edgespec.core.prompt import ToolCall, prompt_too_long_error
 from edgespec.core.sampling import History
 from edgespec.verifier.device_hints import DeviceHints
 from edgespec.verifier.kv_cache import Slot
@@ -314,12 +314,7 @@ class ServerReply:
         if not prompt:
             raise Refusal("the prompt has no tokens; give some text")
         if len(prompt) >= context:
-            raise Refusal(
-                f"the prompt has {len(prompt)} tokens, but the server's context holds {context} with the reply; "
-                "shorten the prompt, or serve with a larger --context",
-                code=CONTEXT_LENGTH_EXCEEDED,
-                prompt_tokens=len(prompt),
-            )
+            raise prompt_too_long_error(f"{len(prompt)} tokens", context, prompt_tokens=len(prompt))
         self._check_token_ids(prompt)
 
     def _check_token_ids(self, tokens: Sequence[int]) -> None:

@@ -137,7 +137,6 @@ def test_drafts_that_break_a_schema_are_simply_rejected(server):
     ("settings", "words"),
     [
         ({"logit_bias": {"5": 10}}, "logit_bias is not supported"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools are not supported"),
         ({"temperature": "hot"}, "temperature"),
         ({"n": 99}, "n is 99"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "not text"),

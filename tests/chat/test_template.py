@@ -8,6 +8,7 @@ import re
 from contextlib import closing
 from functools import cache
 from pathlib import Path
+from string import ascii_letters
 from typing import NamedTuple
 
 import jsonschema
@@ -34,6 +35,7 @@ FAMILIES = {
     "gemma2": ("google-gemma-2-2b-it", "llama-spm", 1),
 }
 QWEN_END_OF_TEXT = 151643
+REFERENCE = {"$ref": "#/$defs/a"}
 WEATHER = {
     "type": "object",
     "properties": {
@@ -267,7 +269,6 @@ def test_a_schema_starts_after_the_thinking(load_family, name, thinks, thought):
 @pytest.mark.parametrize(
     ("name", "settings", "words"),
     [
-        ("gemma2", {"tools": TOOLS}, "tools are not supported"),
         ("gemma4", {"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, "strict is not"),
         ("qwen3", {"tools": TOOLS * 2}, "give each its own"),
         ("qwen3", {"tools": [{"type": "retrieval"}]}, "one of tools is not supported"),
@@ -296,7 +297,7 @@ def test_a_word_too_long_for_a_threads_usual_stack_is_tokenised_whole(tmp_path):
     ("schema", "words"),
     [
         ({"properties": {"a": {"items": {"pattern": "a?" * 3000}}}}, "pattern has 6000 characters"),
-        ({"$defs": {"a": {"title": "a" * 30_000}}, "properties": {f"{key}": {} for key in range(99)}}, "over 1 MB"),
+        ({"$defs": {"a": {"title": "a" * 30_000}}, "properties": dict.fromkeys(ascii_letters, REFERENCE)}, "over 1 MB"),
     ],
 )
 def test_a_schema_that_would_take_all_the_memory_is_refused(load_family, schema, words):

@@ -7,8 +7,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from edgespec.core.errors import CONTEXT_LENGTH_EXCEEDED, Refusal, UsageError
-from edgespec.core.messages import Commit, Draft, Open, Opened, Report
-from edgespec.core.prompt import TextPrompt
+from edgespec.core.messages import Commit, Draft, Opened, Report
 from edgespec.credentials.folder import Credentials
 from edgespec.server import calls as calls_module
 from edgespec.server.callers import Identity
@@ -143,7 +142,6 @@ def test_a_read_that_must_not_be_cancelled_is_left_to_end_and_opens_no_reply():
         ([LOCKSTEP, KeyError("secret")], "INTERNAL", None, "the server failed"),
         ([LOCKSTEP, BrokenPipeError()], "INTERNAL", None, "the server failed"),
         ([request(prompt=[1] * 256)], "INVALID_ARGUMENT", CONTEXT_LENGTH_EXCEEDED, "256 tokens"),
-        ([Open(TextPrompt("a" * 257))], "INVALID_ARGUMENT", CONTEXT_LENGTH_EXCEEDED, "257 characters"),
     ],
 )
 def test_a_call_that_fails_returns_its_refusal(messages, status, code, words):

@@ -1,0 +1,177 @@
+"""Makes a JSON Schema fit for llguidance, or refuses it at the start and says where the trouble is.
+
+llguidance itself is the judge of what a grammar can follow. When it refuses a schema, the subschemas are put to it one
+by one. All of this recurses in native code, so call it on a deep stack.
+"""
+
+import json
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from typing import Any
+
+import llguidance
+
+from edgespec.chat.lark import json_value
+from edgespec.chat.parameters import Schema
+from edgespec.core.errors import Refusal
+
+# A mask's time and memory can grow with the square of a pattern's length, before llguidance checks its own limits.
+_MAX_PATTERN_LENGTH = 4096
+# Its time also grows with the square of the number of optional properties.
+_MAX_OPTIONAL_PROPERTIES = 1000
+
+# The keywords whose value is an object of subschemas, and those whose value is one subschema or a list of them.
+_NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_UNNAMED_SUBSCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+# What a schema that is not strict may lose, with the most valuable first. The rest gives a value its shape.
+_DISPENSABLE_KEYWORDS = (
+    *("const", "enum", "required", "items", "prefixItems", "additionalItems", "additionalProperties"),
+    *("patternProperties", "pattern", "format", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
+    *("multipleOf", "maxLength", "minLength", "maxItems", "minItems", "maxProperties", "minProperties"),
+    *("$schema", "$id", "id"),
+)
+# The second of each pair applies to whatever the first does not cover, so by itself it would rule out valid values.
+_DEPENDENT_KEYWORDS = {"patternProperties": "additionalProperties", "prefixItems": "items"}
+
+# The keys that lead from the top of a schema to a subschema.
+_Path = tuple[str, ...]
+
+
+def schema_refusal(reason: str, place: str = "") -> Refusal:
+    first_line = reason.strip().splitlines()[0][:300]
+    return Refusal(f"the JSON schema cannot be followed{place}: {first_line}; simplify or correct it")
+
+
+def enforceable_schema(schema: Schema, *, strict: bool, tool_name: str = "") -> Schema:
+    """Returns the schema without what no grammar can follow. If it is `strict`, that is refused instead."""
+    _check_cost(schema)
+    if _compile_error(schema, strict=strict):
+        schema = _repair(schema, (), strict=strict, tool_name=tool_name)
+        # What is left can only be wrong in its $refs, or in how its parts combine.
+        if error := _compile_error(schema, strict=strict):
+            raise schema_refusal(error, _describe_place((), tool_name))
+    return _without_dead_ends(schema, ())
+
+
+def _repair(schema: Schema, path: _Path, *, strict: bool, tool_name: str) -> Schema:
+    def error_in(part: Schema) -> str:
+        return _compile_error(_without_references(part, ()), strict=strict)
+
+    # Definitions are compiled only where a $ref uses them, so a sound schema may hold faulty ones.
+    if not (error_in(schema) or schema.keys() & {"$defs", "definitions"}):
+        return schema
+    schema = _map_subschemas(schema, path, partial(_repair, strict=strict, tool_name=tool_name))
+    error = error_in(schema)
+    if not error:
+        return schema
+    kept = {keyword: value for keyword, value in schema.items() if keyword not in _DISPENSABLE_KEYWORDS}
+    if strict or (error := error_in(kept)):
+        raise schema_refusal(error, _describe_place(path, tool_name))
+    for keyword in _DISPENSABLE_KEYWORDS:
+        if keyword in schema and not error_in(kept | {keyword: schema[keyword]}):
+            kept[keyword] = schema[keyword]
+    for keyword, dependent in _DEPENDENT_KEYWORDS.items():
+        if keyword in schema and keyword not in kept:
+            kept.pop(dependent, None)
+    return {keyword: value for keyword, value in schema.items() if keyword in kept}
+
+
+def _without_references(schema: Schema, path: _Path) -> Schema:
+    """Lets a subschema be compiled by itself. Its options may then overlap, so `oneOf` has to become `anyOf`."""
+    stripped = _map_subschemas(schema, path, _without_references)
+    stripped.pop("$ref", None)
+    if stripped.get("oneOf") != schema.get("oneOf"):
+        stripped["anyOf"] = stripped.pop("oneOf")
+    return stripped
+
+
+def _without_dead_ends(schema: Schema, path: _Path) -> Schema:
+    """Returns an equivalent schema that never lets a reply write a comma after which no key is possible.
+
+    llguidance does that if every key that a pattern matches is listed in `properties`, or if the patterns leave no key
+    for `additionalProperties`.
+    """
+    schema = _map_subschemas(schema, path, _without_dead_ends)
+    patterns = schema.get("patternProperties")
+    if not (patterns and isinstance(patterns, dict)) or _compile_error(_without_references(schema, ()), strict=False):
+        return schema
+    properties = dict(schema.get("properties", {}))
+    names = list(dict.fromkeys([*properties, *schema.get("required", ())]))
+    taken = {"type": "object", "properties": dict.fromkeys(names, False), "minProperties": 1}
+    open_patterns = {}
+    for pattern, value_schema in patterns.items():
+        if _can_start(taken | {"patternProperties": {pattern: True}, "additionalProperties": False}, '{"'):
+            open_patterns[pattern] = value_schema
+            continue
+        for name in names:
+            if _can_start({"type": "string", "pattern": pattern}, json.dumps(name, ensure_ascii=False)):
+                properties[name] = {"allOf": [properties.get(name, True), value_schema]}
+    schema |= {"properties": properties, "patternProperties": open_patterns}
+    if not _can_start(taken | {"patternProperties": dict.fromkeys(open_patterns, False)}, '{"'):
+        schema["additionalProperties"] = False
+    return schema
+
+
+def _map_subschemas(schema: Schema, path: _Path, change: Callable[[Schema, _Path], Schema]) -> Schema:
+    """Returns a copy of the schema with `change` applied to each of its direct subschemas."""
+
+    def changed(value: Any, *keys: str) -> Any:
+        return change(value, (*path, *keys)) if isinstance(value, dict) else value
+
+    copy = dict(schema)
+    for keyword, value in schema.items():
+        if keyword in _NAMED_SUBSCHEMAS and isinstance(value, dict):
+            copy[keyword] = {name: changed(each, keyword, name) for name, each in value.items()}
+        elif keyword in _UNNAMED_SUBSCHEMAS and isinstance(value, list):
+            copy[keyword] = [changed(each, keyword, str(index)) for index, each in enumerate(value)]
+        elif keyword in _UNNAMED_SUBSCHEMAS:
+            copy[keyword] = changed(value, keyword)
+    return copy
+
+
+def _describe_place(path: _Path, tool_name: str) -> str:
+    place = f" at {'/'.join(path)[-200:]!r}" if path else ""
+    return f"{place} in the tool {tool_name}" if tool_name else place
+
+
+def _compile_error(schema: Schema, *, strict: bool) -> str:
+    """Returns llguidance's reason to refuse the schema, or "" if it has none."""
+    grammar = f"start: {json_value(schema, strict=strict)}"
+    is_error, messages = llguidance.LLMatcher.validate_grammar_with_warnings(grammar, _byte_tokenizer())
+    return messages[0] if is_error else ""
+
+
+def _can_start(schema: Schema, text: str) -> bool:
+    """Whether some JSON that follows the schema starts with `text`."""
+    matcher = llguidance.LLMatcher(_byte_tokenizer(), f"start: {json_value(schema, strict=False)}", log_level=0)
+    tokens = list(text.encode())
+    return matcher.try_consume_tokens(tokens) == len(tokens)
+
+
+@cache
+def _byte_tokenizer() -> llguidance.LLTokenizer:
+    return llguidance.LLTokenizer("byte")
+
+
+def _check_cost(schema: object) -> int:
+    """Refuses a schema whose masks would be too slow. Returns its number of optional properties, at any depth."""
+    children: Iterable[object] = ()
+    if isinstance(schema, dict):
+        children = schema.values()
+    elif isinstance(schema, list):
+        children = schema
+    optional_count = sum(map(_check_cost, children))
+    if isinstance(schema, dict):
+        for pattern in [schema.get("pattern"), *_names_in(schema.get("patternProperties"))]:
+            if isinstance(pattern, str) and len(pattern) > _MAX_PATTERN_LENGTH:
+                reason = f"a pattern has {len(pattern)} characters, over the limit of {_MAX_PATTERN_LENGTH}"
+                raise schema_refusal(reason)
+        optional_count += len(_names_in(schema.get("properties")) - _names_in(schema.get("required")))
+    if optional_count > _MAX_OPTIONAL_PROPERTIES:
+        raise schema_refusal(f"it has over {_MAX_OPTIONAL_PROPERTIES} optional properties, which is the limit")
+    return optional_count
+
+
+def _names_in(value: object) -> set[str]:
+    """Returns the keys of an object or the items of an array. A malformed schema may have anything else there."""
+    return set(map(str, value)) if isinstance(value, dict | list) else set()
