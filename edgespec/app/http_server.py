@@ -20,6 +20,7 @@ from edgespec.wire.address import format_address
 
 # After a drain, the responses that are left have this long to send their last event.
 _STOP_GRACE_S = 2
+_MAX_UNSENT_BYTES = 16 << 10
 
 
 class HttpServer:
@@ -80,6 +81,9 @@ def _bind(host: str, port: int, flag: str) -> socket.socket:
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
     # On Windows, this option would let two programs share the port.
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, sys.platform != "win32")
+    if hasattr(socket, "TCP_NOTSENT_LOWAT"):
+        # The system would otherwise queue megabytes, and a client that stops reading would go unnoticed for minutes.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
     try:
         listener.bind((host, port))
     except OSError as error:

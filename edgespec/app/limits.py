@@ -25,11 +25,15 @@ _UNCOUNTED_BODY_BYTES = 256 << 10
 
 
 class Quota:
-    """An amount that all users draw on. Error messages count it in `unit`, of which one is `unit_size`."""
+    """An amount that all users draw on. Error messages count it in `unit`, of which one is `unit_size`.
 
-    def __init__(self, overall: int, per_user: int, unit: str, unit_size: int = 1) -> None:
+    A user may take a `guaranteed` amount even when the others have used up the overall limit.
+    """
+
+    def __init__(self, overall: int, per_user: int, unit: str, unit_size: int = 1, guaranteed: int = 0) -> None:
         self._overall = overall
         self._per_user = per_user
+        self._guaranteed = guaranteed
         self._unit = unit
         self._unit_size = unit_size
         self._taken_by_user: Counter[str] = Counter()
@@ -38,9 +42,11 @@ class Quota:
     @contextmanager
     def reserve(self, user: str, amount: int) -> Iterator[None]:
         """Takes `amount` during the block. Raises a BusyError if that would pass a limit."""
-        if user and self._taken_by_user[user] + amount > self._per_user:
+        users_total = self._taken_by_user[user] + amount
+        if user and users_total > self._per_user:
             raise self._busy(self._per_user, " of this user")
-        if self._taken + amount > self._overall:
+        is_guaranteed = user and users_total <= self._guaranteed
+        if self._taken + amount > self._overall and not is_guaranteed:
             raise self._busy(self._overall, "")
         self._taken_by_user[user] += amount
         self._taken += amount
@@ -57,7 +63,7 @@ class Quota:
 
 class Limits:
     def __init__(self) -> None:
-        self.replies = Quota(MAX_OPEN_REPLIES, MAX_REPLIES_PER_USER, "replies")
+        self.replies = Quota(MAX_OPEN_REPLIES, MAX_REPLIES_PER_USER, "replies", guaranteed=1)
         self._bodies = Quota(MAX_BODY_BYTES_IN_FLIGHT, MAX_BODY_BYTES_IN_FLIGHT_PER_USER, "MB of uploads", 1 << 20)
 
     @asynccontextmanager

@@ -35,6 +35,19 @@ def test_streams_whose_clients_stop_reading_lose_their_places(monkeypatch):
         assert request(app).status == 200
 
 
+def test_a_users_first_reply_gets_in_however_many_the_others_have(tmp_path):
+    credentials = Credentials(tmp_path)
+    engine = ScriptedEngine(STEPS, hangs=True)
+    with serving_http(engine, credentials=credentials, public_url=PROXY) as app, ExitStack() as streams:
+
+        def status_of_stream(token, n):
+            return streams.enter_context(request(app, body=STREAM | {"n": n}, headers=bearer(token))).status
+
+        assert [status_of_stream(credentials.issue(name), 16) for name in "abcd"] == [200] * 4
+        latecomer = credentials.issue("eve")
+        assert [status_of_stream(latecomer, 1) for _ in range(2)] == [200, 429]
+
+
 def test_a_body_that_never_finishes_is_refused(monkeypatch):
     monkeypatch.setattr(limits, "BODY_TIMEOUT_S", 0.1)
     with serving_http(ScriptedEngine(STEPS)) as app, start_post(app, b"{", length=100) as upload:
