@@ -52,21 +52,22 @@ def test_a_reply_whose_draft_came_too_late_resumes_at_once_but_does_not_spin():
 
 
 @pytest.mark.parametrize(
-    ("status", "error_class"),
+    ("status", "error_class", "code"),
     [
-        ("INVALID_ARGUMENT", UsageError),
-        ("UNIMPLEMENTED", UsageError),
-        ("UNAUTHENTICATED", UsageError),
-        ("RESOURCE_EXHAUSTED", EdgespecError),
-        ("ABORTED", EdgespecError),
-        ("INTERNAL", EdgespecError),
+        ("INVALID_ARGUMENT", UsageError, CONTEXT_LENGTH_EXCEEDED),
+        ("UNIMPLEMENTED", UsageError, CONTEXT_LENGTH_EXCEEDED),
+        ("RESOURCE_EXHAUSTED", EdgespecError, CONTEXT_LENGTH_EXCEEDED),
+        ("ABORTED", EdgespecError, CONTEXT_LENGTH_EXCEEDED),
+        # These two statuses have codes of their own.
+        ("UNAUTHENTICATED", UsageError, "invalid_api_key"),
+        ("INTERNAL", EdgespecError, "server_error"),
     ],
 )
-def test_any_other_refusal_ends_the_reply_with_the_servers_words_and_code(status, error_class):
+def test_any_other_refusal_ends_the_reply_with_the_servers_words_and_code(status, error_class, code):
     refusal = Refusal("no; do otherwise", status, code=CONTEXT_LENGTH_EXCEEDED)
     decision = make_retry(offline=True).decide(BrokenCall.from_refusal(refusal), THREE, 0)
     assert type(decision.error) is error_class
-    assert (str(decision.error), decision.error.code) == ("no; do otherwise", CONTEXT_LENGTH_EXCEEDED)
+    assert (str(decision.error), decision.error.code) == ("no; do otherwise", code)
     assert not decision.move_on
 
 
