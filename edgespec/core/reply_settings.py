@@ -119,7 +119,7 @@ def _read_prompt(prompt: PromptInput, settings: Mapping[str, Any]) -> Prompt:
         return TokensPrompt(_read_token_ids(prompt))
     if not (prompt and isinstance(prompt, str)):
         raise UsageError("a raw prompt is empty or not a string; give the text to continue, or its token ids")
-    return TextPrompt(_mend_text(prompt), special_tokens=special_tokens)
+    return TextPrompt(mend_text(prompt), special_tokens=special_tokens)
 
 
 def _read_template_variables(settings: Mapping[str, Any]) -> str:
@@ -147,7 +147,7 @@ def _read_token_ids(prompt: Sequence[Any]) -> tuple[int, ...]:
 
 def _read_messages(prompt: Sequence[Any]) -> tuple[Message, ...]:
     if isinstance(prompt, str):
-        return (Message.from_text("user", _mend_text(prompt)),)
+        return (Message.from_text("user", mend_text(prompt)),)
     try:
         return tuple(map(_read_message, prompt))
     except (KeyError, TypeError, AttributeError):
@@ -162,18 +162,18 @@ def _read_message(message: Mapping[str, Any]) -> Message:
     return Message(
         role="system" if role == "developer" else role,
         parts=_read_parts(content),
-        reasoning=_mend_text(message.get("reasoning_content") or message.get("reasoning") or ""),
+        reasoning=mend_text(message.get("reasoning_content") or message.get("reasoning") or ""),
         tool_calls=tuple(map(_read_tool_call, message.get("tool_calls") or ())),
-        tool_call_id=_mend_text(message.get("tool_call_id") or ""),
-        name=_mend_text(message.get("name") or ""),
+        tool_call_id=mend_text(message.get("tool_call_id") or ""),
+        name=mend_text(message.get("name") or ""),
     )
 
 
 def _read_parts(content: Any) -> tuple[Part, ...]:
     """Content is a string, or a tuple of the parts that the HTTP layer has parsed. `Open` refuses anything else."""
     if isinstance(content, tuple) and content and all(isinstance(part, TextPart) for part in content):
-        return tuple(TextPart(_mend_text(part.text)) for part in content)
-    return (TextPart(_mend_text(content)),)
+        return tuple(TextPart(mend_text(part.text)) for part in content)
+    return (TextPart(mend_text(content)),)
 
 
 def _read_tool_call(call: Any) -> ToolCall:
@@ -187,7 +187,7 @@ def _read_tool_call(call: Any) -> ToolCall:
             raise UsageError(
                 "one of a message's tool_calls is malformed; give id, and function with name and arguments"
             )
-    return ToolCall(_mend_text(call_id), _mend_text(name), _read_arguments(arguments))
+    return ToolCall(mend_text(call_id), mend_text(name), _read_arguments(arguments))
 
 
 def _read_arguments(arguments: Any) -> str:
@@ -225,7 +225,7 @@ def _read_tool(tool: object) -> Tool:
     match tool:
         case {"type": "function", "function": {"name": name} as function}:
             parameters = _to_json("a tool's parameters", function.get("parameters") or {})
-            description = _mend_text(function.get("description") or "")
+            description = mend_text(function.get("description") or "")
             return Tool(name, description, parameters, bool(function.get("strict")))
     raise UsageError('one of tools is not supported; give {"type": "function", "function": {"name": ...}}')
 
@@ -233,12 +233,12 @@ def _read_tool(tool: object) -> Tool:
 def _to_json(name: str, value: Any) -> str:
     """Returns a mapping as JSON text. Raises a UsageError that cites `name` for anything else."""
     try:
-        return _mend_text(json.dumps({**value}, ensure_ascii=False))
+        return mend_text(json.dumps({**value}, ensure_ascii=False))
     except (TypeError, ValueError, RecursionError):
         raise UsageError(f"{name} is not a JSON object; give it as a dict") from None
 
 
-def _mend_text(value: _T) -> _T | str:
+def mend_text(value: _T) -> _T | str:
     """Replaces half of a surrogate pair with U+FFFD. JavaScript leaves one behind when it cuts a text in an emoji.
 
     Anything but a string is returned as it is, for `Open` to refuse by name.
