@@ -11,6 +11,7 @@ round: the server sends Mismatches, and the device answers with States.
 The field names are those on the wire, and the order of each `Literal` gives the numbers of its wire enum.
 """
 
+import copy
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, get_args
 
@@ -159,6 +160,20 @@ class Open:
     def with_token_ids(self, token_ids: tuple[int, ...]) -> "Open":
         """Returns the same request with its prompt tokenized."""
         return replace(self, prompt=TokensPrompt(token_ids, self.prompt.is_chat))
+
+    def with_seed(self, seed: int) -> "Open":
+        return self._copy_unchecked(sampling=replace(self.sampling, seed=seed))
+
+    def with_credential(self, credential: bytes, reply_id: bytes = b"") -> "Open":
+        request = self._copy_unchecked(credential=credential, reply_id=reply_id)
+        request._check_limits()
+        return request
+
+    def _copy_unchecked(self, **changes: object) -> "Open":
+        """`replace` would check the prompt and the tools again, and large ones would hold up the event loop."""
+        request = copy.copy(self)
+        vars(request).update(changes)
+        return request
 
     def _check_limits(self) -> None:
         if self.max_tokens is not None:

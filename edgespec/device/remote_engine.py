@@ -12,7 +12,6 @@ import secrets
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -75,7 +74,7 @@ class RemoteEngine:
             raise UsageError(
                 f"the {request.rule} rule reads the drafter's hidden states; use a GGUF drafter, or margin"
             )
-        request = replace(request, credential=self._credential_for(user), reply_id=os.urandom(8))
+        request = request.with_credential(self._credential_for(user), reply_id=os.urandom(8))
         return ReplyTask(Totals(request.sampling.seed), partial(self._create_task, request))
 
     async def is_healthy(self) -> bool:

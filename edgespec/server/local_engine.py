@@ -7,7 +7,6 @@ limits, metrics and log lines as devices. They send no hints, so only the server
 import asyncio
 import secrets
 import time
-from dataclasses import replace
 from functools import partial
 from itertools import count
 
@@ -32,7 +31,7 @@ class LocalEngine:
         return not self._calls.draining
 
     def start_reply(self, request: Open, user: str) -> EngineReply:
-        request = replace(request, credential=user_credential(self._cache_secret, user))
+        request = request.with_credential(user_credential(self._cache_secret, user))
         # With no authentication users cannot be told apart, so they must not share one device's limits.
         name = user or f"http-{next(self._anonymous_ids)}"
         identity = Identity(peer="http", claimed_name=name, is_local=True)
