@@ -159,6 +159,70 @@ def test_a_prompt_over_the_context_has_openais_error_code(tiny_client, stream):
     assert (caught.value.type, caught.value.code) == ("invalid_request_error", "context_length_exceeded")
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("size", [3_000, 400_000, 4_000_000])
+@pytest.mark.parametrize("through", ["app", "daemon"])
+def test_a_prompt_of_any_size_over_the_context_has_the_code_and_litellms_words(tiny_app, tiny_daemon, through, size):
+    text = "word " * (size // 5)
+    with client_of(tiny_app if through == "app" else tiny_daemon.http) as client:
+        for create, prompt in [
+            (client.chat.completions.create, {"messages": [{"role": "user", "content": text}]}),
+            (client.completions.create, {"prompt": text}),
+            (client.responses.create, {"input": text}),
+        ]:
+            with pytest.raises(openai.BadRequestError, match="this model's maximum context length is") as caught:
+                create(model="any", **prompt)
+            assert caught.value.code == "context_length_exceeded"
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_raw_prompt_has_control_tokens_only_if_it_asks_or_gives_their_ids(tiny_client):
+    def complete(prompt, **extra):
+        answer = tiny_client.completions.create(model="any", prompt=prompt, seed=1, max_tokens=4, extra_body=extra)
+        return answer.usage.prompt_tokens, [choice.text for choice in answer.choices]
+
+    # In SmolLM2's vocabulary this control token has the id 1. As text it is 7 tokens.
+    _, as_text = complete("<|im_start|>")
+    _, as_control = complete([1])
+    assert complete("<|im_start|>") == (7, as_text)
+    assert complete("<|im_start|>", special_tokens=True) == (1, as_control)
+    assert complete(["<|im_start|>", [1]]) == (8, as_text + as_control)
+    with pytest.raises(openai.BadRequestError, match="vocabulary"):
+        complete([10**6])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_continued_message_is_the_same_as_its_prompt_written_out(tiny_client):
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Count."},
+        {"role": "assistant", "content": "One, two,"},
+    ]
+    written_out = (
+        "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nCount.<|im_end|>\n<|im_start|>assistant\nOne, two,"
+    )
+    settings = {"seed": 3, "max_tokens": 4}
+    as_vllm_asks = {"continue_final_message": True, "add_generation_prompt": False}
+    continued = chat(tiny_client, messages, **settings, extra_body=as_vllm_asks)
+    raw = tiny_client.completions.create(
+        model="any", prompt=written_out, **settings, extra_body={"special_tokens": True}
+    )
+    assert continued.usage.prompt_tokens == raw.usage.prompt_tokens
+    assert continued.choices[0].message.content == raw.choices[0].text
+
+
+def test_only_a_strict_schema_is_refused_for_what_no_grammar_can_follow(tiny_client):
+    schema = {"type": "object", "properties": {"tags": {"type": "array", "uniqueItems": True}}, "required": ["tags"]}
+
+    def ask(**strictness):
+        response_format = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema, **strictness}}
+        return chat(tiny_client, response_format=response_format, max_tokens=2).choices[0].message.content
+
+    assert ask().startswith("{")
+    with pytest.raises(openai.BadRequestError, match="tags"):
+        ask(strict=True)
+
+
 @pytest.mark.parametrize(
     ("path", "headers", "body", "status"),
     [
@@ -169,7 +233,7 @@ def test_a_prompt_over_the_context_has_openais_error_code(tiny_client, stream):
         ("/v1/completions", {}, "[", 400),
         ("/v1/completions", {}, '{"prompt": "a", "stop": "\\ud800"}', 400),
         ("/v1/completions", {}, " " * ((8 << 20) + 1), 413),
-        ("/v1/completions", {}, '{"prompt": "a", "n_predict": 1}', 400),
+        ("/v1/completions", {}, '{"prompt": "a", "n_predict": 1}', 200),
         ("/v1/completions", {}, '{"prompt": "a", "skip_special_tokens": false}', 400),
         ("/v1/completions", {}, '{"prompt": "a", "max_tokens": 1, "n_predict": -1, "samplers": []}', 200),
         ("/v1/embeddings", {}, "{}", 404),

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from edgespec.app import connection, delivery, limits
-from edgespec.app.openai import requests
+from edgespec.app.openai import completion_request
 from edgespec.credentials.folder import Credentials
 from tests.app.raw_http import HELLO, bearer, events, request, start_post, status_on, wait_until
 from tests.app.scripted_engine import ScriptedEngine, serving_http
@@ -82,7 +82,7 @@ def test_unfinished_uploads_are_capped_for_each_user_and_leave_room_for_the_othe
 def test_a_request_that_is_slow_to_check_delays_no_other_user(tmp_path, monkeypatch):
     checking = threading.Event()
     release = threading.Event()
-    make_request = requests.make_request
+    make_request = completion_request.make_request
 
     def block_the_first(*arguments):
         if not checking.is_set():
@@ -90,7 +90,7 @@ def test_a_request_that_is_slow_to_check_delays_no_other_user(tmp_path, monkeypa
             release.wait(60)
         return make_request(*arguments)
 
-    monkeypatch.setattr(requests, "make_request", block_the_first)
+    monkeypatch.setattr(completion_request, "make_request", block_the_first)
     credentials = Credentials(tmp_path)
     ada, bob = credentials.issue("ada"), credentials.issue("bob")
     with (

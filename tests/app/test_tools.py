@@ -48,7 +48,7 @@ def test_a_call_comes_whole_and_streamed_and_its_result_goes_back(client):
 
 
 @pytest.mark.parametrize("thinks", [True, False])
-def test_thinking_streams_as_reasoning_content_unless_the_template_is_told_otherwise(client, thinks):
+def test_thinking_streams_under_both_names_unless_the_template_is_told_otherwise(client, thinks):
     extra = {"chat_template_kwargs": {"enable_thinking": thinks}}
     chunks = client.chat.completions.create(
         model="any", messages=RAIN, temperature=0, max_tokens=6, stream=True, extra_body=extra
@@ -56,3 +56,33 @@ def test_thinking_streams_as_reasoning_content_unless_the_template_is_told_other
     deltas = [chunk.choices[0].delta.model_dump() for chunk in chunks]
     thought, answer = ("".join(delta.get(name) or "" for delta in deltas) for name in ("reasoning_content", "content"))
     assert (bool(thought), bool(answer)) == (thinks, not thinks)
+    assert [delta.get("reasoning") for delta in deltas] == [delta.get("reasoning_content") for delta in deltas]
+
+
+def test_a_call_through_the_responses_api_is_parsed_and_its_output_makes_the_same_prompt_as_a_chats(client):
+    ask = {"model": "any", "tools": [{"type": "function", "strict": True, **TOOLS[0]["function"]}]}
+    ask |= {"reasoning": {"effort": "none"}, "extra_body": {"seed": 1}}
+    forced = {"tool_choice": {"type": "function", "name": "weather"}, "max_output_tokens": 100}
+    with client.responses.stream(**ask, **forced, input=RAIN) as stream:
+        (call,) = stream.get_final_response().output
+    jsonschema.validate(call.parsed_arguments, WEATHER)
+
+    output = {"type": "function_call_output", "call_id": call.call_id, "output": "It will rain."}
+    response = client.responses.create(**ask, input=[*RAIN, call, output], max_output_tokens=3, tool_choice="none")
+    chat_call = {"id": call.call_id, "type": "function", "function": {"name": "weather", "arguments": call.arguments}}
+    messages = [
+        *RAIN,
+        {"role": "assistant", "tool_calls": [chat_call]},
+        {"role": "tool", "tool_call_id": call.call_id, "content": "It will rain."},
+    ]
+    completion = client.chat.completions.create(
+        model="any",
+        messages=messages,
+        tools=TOOLS[:1],
+        tool_choice="none",
+        reasoning_effort="none",
+        seed=1,
+        max_tokens=3,
+    )
+    assert response.usage.input_tokens == completion.usage.prompt_tokens
+    assert response.output_text == completion.choices[0].message.content

@@ -8,7 +8,9 @@ from dataclasses import replace
 import pytest
 from google.protobuf.message import DecodeError
 
-from edgespec.app.openai.requests import read_request
+from edgespec.app.gateway import _load_object
+from edgespec.app.openai.completion_request import read_completion_request
+from edgespec.app.openai.responses_request import read_responses_request
 from edgespec.cli import top
 from edgespec.core.errors import Refusal, UsageError
 from edgespec.core.messages import Cancel, Commit, Open, Report
@@ -157,4 +159,30 @@ def test_any_request_to_the_app_is_read_or_refused(chat):
         data = json.dumps(in_table(rng, body, [*VALUES, None, "\ud800"])).encode()
         return in_bytes(rng, data) if rng.random() < 0.2 else data
 
-    check(lambda data: read_request(data, "", chat=chat), damage, 1500)
+    check(lambda data: read_completion_request(_load_object(data), chat=chat), damage, 1500)
+
+
+def test_any_request_to_the_responses_api_is_read_or_refused():
+    body = {
+        "instructions": "Be brief.",
+        "input": [
+            {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+            {"type": "reasoning", "summary": [{"type": "summary_text", "text": "So"}]},
+            {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Well"}]},
+            {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": "1", "output": "2"},
+        ],
+        "tools": [{"type": "function", "name": "f", "description": "d", "parameters": {"type": "object"}}],
+        "tool_choice": {"type": "function", "name": "f"},
+        "text": {"format": {"type": "json_schema", "name": "a", "schema": {"type": "object"}, "strict": True}},
+        "reasoning": {"effort": "low", "summary": "auto"},
+        "include": ["message.output_text.logprobs"],
+        "metadata": {"title": "Hi"},
+    }
+    body |= {"top_logprobs": 2, "max_output_tokens": 5, "temperature": 1}
+
+    def read(data):
+        echoed_fields = read_responses_request(_load_object(data)).echoed_fields
+        assert json.dumps(echoed_fields, ensure_ascii=False, allow_nan=False).encode()
+
+    check(read, lambda rng: json.dumps(in_table(rng, body, [*VALUES, None, "\ud800"])).encode(), 1500)

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from edgespec.app.exchange import JSON_LINES, Json, Write
 from edgespec.app.failure import Failure
-from edgespec.app.openai.responses import _format_chat_logprobs
+from edgespec.app.openai.common_output import format_logprobs
 from edgespec.core.engine import Chunk, EngineReply, Totals
 from edgespec.core.messages import Open
 from edgespec.core.prompt import ToolCall
@@ -78,7 +78,7 @@ def _format_chunks(model: str, chunks: Sequence[Chunk], *, chat: bool) -> Json:
     response: Json = {"model": model, "created_at": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"), "done": False}
     response |= {"message": content} if chat else content
     if logprobs := [entry for chunk in chunks for entry in chunk.logprobs]:
-        response["logprobs"] = _format_chat_logprobs(logprobs)["content"]
+        response["logprobs"] = format_logprobs(logprobs)
     return response
 
 

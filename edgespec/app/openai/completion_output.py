@@ -1,17 +1,19 @@
-"""Turns the engine's chunks into OpenAI's response objects, streamed or whole."""
+"""Turns the engine's chunks into a chat completion or a text completion, streamed or whole."""
 
 import asyncio
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from itertools import count
 from typing import Any, TypeVar
 
 from edgespec.app.exchange import SERVER_SENT_EVENTS, Json, Write, server_sent_event
 from edgespec.app.failure import Failure
+from edgespec.app.openai.common_output import format_logprobs, format_source, token_text
+from edgespec.app.openai.completion_request import CompletionRequest
 from edgespec.app.openai.error_format import format_failure
-from edgespec.app.openai.requests import CompletionRequest
 from edgespec.core.engine import Chunk, EngineReply, Totals
-from edgespec.core.messages import Logprob, Logprobs
+from edgespec.core.messages import Logprobs
 from edgespec.core.prompt import ToolCall
 
 Emit = Callable[[Json], Awaitable[None]]
@@ -22,7 +24,7 @@ _DONE = "data: [DONE]\n\n"
 _DETAILS = ("accepted", "ttft_s", "tokens_per_s", "rtt_s", "uplink_bytes", "downlink_bytes", "energy_j")
 
 
-class Completion:
+class CompletionExchange:
     """An `Exchange` for one request, which has a reply for each of its choices."""
 
     def __init__(self, request: CompletionRequest) -> None:
@@ -52,16 +54,19 @@ class Completion:
     async def _stream_choice(self, index: int, reply: EngineReply, emit: Emit) -> None:
         is_first = True
         text_offset = 0
+        call_indexes = count()
         async for chunk in reply:
             # The totals may be ahead of this chunk, so their finish reason goes in an event of its own, below.
             choice = self._format_choice(index, [chunk], is_first=is_first, text_offset=text_offset)
+            for call in choice.get("delta", {}).get("tool_calls", ()):
+                call["index"] = next(call_indexes)
             details = _format_details(reply.totals, chunk) if self._request.include_details else {}
-            await emit(self._header | {"choices": [choice]} | _format_source(reply.totals, details))
+            await emit(self._header | {"choices": [choice]} | format_source(reply.totals, details))
             is_first = False
-            text_offset += sum(len(_token_text(logprobs.chosen)) for logprobs in chunk.logprobs)
+            text_offset += sum(len(token_text(logprobs.chosen)) for logprobs in chunk.logprobs)
         choice = self._format_choice(index, [], is_first=False)
         choice["finish_reason"] = reply.totals.finish_reason
-        await emit(self._header | {"choices": [choice]} | _format_source(reply.totals, {}))
+        await emit(self._header | {"choices": [choice]} | format_source(reply.totals, {}))
 
     async def _collect_choice(self, index: int, reply: EngineReply) -> Json:
         chunks = [chunk async for chunk in reply]
@@ -71,25 +76,19 @@ class Completion:
 
     def _with_usage(self, choices: list[Json], replies: Sequence[EngineReply]) -> Json:
         all_totals = [reply.totals for reply in replies]
-        prompt_tokens = all_totals[0].prompt_tokens
-        completion_tokens = sum(len(totals.tokens) for totals in all_totals)
-        usage = {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": completion_tokens,
-            "total_tokens": prompt_tokens + completion_tokens,
-        }
+        usage = _format_usage(all_totals, self._request.choices_per_prompt)
         # If the draft model generated any of the choices alone, the whole response says so.
         source = next((totals for totals in all_totals if totals.alone), all_totals[0])
-        return self._header | {"choices": choices, "usage": usage} | _format_source(source, {})
+        return self._header | {"choices": choices, "usage": usage} | format_source(source, {})
 
     def _format_choice(self, index: int, chunks: Sequence[Chunk], *, is_first: bool, text_offset: int = 0) -> Json:
         choice: Json = {"index": index, "finish_reason": None, "logprobs": None}
         logprobs = [entry for chunk in chunks for entry in chunk.logprobs]
         if self._request.chat:
             if logprobs:
-                choice["logprobs"] = _format_chat_logprobs(logprobs)
+                choice["logprobs"] = {"content": format_logprobs(logprobs)}
             key = "delta" if self._request.stream else "message"
-            choice[key] = _format_message(chunks, with_role=is_first, is_delta=self._request.stream)
+            choice[key] = _format_message(chunks, with_role=is_first)
         else:
             if logprobs:
                 choice["logprobs"] = _format_text_logprobs(logprobs, text_offset)
@@ -118,19 +117,36 @@ def _make_header(request: CompletionRequest) -> Json:
     return {"id": f"{id_prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time())}
 
 
-def _format_message(chunks: Sequence[Chunk], *, with_role: bool, is_delta: bool) -> Json:
+def _format_usage(all_totals: list[Totals], choices_per_prompt: int) -> Json:
+    """Each prompt counts once, however many choices it has."""
+    prompt_tokens = 0
+    cached_tokens = 0
+    for start in range(0, len(all_totals), choices_per_prompt):
+        choices = all_totals[start : start + choices_per_prompt]
+        prompt_tokens += choices[0].prompt_tokens
+        # One choice prefills the prompt, and the others then find it in the cache.
+        cached_tokens += min(totals.cached_tokens for totals in choices)
+    completion_tokens = sum(len(totals.tokens) for totals in all_totals)
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": cached_tokens},
+    }
+
+
+def _format_message(chunks: Sequence[Chunk], *, with_role: bool) -> Json:
     message: Json = {"role": "assistant"} if with_role else {}
     text = "".join(chunk.text for chunk in chunks)
     if chunks:
         message["content"] = text
     if reasoning := "".join(chunk.reasoning for chunk in chunks):
+        # Some clients know only vLLM's name for the thinking, and some only llama-server's.
+        message["reasoning"] = reasoning
         message["reasoning_content"] = reasoning
     if calls := [call for chunk in chunks for call in chunk.tool_calls]:
         message["content"] = text if text else None
         message["tool_calls"] = [_format_tool_call(call) for call in calls]
-        if is_delta:
-            for index, formatted_call in enumerate(message["tool_calls"]):
-                formatted_call["index"] = index
     return message
 
 
@@ -138,27 +154,14 @@ def _format_tool_call(call: ToolCall) -> Json:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
-def _token_text(entry: Logprob) -> str:
-    """A token may hold only part of a character. Those bytes are shown as escapes."""
-    return entry.piece.decode(errors="backslashreplace")
-
-
-def _format_chat_logprobs(logprobs: list[Logprobs]) -> Json:
-    def format_entry(entry: Logprob) -> Json:
-        return {"token": _token_text(entry), "logprob": entry.logprob, "bytes": list(entry.piece)}
-
-    content = [format_entry(chosen) | {"top_logprobs": list(map(format_entry, top))} for chosen, top in logprobs]
-    return {"content": content}
-
-
 def _format_text_logprobs(logprobs: list[Logprobs], text_offset: int) -> Json:
     """`text_offset` is where the first of these tokens starts in the reply's text."""
     columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
     for chosen, top in logprobs:
-        text = _token_text(chosen)
+        text = token_text(chosen)
         columns["tokens"].append(text)
         columns["token_logprobs"].append(chosen.logprob)
-        columns["top_logprobs"].append({_token_text(entry): entry.logprob for entry in (*top, chosen)})
+        columns["top_logprobs"].append({token_text(entry): entry.logprob for entry in (*top, chosen)})
         columns["text_offset"].append(text_offset)
         text_offset += len(text)
     return columns
@@ -167,13 +170,3 @@ def _format_text_logprobs(logprobs: list[Logprobs], text_offset: int) -> Json:
 def _format_details(totals: Totals, chunk: Chunk) -> Json:
     details: Json = {"accepted_text": chunk.accepted_text, "tokens": len(totals.tokens)}
     return details | {name: getattr(totals, name) for name in _DETAILS}
-
-
-def _format_source(totals: Totals, details: Json) -> Json:
-    """Returns the name of the model that generated the text, with our own `edgespec` field if it has any content."""
-    source: Json = {"model": totals.model}
-    if totals.alone:
-        source["edgespec"] = {"alone": True} | details
-    elif details:
-        source["edgespec"] = details
-    return source
