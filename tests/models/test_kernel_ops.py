@@ -103,6 +103,19 @@ def test_matmuls_match_numpy_at_the_extremes_and_are_the_same_bits_in_any_tile(r
     assert_same_bits(np.concatenate(apart), together)
 
 
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_an_activation_that_is_not_finite_makes_its_own_row_nan(run, bad):
+    rng = np.random.default_rng(0)
+    weights = gguf.quantize(rng.standard_normal((40, 64), np.float32), Type.Q8_0)
+    x = rng.standard_normal((33, 64), np.float32)
+    clean = matmul(run, weights, Type.Q8_0, x)
+    # Each row but the last has it at another place in the first sub-block.
+    np.fill_diagonal(x[:32], bad)
+    output = matmul(run, weights, Type.Q8_0, x)
+    assert np.isnan(output[:32]).all()
+    assert_same_bits(output[32], clean[32])
+
+
 def attention(run, q, k, v, kind, mask, softcap, threads=1):
     """q is [row, head, dimension]. k and v are [KV head, KV cache entry, dimension]."""
     tensors = [tensor(np.zeros_like(q)), tensor(q.swapaxes(0, 1)), tensor(k, kind), tensor(v, kind)]
@@ -133,6 +146,26 @@ def test_attention_matches_numpy_and_is_the_same_bits_in_any_cache_order(run, he
     for part in (slice(0, 1), slice(5, 12)):
         apart = attention(run, q[part], k[:, order], v[:, order], kind, mask[part, order], softcap, threads=2)
         assert_same_bits(apart, together[part])
+
+
+@pytest.mark.parametrize("cache", ["F16", "Q8_0"])
+@pytest.mark.parametrize("spoiled", ["key", "value"])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_cache_entry_that_is_not_finite_gives_nan_to_the_rows_that_attend_to_it_and_no_others(
+    run, cache, spoiled, bad
+):
+    rng = np.random.default_rng(0)
+    kind = Type[cache]
+    q = rng.standard_normal((2, 2, 64), np.float32)
+    k, v = (gguf.quantize(rng.standard_normal((1, 48, 64), np.float32), kind) for _ in range(2))
+    # Two short sequences take turns in the cache, so the kernel reads it once for both.
+    mask = np.where(np.arange(48) // 3 % 2 == [[0], [1]], 0, -np.inf).astype(np.float16)
+    clean = attention(run, q, k, v, kind, mask, 30)
+    # An entry starts with an F16 in both types: its first value, or the scale of its first block.
+    {"key": k, "value": v}[spoiled][0, 19].view(np.float16)[0] = bad
+    output = attention(run, q, k, v, kind, mask, 30)
+    assert np.isnan(output[0]).all()
+    assert_same_bits(output[1], clean[1])
 
 
 def test_rounding_ties_in_fixed_point_attention_give_the_same_bits_in_any_cache_order(run):

@@ -9,12 +9,16 @@
 //   3. It rounds each weighted value to a second fixed-point grid, and sums those as integers too.
 //
 // A row visits only the entries that its mask allows, so its cost follows its own context and not the cache's size.
+//
+// A row that attends to a NaN or an infinity gets NaN as its output. Rows that visit such an entry only because another
+// in their group needs it, and which may belong to another user, are not affected.
 
 #include <math.h>
 
 #include "kernel.h"
 
 #define MASKED 0xfc00  // Minus infinity in F16.
+#define INFINITE_PEAK 0x7c000000  // The lowest result of `peak_values` for a value that is not finite.
 #define SPAN 64  // Head sizes are multiples of this.
 #define GROUP_ROWS 16  // The most rows that share one read of the KV cache.
 #define GROUP_SLACK 64  // The most entries that a row visits only because others in its group need them.
@@ -42,6 +46,7 @@ struct query {
     float *output;
     const floats *bias;  // The row's mask, by chunk.
     floats max_score, peak;  // For each lane: the highest score, and the bits of the largest |value|.
+    ints invalid;  // For each lane: whether the row attends to a score or a value that is not finite.
     longs weight;  // For each pair of lanes: the sum of softmax weights, in units of 2^-30.
     float gain;  // The fixed-point scale: grid steps for a value of 1 at a weight of 1.
 };
@@ -174,7 +179,8 @@ INLINE floats peak_values(const tensor *cache, const void *head, int64_t head_si
         else
             UNROLLED for (int d = 0; d < SPAN; d += 32)
                 peak = vec_max_u16(peak, (words)splat_int(blocks[(span + d) / 32].scale & 0x7fff));
-    return (floats)vec_max_u16(peak, peak << 16);
+    // The limit keeps the result from being a NaN as an F32, which a later maximum could drop.
+    return vec_min((floats)vec_max_u16(peak, peak << 16), (floats)splat_int(INFINITE_PEAK));
 }
 
 // Returns e^x for x <= 0, to within 2e-7. Below -32 it returns exactly 0, which both grids would round it to anyway.
@@ -213,6 +219,11 @@ INLINE void add_values(words *sums, const float *weights, const floats *values, 
     }
 }
 
+// Even with a weight of almost 0, a value that is not finite would spoil the sums of the rows that mask it.
+INLINE void zero_non_finite(floats *values, int64_t vectors) {
+    for (int64_t i = 0; i < vectors; i++) values[i] = (floats)((ints)values[i] & (vec_abs(values[i]) < INFINITY));
+}
+
 INLINE float total_weight(const struct query *query) {
     int64_t sum = 0;
     for (int i = 0; i < LANES / 2; i++) sum += query->weight[i];
@@ -243,6 +254,7 @@ INLINE void attend(const struct job *job, const struct group *group, int64_t hea
 
     // Pass 1: the scores, their maximum, and the largest |value|.
     floats *dequantized = group->dequantized;
+    ints any_bad_values = splat_int(0);
     const tensor keys = *job->k, values = *job->v;  // Local copies, so that no store can alias them.
     struct prefetch_cursor ahead = {group->entries + LANES, head, head, head + heads};
     for (int64_t chunk = 0; chunk < group->chunks; chunk++)
@@ -256,15 +268,20 @@ INLINE void attend(const struct job *job, const struct group *group, int64_t hea
                 entry_peaks[i] = peak_values(&values, head_at(&values, entries[i], head + h), head_size);
             }
             floats peaks = fold(entry_peaks, true);
+            ints bad_values = (ints)peaks >= INFINITE_PEAK;
+            any_bad_values |= bad_values;
             for (int64_t i = h * per_head; i < (h + 1) * per_head; i++) {
                 struct query *query = queries + i;
                 floats bias = query->bias[chunk];
                 floats score = dot_keys(query->q, dequantized, head_size) * job->scale;
+                ints visible = bias > -INFINITY, finite = vec_abs(score) < INFINITY;
+                query->invalid |= visible & (bad_values | ~finite);
+                score = (floats)((ints)score & finite);
                 if (job->softcap) score = apply_softcap(score, job->softcap);
                 score += bias;
                 group->scores[chunk * count + i] = score;
                 query->max_score = vec_max(query->max_score, score);
-                query->peak = vec_max(query->peak, (floats)((ints)peaks & (bias > -INFINITY)));
+                query->peak = vec_max(query->peak, (floats)((ints)peaks & visible));
             }
         }
 
@@ -281,6 +298,7 @@ INLINE void attend(const struct job *job, const struct group *group, int64_t hea
     // Pass 3: the weighted sum of values.
     for (int64_t i = 0; i < count; i++) queries[i].gain = choose_gain(job, queries + i);
     ahead.entry = group->entries + LANES;
+    bool has_bad_values = reduce_sum(any_bad_values);
     memset(group->sums, 0, count * vectors * sizeof(words));
     for (int64_t chunk = 0; chunk < group->chunks; chunk++)
         for (int64_t h = 0; h < heads; h++) {
@@ -292,6 +310,7 @@ INLINE void attend(const struct job *job, const struct group *group, int64_t hea
                 prefetch_head(&values, &ahead, head_size);
                 dequantize(&values, head_at(&values, entries[i], head + h), head_size, dequantized + i * SPAN / LANES);
             }
+            if (has_bad_values) zero_non_finite(dequantized, LANES * vectors);
             for (int64_t i = h * per_head; i < (h + 1) * per_head; i++)
                 add_values(group->sums + i * vectors, (const float *)(weights + i), dequantized, head_size);
         }
@@ -299,6 +318,7 @@ INLINE void attend(const struct job *job, const struct group *group, int64_t hea
     for (int64_t i = 0; i < count; i++) {
         float weight = total_weight(queries + i);
         float step = weight ? 1 / (weight * queries[i].gain) : 0;
+        if (reduce_sum(queries[i].invalid)) step = NAN;
         for (int64_t d = 0; d < vectors; d++)
             ((floats *)queries[i].output)[d] = to_floats((ints)group->sums[i * vectors + d]) * step;
     }

@@ -10,6 +10,8 @@
 //
 // No term depends on the other rows, the tile or the thread, so the result is batch-invariant.
 
+#include <math.h>
+
 #include "kernel.h"
 
 #define PREFETCH_BYTES 2048  // How far ahead each stream is prefetched.
@@ -68,8 +70,11 @@ INLINE ints quad_at(const int8_t *values, int quad) {
 
 // Quantises one row of one sub-block to 8 bits, with the scale that maps its largest magnitude to 127.
 INLINE void quantize_subblock(struct format f, int quads, const floats *x, struct activations *to) {
+    // A maximum can drop a NaN, and rounding would then turn it into a number. So a NaN counts as infinite here, and
+    // either makes the scale NaN. That reaches the logits, where the sampler refuses it.
     floats lane_amax = splat(0);
-    UNROLLED for (int i = 0; i < 4 * quads / LANES; i++) lane_amax = vec_max(lane_amax, vec_abs(x[i]));
+    UNROLLED for (int i = 0; i < 4 * quads / LANES; i++)
+        lane_amax = vec_max(lane_amax, vec_min(vec_abs(x[i]), splat(INFINITY)));
     float amax = reduce_max(lane_amax);
     float inverse = amax > 1e-30f ? 127 / amax : 0;
     int8_t negated[4 * MAX_QUADS];
@@ -83,7 +88,7 @@ INLINE void quantize_subblock(struct format f, int quads, const floats *x, struc
     words zero_points = (words)splat_int(EACH_BYTE(in_nibbles(f) ? zero_point(f) / 16 : zero_point(f)));
     UNROLLED for (int quad = 0; quad < quads; quad++) start = dot(start, zero_points, quad_at(negated, quad));
     to->start = start[0];
-    to->scale = amax * (1.0f / 127);
+    to->scale = amax < INFINITY ? amax * (1.0f / 127) : NAN;
     if (f.has_min) to->sum = reduce_sum(sum) * to->scale;
 }
 

@@ -45,6 +45,7 @@ INLINE void prefetch(const void *x) { __builtin_prefetch(x, 0, 2); }  // Into L2
 // The primitives whose names do not say it all:
 // - `dot` multiplies four weights of up to DOT_BITS bits by four signed bytes in each lane, and adds the results to an
 //   accumulator. `dot_finish` turns the accumulator into 32-bit sums. An 8-bit weight is stored plus BYTE_ZERO.
+// - `vec_max` and `vec_min` return their second argument where the first is NaN.
 // - `not_equal_mask` compares 16 halves with `value`, and sets bit i if x[i] differs.
 // - `evens` and `odds` split the lanes of two vectors, so that adding the two results sums each pair of lanes. Applied
 //   at levels 1 to log2(LANES), they reduce LANES vectors to one, whose lane i comes from vector i.
@@ -58,6 +59,7 @@ INLINE floats fmadd(floats a, floats b, floats c) {
     return (floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 }
 INLINE floats vec_max(floats a, floats b) { return (floats)vmaxnmq_f32((float32x4_t)a, (float32x4_t)b); }
+INLINE floats vec_min(floats a, floats b) { return (floats)vminnmq_f32((float32x4_t)a, (float32x4_t)b); }
 INLINE words vec_max_u16(words a, words b) { return (words)vmaxq_u16((uint16x8_t)a, (uint16x8_t)b); }
 INLINE ints round_to_int(floats x) { return (ints)vcvtnq_s32_f32((float32x4_t)x); }
 INLINE float reduce_max(floats x) { return vmaxnmvq_f32((float32x4_t)x); }
@@ -97,6 +99,7 @@ INLINE floats splat(float x) { return X86(set1_ps)(x); }
 INLINE ints splat_int(int32_t x) { return (ints)X86(set1_epi32)(x); }
 INLINE floats fmadd(floats a, floats b, floats c) { return X86(fmadd_ps)(a, b, c); }
 INLINE floats vec_max(floats a, floats b) { return X86(max_ps)(a, b); }
+INLINE floats vec_min(floats a, floats b) { return X86(min_ps)(a, b); }
 INLINE words vec_max_u16(words a, words b) { return (words)X86(max_epu16)((native)a, (native)b); }
 INLINE ints round_to_int(floats x) { return (ints)X86(cvtps_epi32)(x); }
 INLINE float half_to_float(half x) { return _cvtsh_ss(x); }
