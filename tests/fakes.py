@@ -130,8 +130,32 @@ class Recurrent(Hashing):
         super().remove(sequence, start)
 
 
+def picky_mask(reply_tokens):
+    """The rule of the fake grammar, which forbids a third of the tokens, and another third after each token."""
+    return (np.arange(16) + sum(reply_tokens) + len(reply_tokens)) % 3 != 0
+
+
+class PickyGrammar:
+    """Follows `picky_mask`. Each mask is ready `delay_s()` after the token before it, and then wakes the server."""
+
+    def __init__(self, world, delay_s):
+        self.world = world
+        self.delay_s = delay_s
+        self.tokens = []
+        self.ready_at = 0
+
+    def accept(self, token):
+        assert picky_mask(self.tokens)[token]
+        self.tokens.append(token)
+        self.ready_at = self.world.clock.now + self.delay_s()
+        self.world.clock.at(self.ready_at, self.world.server._begin_step)
+
+    def allowed(self):
+        return picky_mask(self.tokens) if self.world.clock.now >= self.ready_at else None
+
+
 def plain(decoder, request, ends=()):
-    """Decodes one token at a time, with no verifier."""
+    """Decodes one token at a time, with no verifier. Any JSON schema stands for the fake grammar."""
     history = History(request.sampling, len(request.prompt_token_ids), list(request.prompt_token_ids))
     decoder.remove(0, 0)
     done = 0
@@ -143,6 +167,8 @@ def plain(decoder, request, ends=()):
             flags = [False] * (len(part) - 1) + [True]
             logits = decoder.decode(part, range(done, done + len(part)), [[0]] * len(part), flags)
             done += len(part)
+        if request.json_schema:
+            history.allowed = picky_mask(history.tokens[history.prompt_length :])
         history.tokens.append(pick(logits[0], history))
     decoder.remove(0, 0)
     return history.tokens[len(request.prompt_token_ids) :]

@@ -16,6 +16,9 @@ from edgespec.core.messages import Draft, Open, Rule
 from edgespec.core.noise import Ids
 from edgespec.core.sampling import Floats, History
 
+# Says for each token of the vocabulary whether it is allowed.
+Mask = NDArray[np.bool_]
+
 
 class Branch(NamedTuple):
     """One drafted token in a TokenTree, with the number of its parent node."""
@@ -107,8 +110,8 @@ class Target(Protocol):
 class Grammar(Protocol):
     """Constrains one reply, as to a JSON schema. Both methods raise a Refusal if the grammar cannot go on."""
 
-    def allowed(self) -> NDArray[np.bool_]:
-        """Returns a mask of the tokens that may come next."""
+    def allowed(self) -> Mask | None:
+        """Returns a mask of the tokens that may come next, or None if it is not ready. The verifier then asks again."""
 
     def accept(self, token: int) -> None: ...
 

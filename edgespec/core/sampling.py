@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec.core.errors import check_range
+from edgespec.core.errors import SERVER_FAULT, EdgespecError, check_range
 from edgespec.core.noise import Ids, gumbel, hash32, high_hashes
 
 Floats = NDArray[np.floating]
@@ -65,8 +65,10 @@ class History:
 def pick(logits: Floats, history: History, ids: Ids | None = None) -> int:
     """Samples the token that follows `history`: the argmax of logit / T + noise, among those that pass the filters.
 
-    `logits` covers the whole vocabulary, unless `ids` says which tokens it is for.
+    `logits` covers the whole vocabulary, unless `ids` says which tokens it is for. It raises an EdgespecError if they
+    hold a NaN or +inf, or if all that are allowed are -inf.
     """
+    _check_finite(logits)
     sampling = history.sampling
     position = len(history.tokens)
     whole_vocabulary = ids is None and history.allowed is None
@@ -75,6 +77,7 @@ def pick(logits: Floats, history: History, ids: Ids | None = None) -> int:
         allowed = history.allowed[token_ids].nonzero()[0]
         token_ids = token_ids[allowed]
         logits = logits[allowed]
+        _check_finite(logits)
     logits = apply_penalties(token_ids, logits, history)
     if sampling.greedy:
         return int(token_ids[logits.argmax()])
@@ -101,6 +104,7 @@ def pick(logits: Floats, history: History, ids: Ids | None = None) -> int:
 
 def distribution(logits: Floats, history: History, path: Sequence[int] = (), ids: Ids | None = None) -> Floats:
     """Returns the probability with which `pick` gives each token, after `history` and then `path`."""
+    _check_finite(logits)
     sampling = history.sampling
     token_ids = _all_ids(len(logits)) if ids is None else ids
     logits = apply_penalties(token_ids, logits, history, path)
@@ -201,6 +205,16 @@ def logprobs(logits: Floats, token: int, top: int) -> list[tuple[int, float]]:
     log_total = peak + math.log(np.exp(logits - peak).sum(dtype=np.float64))
     likeliest = sorted(top_indices(logits, top).tolist(), key=lambda token_id: -logits[token_id]) if top else []
     return [(token_id, float(logits[token_id]) - log_total) for token_id in [token, *likeliest]]
+
+
+def _check_finite(logits: Floats) -> None:
+    """Some models rule a token out with -inf, so only the highest logit must be finite. A NaN counts as the highest."""
+    if not math.isfinite(logits[logits.argmax()]):
+        raise EdgespecError(
+            "the model's logits are not finite, so its file is damaged or it overflows on this text; "
+            "fetch the file again, or use another quantization",
+            code=SERVER_FAULT,
+        )
 
 
 @cache

@@ -82,6 +82,7 @@ class SimulatedServer:
             return
         now = self._clock.now
         self._send(self._verifier.expire(now))
+        self._send(self._verifier.collect_masks(now))
         batch = self._verifier.begin(now)
         if not batch:
             self._schedule_wake()

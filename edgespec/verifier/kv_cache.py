@@ -33,6 +33,10 @@ class Slot:
     cached: int = 0
     # The length of `tokens` when the slot was last given to a reply.
     admitted_length: int = 0
+    # The slot from which this one's first tokens were copied, if any.
+    source_id: int | None = None
+    # False once a reply that copied from this slot has failed.
+    copyable: bool = True
 
     @property
     def uncached(self) -> int:
@@ -86,7 +90,7 @@ class KVCacheManager:
         if not self._can_roll_back:
             return False
         common = _common_lengths(self._running, credential, tokens)
-        return any(length >= slot.cached + _MIN_PREFIX_TO_AWAIT for slot, length in common.items())
+        return any(slot.copyable and length >= slot.cached + _MIN_PREFIX_TO_AWAIT for slot, length in common.items())
 
     def admit(self, credential: bytes, tokens: list[int]) -> Slot | None:
         """Returns a slot for `tokens` that starts with their longest cached prefix, or None if there is no room."""
@@ -96,13 +100,15 @@ class KVCacheManager:
         hits = self._prefix_hits(credential, tokens)
         takeable = [slot for slot in self._idle if slot in hits and _may_take_over(slot, hits[slot])]
         can_pin = len(self._running) + 1 < self._max_running
-        copyable = [slot for slot in self._idle if can_pin and slot.reserved <= room]
+        pinnable = [slot for slot in self._idle if can_pin and slot.reserved <= room]
+        copyable = [slot for slot in self._running + pinnable if slot.copyable]
         # Among equally long hits the first wins, so the order is from the cheapest source to the dearest.
-        candidates = [slot for slot in takeable + self._running + copyable if hits.get(slot)]
+        candidates = [slot for slot in takeable + copyable if hits.get(slot)]
         source = max(candidates, key=hits.__getitem__, default=None)
 
         if source and source in takeable:
             slot = source
+            slot.copyable = True
             self._idle.remove(slot)
             self.roll_back(slot, hits[slot])
         else:
@@ -118,6 +124,17 @@ class KVCacheManager:
         """Cuts a slot's cache to its first `length` tokens."""
         slot.cached = length
         self._trims[slot.id] = length
+
+    def distrust(self, slot: Slot) -> None:
+        """Keeps the running slot of a reply that has failed out of the prefix cache, since it may hold NaNs.
+
+        They may have come with a copied prefix, so its source is not copied again. The source's own chat may still take
+        it over, and will then find out.
+        """
+        slot.credential = b""
+        for other in self._running + self._idle:
+            if other.id == slot.source_id:
+                other.copyable = False
 
     def release(self, slot: Slot) -> None:
         """Moves a running slot into the prefix cache. With no credential nobody could reuse it, so it is freed."""
@@ -161,6 +178,7 @@ class KVCacheManager:
 
     def _copy_prefix(self, source: Slot, destination: Slot, length: int) -> None:
         destination.cached = length
+        destination.source_id = source.id
         self._copies.append((source.id, destination.id, length))
         if source in self._idle:
             self._idle.remove(source)

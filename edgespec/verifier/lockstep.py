@@ -93,7 +93,7 @@ class LockstepRounds:
         wait_s = 0.0 if self._overflowed else barrier_s
         self._overflowed = False
         self._behind_barrier = []
-        ready = _with_status(replies, (ReplyStatus.DRAFT_READY,))
+        ready = _ready(replies)
         if not ready:
             return
         first_came_at = min(reply.waiting_since for reply in ready.values())
@@ -124,11 +124,17 @@ class LockstepRounds:
 
     def next_deadline(self, replies: Mapping[int, ServerReply], barrier_s: float) -> float | None:
         """Returns the earliest time at which a barrier passes or a device times out."""
-        ready = _with_status(replies, (ReplyStatus.DRAFT_READY,))
+        ready = _ready(replies)
         silent = _with_status(replies, _AWAITING_DEVICE)
         deadlines = [reply.waiting_since + barrier_s for reply in ready.values()]
         deadlines += [reply.waiting_since + DRAFT_TIMEOUT_S for reply in silent.values()]
         return min(deadlines, default=None)
+
+
+def _ready(replies: Mapping[int, ServerReply]) -> dict[int, LockstepReply]:
+    """Returns the replies whose drafts can run. One that awaits its grammar's mask holds up no round."""
+    drafted = _with_status(replies, (ReplyStatus.DRAFT_READY,))
+    return {reply_id: reply for reply_id, reply in drafted.items() if not reply.awaits_mask}
 
 
 def _with_status(replies: Mapping[int, ServerReply], statuses: tuple[ReplyStatus, ...]) -> dict[int, LockstepReply]:

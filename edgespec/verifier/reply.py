@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from edgespec.chat.detokenizer import Detokenizer, TextDelta
 from edgespec.chat.vocabulary import Vocabulary
-from edgespec.core.errors import Refusal
+from edgespec.core.errors import SERVER_FAULT, EdgespecError, Refusal
 from edgespec.core.hints import HintSource, HintTable
 from edgespec.core.interfaces import Branch, GrammarFactory, TokenTree, TreeResult
 from edgespec.core.messages import (
@@ -79,7 +79,9 @@ class ServerReply:
         self.finish_reason: FinishReason | None = None
         # This is set if the grammar cannot go on, and the reply must then end with it.
         self.failure: Refusal | None = None
-        self._grammar = target.make_grammar(request) if request.constrained else None
+        # The constructor gets the first mask. A shell may then wrap the grammar, to compute the rest in the background.
+        self.grammar = target.make_grammar(request) if request.constrained else None
+        self._last_mask_was_late = False
         self._detokenizer = Detokenizer(request, target.vocabulary)
         self._tool_calls: tuple[ToolCall, ...] = ()
         self._stop_string = ""
@@ -106,8 +108,8 @@ class ServerReply:
 
         if request.resume:
             self._resume(request.resume)
-        if self._grammar and not self.finish_reason:
-            self.history.allowed = self._grammar.allowed()
+        if self.grammar and not self.finish_reason:
+            self.history.allowed = self.grammar.allowed()
 
     @property
     def position(self) -> int:
@@ -115,8 +117,16 @@ class ServerReply:
         return len(self.history.tokens)
 
     @property
+    def awaits_mask(self) -> bool:
+        """Whether the grammar has yet to give the mask for the next token. Until it does, the reply gets no rows."""
+        return self.grammar is not None and self.history.allowed is None and not (self.finish_reason or self.failure)
+
+    @property
     def step_end_position(self) -> int:
         """One past the last position that the next step may commit. Rejected tokens must be able to roll back."""
+        if self._last_mask_was_late:
+            # The next mask will probably be late too. That would end the walk, and waste the rows of any hints.
+            return self.position + 1
         if self._target.max_rollback_tokens is None:
             return self.end_position
         return min(self.end_position, self.position + self._target.max_rollback_tokens + 1)
@@ -153,6 +163,11 @@ class ServerReply:
             self.report = message
             return None
         return self._receive_drafted(message, now)
+
+    def collect_mask(self) -> None:
+        """Asks the grammar again for the mask that the reply awaits."""
+        assert self.grammar
+        self.history.allowed = self.grammar.allowed()
 
     def propose_hints(self) -> None:
         """Lets the server's own hint sources draft from the reply's current end."""
@@ -199,7 +214,8 @@ class ServerReply:
         """Walks down `tree` for as long as `pick` agrees with a drafted token, and commits every token picked.
 
         A token is picked only when the walk reaches it, so penalties, stop strings and grammars see exactly what they
-        would in plain decoding. `result` gives log-probabilities, if the request wants them.
+        would in plain decoding. If a grammar's mask is not ready, the walk ends there, and a later step picks the next
+        token. `result` gives log-probabilities, if the request wants them.
         """
         start = self.position
         nodes_by_branch = {branch: node for node, branch in enumerate(tree.branches, 1)}
@@ -217,7 +233,7 @@ class ServerReply:
             text += delta.text
             reasoning += delta.reasoning
             child = nodes_by_branch.get(Branch(token, node))
-            if child is None or accepted == max_accepted:
+            if child is None or accepted == max_accepted or self.awaits_mask:
                 break
             node = child
             accepted += 1
@@ -226,6 +242,7 @@ class ServerReply:
                 break
 
         self._undelivered_text = ""
+        self._last_mask_was_late = self.awaits_mask
         self._hint_allowance = MAX_HINTS_BETWEEN_COMMITS
         self._update_speed(len(tree.branches), accepted, now)
         self._after_commit(now)
@@ -258,10 +275,10 @@ class ServerReply:
         self.finish_reason = delta.finish_reason
         self._tool_calls = delta.tool_calls
         self._stop_string = delta.stop
-        if self._grammar and not self.finish_reason:
+        if self.grammar and not self.finish_reason:
             try:
-                self._grammar.accept(token)
-                self.history.allowed = None if replayed else self._grammar.allowed()
+                self.grammar.accept(token)
+                self.history.allowed = None if replayed else self.grammar.allowed()
             except Refusal as refusal:
                 self.failure = refusal
         return delta
@@ -323,6 +340,17 @@ class ServerReply:
         highest = max(tokens, default=0)
         if highest >= size:
             raise Refusal(f"token id {highest} is outside the target's vocabulary; send ids below {size}")
+
+
+def failure_refusal(error: Exception) -> Refusal:
+    """Returns the Refusal with which a reply ends if decoding it raised `error`. No device retries such a reply."""
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, EdgespecError) and error.code == SERVER_FAULT:
+        return Refusal(str(error), "INTERNAL", code=SERVER_FAULT)
+    # This message is logged, and that of an unforeseen error might quote the request.
+    reason = f"the server failed on this reply with a {type(error).__name__}; report this fault"
+    return Refusal(reason, "INTERNAL", code=SERVER_FAULT)
 
 
 def wrong_mode_refusal() -> Refusal:

@@ -75,7 +75,7 @@ class StepBuilder:
             return
         load = self._load
         if not load.rows and len(self._running) > len(self._prefilling):
-            # The others are lockstep replies between rounds. They will have to wait for this step too.
+            # The others await a lockstep draft or a grammar's mask. They will have to wait for this step too.
             load = StepLoad(rows=1)
         context = max(reply.slot.cached for reply in self._prefilling.values())
         rows = choose_prefill_rows(self._curve, load, context, self._curve.max_rows - load.rows)
@@ -96,4 +96,9 @@ class StepBuilder:
         self.trees[reply_id] = TokenTree(slot.id, slot.cached, trunk, tuple(branches), sampled=end == len(slot.tokens))
 
     def _with_status(self, status: ReplyStatus) -> dict[int, ServerReply]:
-        return {reply_id: reply for reply_id, reply in self._running.items() if reply.status is status}
+        """Returns the replies that have `status`, less those that must sit this step out for want of a mask."""
+        return {
+            reply_id: reply
+            for reply_id, reply in self._running.items()
+            if reply.status is status and not reply.awaits_mask
+        }

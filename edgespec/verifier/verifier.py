@@ -21,11 +21,13 @@ The hints that got rows form a tree under the reply's last token. `finish` walks
 node it samples the target's next token. If a child holds that token, the hint is accepted and the walk goes on, since
 the child's logits have been computed already. Otherwise the walk ends. All tokens sampled on the way are the *commit*.
 
-Two properties follow, and every change must keep them:
+Three properties follow, and every change must keep them:
 
 - The verifier never waits. A reply whose hints are late, wrong or absent still gets one token from every step.
 - Hints never change the text. Every committed token was sampled from the target, with noise that depends only on the
   seed and the position. A hint only decides whether the next logits are ready in this step or in the next.
+- One reply cannot stop the others. If sampling or verifying it raises, it alone ends. If its grammar's mask is not
+  ready, it sits steps out until `collect_masks` finds that mask.
 
 All of this is stream mode, the default. Lockstep mode, in which a reply waits for one draft each round, is in
 lockstep.py, and its lossy rules are in lossy.py.
@@ -45,7 +47,7 @@ from edgespec.verifier.kv_cache import KVCacheManager
 from edgespec.verifier.lockstep import LockstepReply, LockstepRounds
 from edgespec.verifier.lossy import Head, LossyRules
 from edgespec.verifier.planner import Planner
-from edgespec.verifier.reply import ServerReply, TargetInfo, Verdict
+from edgespec.verifier.reply import ServerReply, TargetInfo, Verdict, failure_refusal
 from edgespec.verifier.status import WAITING, ReplyStatus
 from edgespec.verifier.step_builder import StepBuilder
 
@@ -155,6 +157,17 @@ class Verifier:
             self._end(reply_id)
             return [(reply_id, refusal)]
 
+    def collect_masks(self, now: float) -> list[Outgoing]:
+        """Takes the late masks that are ready, and ends the replies whose grammars failed. Call it before `begin`."""
+        outgoing: list[Outgoing] = []
+        awaiting = {reply_id: reply for reply_id, reply in self._replies.items() if reply.awaits_mask}
+        for reply_id, reply in awaiting.items():
+            try:
+                reply.collect_mask()
+            except Exception as error:
+                outgoing += self._fail(reply_id, error, now)
+        return outgoing
+
     def begin(self, now: float) -> Batch | None:
         """Schedules the next step. Returns None if there is nothing to run until a message comes, or `wake_at`."""
         self._measure_overrun(now)
@@ -261,6 +274,11 @@ class Verifier:
         if reply := self._replies.pop(reply_id, None):
             reply.set_status(ReplyStatus.FINISHED)
 
+    def _fail(self, reply_id: int, error: Exception, now: float) -> list[Outgoing]:
+        self._end(reply_id)
+        self._admission.reply_ended(now)
+        return [(reply_id, failure_refusal(error))]
+
     # Sharing out the KV cache
 
     def _free_finished(self) -> None:
@@ -280,7 +298,7 @@ class Verifier:
         """Gives slots to waiting replies in order of arrival. None may overtake one that does not fit."""
         cache_is_full = False
         for reply_id, reply in self._replies.items():
-            if reply_id in self._running:
+            if reply_id in self._running or reply.awaits_mask:
                 continue
             if cache_is_full:
                 reply.set_status(ReplyStatus.QUEUED)
@@ -308,9 +326,15 @@ class Verifier:
         outgoing: list[Outgoing] = []
         last_kept_node = 0
         if tree.sampled and reply.status is not ReplyStatus.FINISHED:
-            verdict = reply.verify(tree, result, step_s, now)
-            outgoing = self._settle(reply_id, verdict, now)
-            last_kept_node = verdict.last_kept_node
+            try:
+                verdict = reply.verify(tree, result, step_s, now)
+            except Exception as error:
+                # The cause may be a NaN in the KV cache, which must not reach a later request.
+                self._kv_cache.distrust(reply.slot)
+                outgoing = self._fail(reply_id, error, now)
+            else:
+                outgoing = self._settle(reply_id, verdict, now)
+                last_kept_node = verdict.last_kept_node
         result.keep(last_kept_node)
         reply.slot.cached += len(tree.trunk) + tree.depth(last_kept_node)
         if reply.status is ReplyStatus.PREFILLING and reply.slot.uncached == 1:

@@ -26,7 +26,7 @@ from edgespec.sim.virtual_time import Clock
 from edgespec.verifier.admission import Admission
 from edgespec.verifier.lossy import Head
 from edgespec.wire.link import parse_link
-from tests.fakes import FLAT_CURVE, LETTERS, TARGET_CURVE, Hashing, Recurrent, guesser, plain, request, text
+from tests.fakes import FLAT_CURVE, LETTERS, TARGET_CURVE, Hashing, PickyGrammar, Recurrent, guesser, plain, request, text
 from tests.faults.network import Address, Call, Daemon, StallingPipe
 
 # "é" spans two tokens, and either may come alone.
@@ -43,6 +43,8 @@ TIGHT_CACHE_TOKENS = 44
 STRICT_HEAD = Head(np.zeros(6), np.zeros(4), np.full(2, -1.0))
 # A stall or an outage of this length outlasts both a device's retries and the server's wait for a draft.
 LONG_OUTAGE_S = 70
+# A grammar's mask takes one of these times.
+MASK_DELAYS_S = [0, 0, 0, 0.01, 0.1]
 # This is far beyond any stall, timeout or retry.
 END_S = 2000.0
 
@@ -306,6 +308,7 @@ class Run:
             admission=Admission(*self.admission_limits),
             lossy=True,
             head=STRICT_HEAD,
+            grammars=lambda _: PickyGrammar(daemon, partial(self.rng.choice, MASK_DELAYS_S)),
         )
         self.daemons.append(daemon)
 
@@ -332,6 +335,8 @@ def _random_mode(rng, is_recurrent):
             {},
             {"no_lookup": False},
             {"no_lookup": False},
+            {"no_lookup": False, "json_schema": "{}"},
+            {"mode": "lockstep", "rule": "coupled", "json_schema": "{}"},
             {"mode": "lockstep", "rule": shared_noise_rule},
             {"mode": "lockstep", "rule": weighted_rule, "temperature": 0},
         ]
