@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import re
+import threading
 import time
 from dataclasses import dataclass, field
 
@@ -42,6 +43,14 @@ class Caller:
     busy_until: float = 0.0
     # Held while a request is tokenized and its grammar compiled, so that one device occupies one thread at most.
     preparing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    # Held by the thread that computes a grammar's mask which is expected to be slow, for the same reason.
+    computing_slow_mask: threading.Lock = field(default_factory=threading.Lock)
+    # A task for each late mask that a thread is still computing, even if its call has ended.
+    late_masks: set[asyncio.Task[None]] = field(default_factory=set)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.open_calls or self.late_masks) or self.preparing.locked()
 
     async def pace(self, hints: int) -> None:
         """Charges the device for one message that costs `hints`, and sleeps if the device is over its rate."""
@@ -91,7 +100,7 @@ class Callers:
         self._by_name = {
             name: caller
             for name, caller in self._by_name.items()
-            if caller.open_calls or caller.busy_until > now - _FORGET_AFTER_S
+            if caller.has_work or caller.busy_until > now - _FORGET_AFTER_S
         }
 
 

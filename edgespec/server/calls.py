@@ -8,9 +8,11 @@ A transport, such as the gRPC one in servicer.py, awaits `Calls.carry` once for 
   therefore never waits for a slow device.
 
 The call ends when the writer has written the last commit, finds a Refusal in the outbox, or is cancelled. In each case
-the reply is cancelled in the verifier, which releases its slot in the KV cache.
+the reply is cancelled in the verifier, which releases its slot in the KV cache. A thread cannot be cancelled, so one
+that is still working for the call counts against its device until it ends.
 
-All of this runs on the daemon's event loop, except `_prepare`. It sees only the message objects of core/messages.py.
+All of this runs on the daemon's event loop, except `_prepare` and a grammar's masks (workers.py). It sees only the
+message objects of core/messages.py.
 """
 
 import asyncio
@@ -21,12 +23,13 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any, NamedTuple, Protocol
 
-from edgespec.core.errors import Refusal, UsageError
+from edgespec.core.errors import SERVER_FAULT, Refusal, UsageError
 from edgespec.core.messages import Cancel, Commit, Down, Hints, ModelInfo, Open, Opened, Report, Up
 from edgespec.credentials.folder import Credentials
 from edgespec.server.callers import Caller, Callers, Identity, unknown_token_refusal
 from edgespec.server.metrics import CallStats, Metrics
-from edgespec.verifier.reply import ServerReply
+from edgespec.server.workers import BackgroundGrammar, MaskWorkers, make_workers
+from edgespec.verifier.reply import ServerReply, failure_refusal
 from edgespec.verifier.verifier import Outgoing, Verifier
 
 OPEN_TIMEOUT_S = 60.0
@@ -36,6 +39,8 @@ MAX_UNREAD = 1024
 # For pacing, opening a call costs as much as this many hints, and listing this many tokens costs as much as one hint.
 _OPEN_COST = 200
 _LISTED_TOKENS_PER_HINT = 8
+# Tokenizing a large prompt takes tens of megabytes, so only a few requests are prepared at once.
+_MAX_PREPARING_THREADS = 8
 
 log = logging.getLogger("edgespec")
 
@@ -79,6 +84,8 @@ class Call:
     outbox: asyncio.Queue[Down | Refusal] = field(default_factory=asyncio.Queue)
     # When the write that is in progress began, or None if there is none.
     writing_since: float | None = None
+    # Whether a thread is preparing the call's request.
+    is_preparing: bool = False
 
 
 class Calls:
@@ -104,12 +111,14 @@ class Calls:
         self.draining = False
         # A radio controller's measurements, by device. They override the same fields of the device's own reports.
         self.channels: dict[str, dict[str, Any]] = {}
+        self.masks = MaskWorkers(self.wakeup)
         self._verifier = verifier
         self._tokenize = tokenize
         self._metrics = metrics
         self._callers = Callers(credentials)
         self._max_calls = max_calls
         self._reply_ids = count()
+        self._preparing_workers = make_workers(_MAX_PREPARING_THREADS, "prepare")
 
     async def describe(self, identity: Identity, *, with_tokens: bool) -> Description:
         """Raises a Refusal if the caller's token is not valid, or the daemon is stopping."""
@@ -134,7 +143,8 @@ class Calls:
         try:
             return await self._write(call, transport)
         finally:
-            if transport.can_cancel_read:
+            # A reader that is preparing holds its device's lock, and must keep it until the thread has ended.
+            if transport.can_cancel_read and not call.is_preparing:
                 reader.cancel()
             self._close(call)
 
@@ -145,6 +155,10 @@ class Calls:
             call = self.open.get(reply_id)
             if call is None or call.stats.outcome:
                 continue
+            if isinstance(message, Refusal) and message.code == SERVER_FAULT:
+                # Unlike other refusals, these never quote the request.
+                fields = {"reply": reply_id, "device": call.caller.name, "error": str(message)}
+                log.error("a reply failed", extra={"fields": fields})
             self._metrics.record_message(call.stats, message, now)
             call.outbox.put_nowait(message)
             if call.outbox.qsize() > MAX_UNREAD:
@@ -173,8 +187,10 @@ class Calls:
 
     def _start(self, identity: Identity) -> Call:
         caller = self._identify(identity)
-        if caller.open_calls >= self._max_calls:
-            reason = f"this device has {caller.open_calls} calls open; try again in 1 s"
+        # The HTTP server has its own limit on open replies, and all its users who have no token are one caller.
+        in_progress = len(caller.late_masks) + (0 if identity.is_local else caller.open_calls)
+        if in_progress >= self._max_calls:
+            reason = f"this device has {in_progress} calls open or still ending; try again in 1 s"
             raise Refusal(reason, "RESOURCE_EXHAUSTED", retry_after_s=1)
         call = Call(next(self._reply_ids), caller, identity, CallStats(began_at=time.monotonic()))
         self.open[call.reply_id] = call
@@ -224,8 +240,7 @@ class Calls:
         except UsageError as error:
             self.refuse(call, Refusal(str(error), code=error.code))
         except Exception as error:
-            log.error("a request failed", extra={"fields": {"reply": call.reply_id, "error": type(error).__name__}})
-            self.refuse(call, Refusal("the server failed on this request; report this fault", "INTERNAL"))
+            self.refuse(call, failure_refusal(error))
 
     async def _open_reply(self, call: Call, request: Open) -> None:
         # The call may end during any wait here, or during a read that could not be cancelled.
@@ -233,7 +248,12 @@ class Calls:
             return
         await call.caller.pace(_OPEN_COST)
         async with call.caller.preparing:
-            reply = await asyncio.to_thread(self._prepare, request, call.caller)
+            call.is_preparing = True
+            loop = asyncio.get_running_loop()
+            reply = await loop.run_in_executor(self._preparing_workers, self._prepare, request, call.caller)
+            call.is_preparing = False
+        if reply.grammar:
+            reply.grammar = BackgroundGrammar(reply.grammar, self.masks, call.caller, lambda: bool(call.stats.outcome))
         if not call.stats.outcome:
             self._pass_to_verifier(call, reply)
 

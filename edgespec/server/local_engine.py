@@ -8,7 +8,6 @@ import asyncio
 import secrets
 import time
 from functools import partial
-from itertools import count
 
 from edgespec.core.engine import EngineReply, Totals, record_commit, user_credential
 from edgespec.core.errors import BusyError, error_for_status
@@ -25,16 +24,15 @@ class LocalEngine:
         self.target = target
         self._calls = calls
         self._cache_secret = secrets.token_bytes(16)
-        self._anonymous_ids = count()
 
     async def is_healthy(self) -> bool:
         return not self._calls.draining
 
     def start_reply(self, request: Open, user: str) -> EngineReply:
         request = request.with_credential(user_credential(self._cache_secret, user))
-        # With no authentication users cannot be told apart, so they must not share one device's limits.
-        name = user or f"http-{next(self._anonymous_ids)}"
-        identity = Identity(peer="http", claimed_name=name, is_local=True)
+        # With no authentication the name is empty. All users then share one device's worker threads, because they
+        # cannot be told apart, but the limit on one device's replies does not apply to them.
+        identity = Identity(peer="http", claimed_name=user, is_local=True)
         return ReplyTask(Totals(request.sampling.seed), partial(self._create_task, identity, request))
 
     def _create_task(self, identity: Identity, request: Open, reply: ReplyTask) -> asyncio.Task[None]:

@@ -17,10 +17,12 @@ async def run_steps(verifier: Verifier, target: Target, calls: Calls, metrics: M
     while True:
         began_at = time.monotonic()
         calls.send(verifier.expire(began_at))
+        calls.send(verifier.collect_masks(began_at))
         batch = verifier.begin(began_at)
         calls.send(verifier.queue_updates(began_at))
         if batch:
             results = await loop.run_in_executor(thread, target.run, batch)
+            calls.masks.renew_allowances(time.monotonic() - began_at)
             calls.send(verifier.finish(results, time.monotonic()))
             metrics.step_seconds.observe(time.monotonic() - began_at)
             # Let the writers send the commits before the next forward pass takes the core.
@@ -30,7 +32,7 @@ async def run_steps(verifier: Verifier, target: Target, calls: Calls, metrics: M
 
 
 async def _wait_for_work(verifier: Verifier, calls: Calls) -> None:
-    """Sleeps until a message comes, or until the verifier's next deadline."""
+    """Sleeps until a message or a late mask comes, or until the verifier's next deadline."""
     calls.wakeup.clear()
     wake_at = verifier.wake_at()
     timeout_s = None if wake_at is None else wake_at - time.monotonic()

@@ -1,22 +1,32 @@
 """The logic of a call, driven with plain message objects and no gRPC."""
 
 import asyncio
-from concurrent.futures import ThreadPoolExecutor
+import os
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import asynccontextmanager
 
 import pytest
 
-from edgespec.core.errors import CONTEXT_LENGTH_EXCEEDED, Refusal, UsageError
+from edgespec.core.errors import CONTEXT_LENGTH_EXCEEDED, BusyError, Refusal, UsageError
 from edgespec.core.messages import Commit, Draft, Opened, Report
 from edgespec.credentials.folder import Credentials
+from edgespec.server import callers as callers_module
 from edgespec.server import calls as calls_module
-from edgespec.server.callers import Identity
+from edgespec.server import workers as workers_module
+from edgespec.server.callers import Caller, Identity
 from edgespec.server.calls import Calls
+from edgespec.server.local_engine import LocalEngine
 from edgespec.server.metrics import Metrics
 from edgespec.server.step_loop import run_steps
-from tests.fakes import Hashing, World, plain, request
+from edgespec.server.workers import BackgroundGrammar, MaskWorkers
+from edgespec.verifier.admission import Admission
+from tests.fakes import Hashing, World, picky_mask, plain, request
 
 ANN = Identity(peer="test", claimed_name="ann")
+BOB = Identity(peer="test", claimed_name="bob")
 # After its first commit, this reply stays open until a draft comes.
 LOCKSTEP = request(mode="lockstep", rule="coupled")
 
@@ -62,11 +72,11 @@ class QueueTransport:
 
 
 @asynccontextmanager
-async def running_calls(credentials=None, max_calls=4):
+async def running_calls(credentials=None, max_calls=4, tokenize=lambda request: request, **options):
     """Yields the calls of a daemon that has a fake target and no network, and its verifier."""
-    world = World(context=256)
+    world = World(context=256, **options)
     metrics = Metrics(world.verifier)
-    calls = Calls(world.verifier, lambda request: request, metrics, credentials, max_calls)
+    calls = Calls(world.verifier, tokenize, metrics, credentials, max_calls)
     with ThreadPoolExecutor(1) as thread:
         steps = asyncio.create_task(run_steps(world.verifier, world.target, calls, metrics, thread))
         yield calls, world.verifier
@@ -160,7 +170,7 @@ def test_one_devices_calls_are_limited_and_a_draining_daemon_takes_none():
             task, _, _ = await start_lockstep(calls)
             refusal = await calls.carry(ANN, QueueTransport(request()))
             assert (refusal.status, refusal.retry_after_s) == ("RESOURCE_EXHAUSTED", 1)
-            assert await calls.carry(Identity("test", "bob"), QueueTransport(request())) is None
+            assert await calls.carry(BOB, QueueTransport(request())) is None
             await cancel(task)
             assert await calls.carry(ANN, QueueTransport(request())) is None
             calls.draining = True
@@ -198,3 +208,247 @@ def test_a_call_whose_write_has_stalled_is_dropped(monkeypatch):
 
     monkeypatch.setattr(calls_module, "WRITE_TIMEOUT_S", 0)
     asyncio.run(run())
+
+
+class Gate:
+    """Holds the threads that reach it until it opens."""
+
+    def __init__(self):
+        self.opened = threading.Event()
+        self.arrivals = 0
+
+    def hold(self):
+        self.arrivals += 1
+        assert self.opened.wait(60)
+
+    async def reached(self):
+        while not self.arrivals:
+            await asyncio.sleep(0.001)
+
+
+def test_a_device_that_cancels_while_its_request_is_prepared_still_occupies_only_one_thread(monkeypatch):
+    gate = Gate()
+
+    def tokenize(asked):
+        if asked.max_tokens == 1:
+            gate.hold()
+        return asked
+
+    async def run():
+        async with running_calls(tokenize=tokenize) as (calls, verifier):
+            for _ in range(12):
+                task = asyncio.create_task(calls.carry(ANN, QueueTransport(request(max_tokens=1))))
+                await gate.reached()
+                assert await calls.carry(BOB, QueueTransport(request(prompt=[1], max_tokens=2))) is None
+                await cancel(task)
+                calls.sweep()
+            assert gate.arrivals == 1
+            gate.opened.set()
+            assert await calls.carry(ANN, QueueTransport(request(prompt=[1], max_tokens=2))) is None
+            assert verifier.counts.prompt_tokens == 13
+
+    monkeypatch.setattr(callers_module, "_FORGET_AFTER_S", -60)
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize("user", ["ann", ""], ids=["with a token", "without"])
+def test_an_http_user_who_cancels_while_requests_are_prepared_occupies_one_thread_and_is_named(user, caplog):
+    gate = Gate()
+
+    def tokenize(asked):
+        if asked.max_tokens == 1:
+            gate.hold()
+        return asked
+
+    async def run():
+        async with running_calls(tokenize=tokenize) as (calls, verifier):
+            engine = LocalEngine(calls, verifier.model)
+            for _ in range(12):
+                reply = aiter(engine.start_reply(request(max_tokens=1), user))
+                await gate.reached()
+                assert len([chunk async for chunk in engine.start_reply(request(max_tokens=2), "bob")]) == 2
+                reply.cancel()
+            assert gate.arrivals == 1
+            gate.opened.set()
+            assert len([chunk async for chunk in engine.start_reply(request(max_tokens=2), user)]) == 2
+
+    caplog.set_level("INFO")
+    asyncio.run(run())
+    ends = {(record.fields["device"], record.fields["outcome"]) for record in caplog.records}
+    assert ends == {(user, "abort"), (user, "length"), ("bob", "length")}
+
+
+def test_the_limit_on_one_devices_replies_holds_for_each_http_user_who_has_a_name():
+    async def run():
+        async with running_calls(max_calls=1, admission=Admission(max_per_device=1)) as (calls, verifier):
+            engine = LocalEngine(calls, verifier.model)
+            for user in ("ann", "bob", "", "", ""):
+                await engine.start_reply(LOCKSTEP, user).wait_until_admitted()
+            with pytest.raises(BusyError, match="1 replies open"):
+                await engine.start_reply(LOCKSTEP, "ann").wait_until_admitted()
+            for call in list(calls.open.values()):
+                await cancel(call.writer)
+
+    asyncio.run(run())
+
+
+class GatedGrammar:
+    """The fake grammar, whose mask after the third token waits at a gate, and then raises `error` if there is one."""
+
+    def __init__(self, gate, error=None):
+        self.gate = gate
+        self.error = error
+        self.tokens = []
+
+    def accept(self, token):
+        self.tokens.append(token)
+
+    def allowed(self):
+        if len(self.tokens) == 3:
+            self.gate.hold()
+            if self.error:
+                raise self.error
+        return picky_mask(self.tokens)
+
+
+CONSTRAINED = request(7, json_schema="{}")
+
+
+def test_other_replies_run_to_their_end_during_a_slow_mask_and_its_own_reply_is_then_exact():
+    async def run():
+        gate = Gate()
+        slow, other = QueueTransport(CONSTRAINED), QueueTransport(request())
+        async with running_calls(grammars=lambda _: GatedGrammar(gate)) as (calls, _):
+            task = asyncio.create_task(calls.carry(ANN, slow))
+            await gate.reached()
+            assert await calls.carry(ANN, other) is None
+            assert not task.done()
+            gate.opened.set()
+            assert await task is None
+        assert await other.all_tokens() == plain(Hashing(), request())
+        assert await slow.all_tokens() == plain(Hashing(), CONSTRAINED)
+
+    asyncio.run(run())
+
+
+def test_a_slow_mask_that_fails_ends_its_reply_and_is_logged_without_its_words(caplog):
+    async def run():
+        gate = Gate()
+        async with running_calls(grammars=lambda _: GatedGrammar(gate, KeyError("secret"))) as (calls, _):
+            task = asyncio.create_task(calls.carry(ANN, QueueTransport(CONSTRAINED)))
+            await gate.reached()
+            gate.opened.set()
+            return await task
+
+    refusal = asyncio.run(run())
+    assert (refusal.status, refusal.code) == ("INTERNAL", "server_error")
+    (record,) = [record for record in caplog.records if record.levelname == "ERROR"]
+    assert "KeyError" in record.fields["error"]
+    assert "secret" not in record.fields["error"] + str(refusal)
+
+
+def test_a_slow_mask_counts_against_its_device_after_its_call_has_ended():
+    async def run():
+        gate = Gate()
+        async with running_calls(max_calls=1, grammars=lambda _: GatedGrammar(gate)) as (calls, _):
+            task = asyncio.create_task(calls.carry(ANN, QueueTransport(CONSTRAINED)))
+            await gate.reached()
+            await cancel(task)
+            assert (await calls.carry(ANN, QueueTransport(request()))).status == "RESOURCE_EXHAUSTED"
+            gate.opened.set()
+            while await calls.carry(ANN, QueueTransport(request())):
+                await asyncio.sleep(0.001)
+
+    asyncio.run(run())
+
+
+class CostlyGrammar:
+    """Each of its masks takes `cpu_s` of its thread's time, and then waits at the gate if there is one."""
+
+    def __init__(self, cpu_s=0.0, gate=None):
+        self.cpu_s = cpu_s
+        self.gate = gate
+
+    def accept(self, token):
+        ends_at = time.thread_time() + self.cpu_s
+        while time.thread_time() < ends_at:
+            pass
+        if self.gate:
+            self.gate.hold()
+
+    def allowed(self):
+        return picky_mask([])
+
+
+@pytest.fixture
+def mask_timeouts(monkeypatch):
+    """The timeout of each wait of the event loop for a mask."""
+    timeouts = []
+
+    def recording_wait(futures, timeout):
+        timeouts.append(timeout)
+        return wait(futures, timeout)
+
+    monkeypatch.setattr(workers_module, "wait", recording_wait)
+    return timeouts
+
+
+def test_all_masks_of_one_device_share_a_tenth_of_a_step_and_leave_other_devices_theirs(mask_timeouts):
+    async def run():
+        gate = Gate()
+        workers = MaskWorkers(asyncio.Event())
+        ann, bob = Caller("ann"), Caller("bob")
+        for step in ([ann, ann, ann, bob], [ann]):
+            workers.renew_allowances(forward_pass_s=0.05)
+            for caller in step:
+                BackgroundGrammar(CostlyGrammar(gate=gate), workers, caller, lambda: False).accept(0)
+        gate.opened.set()
+
+    asyncio.run(run())
+    assert mask_timeouts == pytest.approx([0.005, 0, 0, 0.005, 0.005], abs=1e-4)
+
+
+def test_a_devices_slow_masks_take_one_thread_with_no_wait_and_are_dropped_when_their_replies_end(mask_timeouts):
+    async def run():
+        gate = Gate()
+        workers = MaskWorkers(asyncio.Event())
+        ann = Caller("ann")
+        ended = asyncio.Event()
+        costly = [CostlyGrammar(cpu_s=0.004) for _ in range(3)]
+        grammars = [BackgroundGrammar(each, workers, ann, ended.is_set) for each in costly]
+        for grammar in grammars:
+            grammar.accept(0)
+        await asyncio.gather(*ann.late_masks)
+        mask_timeouts.clear()
+
+        for each, grammar in zip(costly, grammars, strict=True):
+            each.gate = gate
+            grammar.accept(0)
+        await gate.reached()
+        quick = BackgroundGrammar(CostlyGrammar(), workers, ann, ended.is_set)
+        quick.accept(0)
+        while quick.allowed() is None:
+            await asyncio.sleep(0.001)
+        ended.set()
+        gate.opened.set()
+        await asyncio.gather(*ann.late_masks)
+        assert (gate.arrivals, len(mask_timeouts)) == (1, 1)
+
+    asyncio.run(run())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux gives each thread its own priority")
+def test_requests_are_prepared_at_a_lower_priority_than_the_target_runs_at():
+    niceness = []
+
+    def tokenize(asked):
+        niceness.append(os.nice(0))
+        return asked
+
+    async def run():
+        async with running_calls(tokenize=tokenize) as (calls, _):
+            await calls.carry(ANN, QueueTransport(request(max_tokens=1)))
+
+    before = os.nice(0)
+    asyncio.run(run())
+    assert (niceness, os.nice(0)) == ([min(19, before + 10)], before)
