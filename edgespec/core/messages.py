@@ -126,6 +126,8 @@ class Open:
     no_lookup: bool = False
     # The daemon fills in the name of the device that sent the request. This field is not on the wire.
     device: str = ""
+    # The daemon also fills in how many of the prompt's first tokens are its operator's, whose KV cache all users share.
+    shared_tokens: int = 0
 
     def __post_init__(self) -> None:
         check_prompt(self.prompt, self.tools)

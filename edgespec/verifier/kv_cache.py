@@ -3,7 +3,8 @@
 All replies share one pool of tokens and of sequence ids. Running replies have the first claim on both. Drafted
 branches borrow what is left for one step. The slots of finished replies stay as the prefix cache, and are evicted
 oldest first. A cached prefix is reused only by requests with the credential that made it, so that timing cannot
-reveal one user's prompt to another.
+reveal one user's prompt to another. The one exception is a request's first `shared` tokens, which are the operator's
+system prompt. Those may be copied from any slot.
 """
 
 import hmac
@@ -35,7 +36,7 @@ class Slot:
     admitted_length: int = 0
     # The slot from which this one's first tokens were copied, if any.
     source_id: int | None = None
-    # False once a reply that copied from this slot has failed.
+    # False once its reply has failed, or one that copied from it.
     copyable: bool = True
 
     @property
@@ -46,6 +47,9 @@ class Slot:
     def reserved(self) -> int:
         """The tokens of the pool that are set aside for this slot while it runs."""
         return max(len(self.tokens), self.cached)
+
+    def belongs_to(self, credential: bytes) -> bool:
+        return bool(credential) and hmac.compare_digest(self.credential, credential)
 
 
 class KVCacheManager:
@@ -85,22 +89,24 @@ class KVCacheManager:
         """The share of the pool that running replies have reserved."""
         return 1 - self.free_tokens / self._cache_tokens
 
-    def prefix_is_coming(self, credential: bytes, tokens: list[int]) -> bool:
+    def prefix_is_coming(self, credential: bytes, tokens: list[int], shared: int = 0) -> bool:
         """Whether a running reply is still prefilling a prefix of `tokens` that is worth waiting for."""
         if not self._can_roll_back:
             return False
-        common = _common_lengths(self._running, credential, tokens)
+        common = _common_lengths(self._running, credential, tokens, shared)
         return any(slot.copyable and length >= slot.cached + _MIN_PREFIX_TO_AWAIT for slot, length in common.items())
 
-    def admit(self, credential: bytes, tokens: list[int]) -> Slot | None:
+    def admit(self, credential: bytes, tokens: list[int], shared: int = 0) -> Slot | None:
         """Returns a slot for `tokens` that starts with their longest cached prefix, or None if there is no room."""
         room = self.free_tokens - len(tokens) - _HEADROOM_TOKENS * len(self._running)
         if len(self._running) >= self._max_running or room < 0:
             return None
-        hits = self._prefix_hits(credential, tokens)
-        takeable = [slot for slot in self._idle if slot in hits and _may_take_over(slot, hits[slot])]
+        hits = self._prefix_hits(credential, tokens, shared)
+        own_idle = [slot for slot in self._idle if slot.belongs_to(credential)]
+        takeable = [slot for slot in own_idle if _may_take_over(slot, hits.get(slot, 0), shared)]
         can_pin = len(self._running) + 1 < self._max_running
-        pinnable = [slot for slot in self._idle if can_pin and slot.reserved <= room]
+        # Pinning makes a slot the newest. So of equal hits the newest is taken, which leaves the order as it was.
+        pinnable = [slot for slot in reversed(self._idle) if can_pin and slot.reserved <= room]
         copyable = [slot for slot in self._running + pinnable if slot.copyable]
         # Among equally long hits the first wins, so the order is from the cheapest source to the dearest.
         candidates = [slot for slot in takeable + copyable if hits.get(slot)]
@@ -132,6 +138,7 @@ class KVCacheManager:
         it over, and will then find out.
         """
         slot.credential = b""
+        slot.copyable = False
         for other in self._running + self._idle:
             if other.id == slot.source_id:
                 other.copyable = False
@@ -168,12 +175,12 @@ class KVCacheManager:
     def _free_sequences(self) -> int:
         return self._sequences - len(self._running)
 
-    def _prefix_hits(self, credential: bytes, tokens: list[int]) -> dict[Slot, int]:
+    def _prefix_hits(self, credential: bytes, tokens: list[int], shared: int) -> dict[Slot, int]:
         """Returns how many of `tokens` each slot could supply from its cache."""
         if self._can_roll_back:
-            common = _common_lengths(self._idle + self._running, credential, tokens)
+            common = _common_lengths(self._idle + self._running, credential, tokens, shared)
             return {slot: min(length, slot.cached) for slot, length in common.items()}
-        common = _common_lengths(self._idle, credential, tokens)
+        common = _common_lengths(self._idle, credential, tokens, shared=0)
         return {slot: slot.cached for slot, length in common.items() if length >= slot.cached}
 
     def _copy_prefix(self, source: Slot, destination: Slot, length: int) -> None:
@@ -186,23 +193,21 @@ class KVCacheManager:
             self._pinned.append(source)
 
 
-def _may_take_over(slot: Slot, hit_tokens: int) -> bool:
+def _may_take_over(slot: Slot, hit_tokens: int, shared: int) -> bool:
     """Taking an idle slot over cuts off the rest of its chat.
 
     That is right when the hit covers at least half of that chat's prompt, as its next turn does. A shorter hit, such as
-    a system prompt, is copied instead.
+    a system prompt, is copied instead. The shared tokens do not count, since every chat starts with them.
     """
-    return hit_tokens >= min(slot.admitted_length, slot.cached) / 2
+    start = min(shared, hit_tokens)
+    return hit_tokens - start >= (min(slot.admitted_length, slot.cached) - start) / 2
 
 
-def _common_lengths(slots: Iterable[Slot], credential: bytes, tokens: list[int]) -> dict[Slot, int]:
-    """Returns the length of the prefix that `tokens` has in common with each slot that has the same credential."""
-    if not credential:
-        return {}
+def _common_lengths(slots: Iterable[Slot], credential: bytes, tokens: list[int], shared: int) -> dict[Slot, int]:
+    """Returns the length of the prefix that `tokens` has in common with each slot, as far as it may be reused."""
     # The last token must always run, because its logits are needed.
-    longest = len(tokens) - 1
+    own_prefix = tokens[:-1]
+    shared_prefix = own_prefix[:shared]
     return {
-        slot: min(common_length(slot.tokens, tokens), longest)
-        for slot in slots
-        if hmac.compare_digest(slot.credential, credential)
+        slot: common_length(slot.tokens, own_prefix if slot.belongs_to(credential) else shared_prefix) for slot in slots
     }

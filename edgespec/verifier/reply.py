@@ -87,6 +87,8 @@ class ServerReply:
         self._stop_string = ""
         # After a resume, this is the text of committed tokens that never reached the device.
         self._undelivered_text = ""
+        # How many of the prompt's tokens were in the prefix cache when the reply first got a slot.
+        self._cached_tokens: int | None = None
 
         self._device_hints = DeviceHints(len(prompt))
         self.hints = HintTable(self._hint_sources())
@@ -145,6 +147,8 @@ class ServerReply:
     def start(self, slot: Slot) -> None:
         """Starts running in `slot`, which may hold a prefix of the tokens already."""
         self.slot = slot
+        if self._cached_tokens is None:
+            self._cached_tokens = min(slot.cached, self.history.prompt_length)
         self.set_status(ReplyStatus.PREFILLING if slot.uncached > 1 else ReplyStatus.DECODING)
 
     def receive(self, message: Hints | Draft | Report | States, now: float) -> Verdict | None:
@@ -244,6 +248,7 @@ class ServerReply:
         self._undelivered_text = ""
         self._last_mask_was_late = self.awaits_mask
         self._hint_allowance = MAX_HINTS_BETWEEN_COMMITS
+        cached_tokens = self._cached_tokens if self._first_commit is None else None
         self._update_speed(len(tree.branches), accepted, now)
         self._after_commit(now)
         commit = Commit(
@@ -259,6 +264,7 @@ class ServerReply:
             received_ago_s=now - self._last_message_at,
             step_s=step_s,
             reasoning=reasoning,
+            cached_tokens=cached_tokens or 0,
             tool_calls=self._tool_calls,
         )
         return Verdict(commit, node, len(tree.branches))
@@ -349,7 +355,7 @@ def failure_refusal(error: Exception) -> Refusal:
     if isinstance(error, EdgespecError) and error.code == SERVER_FAULT:
         return Refusal(str(error), "INTERNAL", code=SERVER_FAULT)
     # This message is logged, and that of an unforeseen error might quote the request.
-    reason = f"the server failed on this reply with a {type(error).__name__}; report this fault"
+    reason = f"the server failed on this reply ({type(error).__name__}); report this fault"
     return Refusal(reason, "INTERNAL", code=SERVER_FAULT)
 
 

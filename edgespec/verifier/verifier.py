@@ -300,11 +300,12 @@ class Verifier:
         for reply_id, reply in self._replies.items():
             if reply_id in self._running or reply.awaits_mask:
                 continue
+            request = reply.request
             if cache_is_full:
                 reply.set_status(ReplyStatus.QUEUED)
-            elif self._kv_cache.prefix_is_coming(reply.request.credential, reply.history.tokens):
+            elif self._kv_cache.prefix_is_coming(request.credential, reply.history.tokens, request.shared_tokens):
                 reply.set_status(ReplyStatus.AWAITING_PREFIX)
-            elif slot := self._kv_cache.admit(reply.request.credential, reply.history.tokens):
+            elif slot := self._kv_cache.admit(request.credential, reply.history.tokens, request.shared_tokens):
                 reply.start(slot)
                 self._running[reply_id] = reply
                 self.counts.looked_up += len(slot.tokens)

@@ -175,7 +175,7 @@ def _decode_hints(hints: pb.Hints) -> m.Hints:
 
 def _encode_open(request: m.Open) -> pb.Open:
     fields = dict(vars(request))
-    del fields["device"]  # It is not on the wire.
+    del fields["device"], fields["shared_tokens"]  # Only the daemon fills these in.
     del fields["prompt"]
     # A field that is absent reads as false, and requests of release 1 are strict.
     fields["lenient_schema"] = not fields.pop("strict_schema")
@@ -236,6 +236,7 @@ def _decode_open(request: pb.Open) -> m.Open:
         tool_choice=_TOOL_CHOICES[request.tool_choice],
         prompt=_decode_prompt(request),
         device="",
+        shared_tokens=0,
     )
 
 

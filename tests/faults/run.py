@@ -26,7 +26,18 @@ from edgespec.sim.virtual_time import Clock
 from edgespec.verifier.admission import Admission
 from edgespec.verifier.lossy import Head
 from edgespec.wire.link import parse_link
-from tests.fakes import FLAT_CURVE, LETTERS, TARGET_CURVE, Hashing, PickyGrammar, Recurrent, guesser, plain, request, text
+from tests.fakes import (
+    FLAT_CURVE,
+    LETTERS,
+    TARGET_CURVE,
+    Hashing,
+    PickyGrammar,
+    Recurrent,
+    guesser,
+    plain,
+    request,
+    text,
+)
 from tests.faults.network import Address, Call, Daemon, StallingPipe
 
 # "é" spans two tokens, and either may come alone.

@@ -149,8 +149,8 @@ def test_a_read_that_must_not_be_cancelled_is_left_to_end_and_opens_no_reply():
         ([Report()], "INVALID_ARGUMENT", None, "must start with Open"),
         ([LOCKSTEP, LOCKSTEP], "INVALID_ARGUMENT", None, "open already"),
         ([UsageError("it is malformed", code="odd")], "INVALID_ARGUMENT", "odd", "it is malformed"),
-        ([LOCKSTEP, KeyError("secret")], "INTERNAL", None, "the server failed"),
-        ([LOCKSTEP, BrokenPipeError()], "INTERNAL", None, "the server failed"),
+        ([LOCKSTEP, KeyError("secret")], "INTERNAL", "server_error", "the server failed"),
+        ([LOCKSTEP, BrokenPipeError()], "INTERNAL", "server_error", "the server failed"),
         ([request(prompt=[1] * 256)], "INVALID_ARGUMENT", CONTEXT_LENGTH_EXCEEDED, "256 tokens"),
     ],
 )
