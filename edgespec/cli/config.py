@@ -17,6 +17,8 @@ from edgespec.core.errors import UsageError, suggest
 _VARIABLE_PREFIX = "EDGESPEC_"
 _TRUE_WORDS = ("true", "1", "yes")
 _FALSE_WORDS = ("false", "0", "no")
+# These settings take a file or something else. A value is a file if it ends in one of these ways.
+_FILE_SUFFIXES = {"target": (".gguf",), "drafter": (".gguf",), "policy": (".py",), "system_prompt": (".txt", ".md")}
 
 
 class _SourceParser(argparse.ArgumentParser):
@@ -50,6 +52,10 @@ def resolve(add_arguments: Callable[[argparse.ArgumentParser], None], flags: Seq
     return parser.parse_args(flags, arguments)
 
 
+def names_a_file(setting: str, value: str) -> bool:
+    return value.endswith(_FILE_SUFFIXES.get(setting, ())) and "\n" not in value
+
+
 def _variable(name: str) -> str:
     return _VARIABLE_PREFIX + name.upper()
 
@@ -64,7 +70,7 @@ def _read_config(path: Path, actions: Mapping[str, argparse.Action]) -> dict[str
             value = values[name] = ",".join(map(str, value))
         _check_shape(path, name, value)
         # A relative path starts at the configuration file's folder, wherever the daemon was started.
-        if isinstance(value, str) and (actions[name].type is Path or value.endswith((".gguf", ".py"))):
+        if isinstance(value, str) and (actions[name].type is Path or names_a_file(name, value)):
             values[name] = path.parent / user_path(value)
     return values
 

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import math
+import os
 import signal
 import sys
 from functools import partial
@@ -36,6 +37,8 @@ if TYPE_CHECKING:
     from edgespec.server.startup import LoadedTarget
     from edgespec.verifier.lossy import Head
 
+_MAX_ALIAS_LENGTH = 256
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -51,12 +54,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--target", metavar="MODEL", help=f"the target model: {MODEL_HELP}")
+    add("--alias", type=_parse_alias, metavar="NAME", help="the model's name for clients (default: that of --target)")
+    add(
+        "--system-prompt",
+        metavar="TEXT|FILE",
+        help="instructions that start every chat, and are cached once for all users; a .txt or .md name is a file",
+    )
     add("--threads", type=whole(1, 256), metavar="N", help="threads for the target (default: one a core, up to 16)")
     add(
         "--context",
         type=whole(16, 1 << 20),
         metavar="N",
-        help="the most tokens in one prompt and its reply together (default: 4096)",
+        help="the most tokens in one prompt and its reply together (default: the model's, up to 16384, by free memory)",
+    )
+    add(
+        "--max-tokens",
+        type=whole(1, 1 << 20),
+        metavar="N",
+        help="the most tokens in one reply, whatever a request asks for (default: until the context is full)",
     )
     add(
         "--cache-tokens",
@@ -126,6 +141,13 @@ def _add_network_arguments(parser: argparse.ArgumentParser) -> None:
     add("--metrics", metavar="HOST:PORT", help="serve /metrics and /health over HTTP at this address")
     add("--broker", metavar="URL", help=f"announce this server through {BROKER_HELP}")
     add("--advertise", metavar="HOST:PORT", help="the address to announce (default: that of --listen)")
+
+
+def _parse_alias(text: str) -> str:
+    name = text.strip()
+    if not (0 < len(name) <= _MAX_ALIAS_LENGTH and name.isprintable()):
+        raise argparse.ArgumentTypeError(f"give a name of 1 to {_MAX_ALIAS_LENGTH} characters, on one line")
+    return name
 
 
 def _parse_gpu_layers(text: str) -> int | None:
@@ -280,6 +302,21 @@ def _read_chat_template(path: Path) -> str:
     return template
 
 
+def _read_system_prompt(value: str) -> str:
+    """`value` is the name of a file if it ends as a text file's does, or if there is such a file."""
+    from edgespec.cli.config import names_a_file
+    from edgespec.config.files import read_text
+
+    # Path.is_file would raise for a text that is too long to be a name.
+    if not (names_a_file("system_prompt", value) or os.path.isfile(value)):  # noqa: PTH113
+        return value.strip()
+    path = user_path(value)
+    text = read_text(path).strip()
+    if not text:
+        raise UsageError(f"{path} is empty; write the system prompt in it, or leave out --system-prompt")
+    return text
+
+
 def _load_target(arguments: argparse.Namespace) -> "LoadedTarget":
     with needs_extra("server"):
         from edgespec.hub.pull import TARGET_QUANT, pull
@@ -294,9 +331,11 @@ def _load_target(arguments: argparse.Namespace) -> "LoadedTarget":
         gpu_layers=arguments.gpu_layers,
         chat_template=_read_chat_template(arguments.chat_template) if arguments.chat_template else None,
         drafter=arguments.drafter,
+        system_prompt=_read_system_prompt(arguments.system_prompt or ""),
+        max_tokens=arguments.max_tokens,
     )
     path = pull(arguments.target, TARGET_QUANT)
     # Devices see the model's name, so for a local file it leaves out the server's folders.
     name = path.name if path == user_path(arguments.target) else arguments.target
     print(f"loading {name} and measuring its cost curve", file=sys.stderr)
-    return load_target(path, name, settings)
+    return load_target(path, arguments.alias or name, settings)

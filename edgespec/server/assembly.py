@@ -8,7 +8,6 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING
 
 from edgespec.chat.vocabulary import Vocabulary
@@ -69,7 +68,7 @@ def prepare_target(loaded: "LoadedTarget", head: Head | None) -> ServedTarget:
         target=loaded.target,
         vocabulary=loaded.template.vocabulary,
         curve=loaded.curve,
-        encode=partial(loaded.template.encode, context=loaded.model.context),
+        encode=loaded.rules.encode,
         grammars=loaded.grammars,
         cache_tokens=loaded.llama.cache_tokens,
         sequences=loaded.llama.sequences,

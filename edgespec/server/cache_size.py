@@ -1,4 +1,4 @@
-"""Measures free memory, and chooses the size of the KV cache from it."""
+"""Measures free memory, and chooses the context and the size of the KV cache from it."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +11,10 @@ from edgespec.core.errors import UsageError
 # llama.cpp scans the whole KV cache for each change to it, so a cache that is too large costs time as well as memory.
 _MAX_CONTEXTS = 8
 _MIN_TOKENS = 256
+# The default context is at least the first of these if one reply of that length fits, and at most the second.
+BASE_CONTEXT = 4096
+_MAX_DEFAULT_CONTEXT = 16384
+_CONTEXT_STEP = 1024
 
 
 class _CgroupFiles(NamedTuple):
@@ -59,6 +63,22 @@ def cache_size(free_tokens: int, context: int, requested: int | None, *, shrink:
     one_context = min(context, free_tokens * 3 // 4)
     several_contexts = min(_MAX_CONTEXTS * context, free_tokens // 3)
     return max(minimum, one_context, several_contexts)
+
+
+def default_sizes(free_tokens: int, trained_context: int, requested_cache: int | None) -> tuple[int, int]:
+    """Returns the context and the size of the KV cache, for an operator who has not set the context.
+
+    The context goes past BASE_CONTEXT only as far as the cache holds two, so that one long prompt cannot keep all other
+    users waiting. For that, the cache may take up to half of the room.
+    """
+    base = min(BASE_CONTEXT, trained_context)
+    longest = min(_MAX_DEFAULT_CONTEXT, trained_context)
+    cache_tokens = cache_size(free_tokens, base, requested_cache, shrink=True)
+    affordable = (requested_cache or free_tokens // 2) // 2
+    context = min(longest, affordable - affordable % _CONTEXT_STEP)
+    if context <= base:
+        return min(base, cache_tokens), cache_tokens
+    return context, max(cache_tokens, 2 * context)
 
 
 def _free_in_cgroup(cgroup: Path, files: _CgroupFiles) -> int:

@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from edgespec.chat.grammar import Grammars
@@ -19,12 +20,12 @@ from edgespec.models.llamacpp.tokenizer import read_tokenizer
 from edgespec.models.target import DecoderTarget
 from edgespec.models.timing import measure_curve
 from edgespec.server import cache_size
+from edgespec.server.operator_rules import OperatorRules
 
 # How many llama.cpp sequences the target has. Each running reply takes one, and so does each fork of a draft tree.
 SEQUENCES = 96
 # The most rows in one forward pass.
 BATCH_ROWS = 128
-DEFAULT_CONTEXT = 4096
 _FINGERPRINT_SAMPLES = 1024
 _FINGERPRINT_SAMPLE_BYTES = 1 << 16
 _SUMMARY_ROWS = (1, 2, 4, 8, 16)
@@ -42,12 +43,15 @@ class TargetSettings:
     gpu_layers: int | None = None
     chat_template: str | None = None
     drafter: str | None = None
+    system_prompt: str = ""
+    max_tokens: int | None = None
 
 
 @dataclass(frozen=True)
 class LoadedTarget:
     model: ModelInfo
     template: ChatTemplate
+    rules: OperatorRules
     grammars: Grammars
     target: Target
     curve: CostCurve
@@ -75,8 +79,7 @@ def load_target(path: Path, name: str, settings: TargetSettings) -> LoadedTarget
     shape = read_shape(path)
     if settings.context and settings.context > shape.context:
         raise UsageError(f"--context {settings.context} is over the {shape.context} that {name} knows; lower it")
-    context = settings.context or min(DEFAULT_CONTEXT, shape.context)
-    placement = _place_layers(shape, settings, context)
+    placement = _place_layers(shape, settings, settings.context or min(cache_size.BASE_CONTEXT, shape.context))
 
     # The KV cache starts small. It gets its real size once the weights are loaded and free memory can be measured.
     llama = Llama(
@@ -94,7 +97,14 @@ def load_target(path: Path, name: str, settings: TargetSettings) -> LoadedTarget
     logit_gap = batch_gap(llama, llama.max_rollback_tokens)
     token_bytes = max(1, llama.token_bytes())
     free_tokens = _free_cache_tokens(placement, token_bytes)
-    llama.resize(cache_size.cache_size(free_tokens, context, settings.cache_tokens, shrink=not settings.context))
+    if settings.context:
+        context = settings.context
+        cache_tokens = cache_size.cache_size(free_tokens, context, settings.cache_tokens, shrink=False)
+    else:
+        context, cache_tokens = cache_size.default_sizes(free_tokens, shape.context, settings.cache_tokens)
+    llama.resize(cache_tokens)
+    rules = OperatorRules(partial(template.encode, context=context), settings.system_prompt, settings.max_tokens)
+    system_prompt_tokens = _count_system_prompt(rules, context) if settings.system_prompt else 0
 
     drafter = settings.drafter
     if drafter is None:
@@ -105,7 +115,7 @@ def load_target(path: Path, name: str, settings: TargetSettings) -> LoadedTarget
         fingerprint=fingerprint(path),
         vocabulary_fingerprint=tokenizer.vocabulary.fingerprint,
         vocabulary_size=llama.vocabulary_size,
-        context=min(context, llama.cache_tokens),
+        context=context,
         exact=llama.exact and not logit_gap,
         drafter=drafter,
     )
@@ -120,6 +130,9 @@ def load_target(path: Path, name: str, settings: TargetSettings) -> LoadedTarget
         _describe_exactness(model.exact, logit_gap),
         f"recommended drafter: {model.drafter or 'ngram'}",
     ]
+    if settings.system_prompt:
+        sharing = "cached once for all users" if llama.max_rollback_tokens is None else "which this model cannot share"
+        summary.append(f"system prompt: {system_prompt_tokens} tokens, {sharing}")
     if llama.max_rollback_tokens is not None:
         summary.append(_describe_rollback(llama.max_rollback_tokens))
     if not placement.gpus and settings.gpu_layers != 0:
@@ -127,7 +140,7 @@ def load_target(path: Path, name: str, settings: TargetSettings) -> LoadedTarget
         if advice:
             summary.append(advice)
     grammars = Grammars(template.vocabulary, tokenizer.encode)
-    return LoadedTarget(model, template, grammars, DecoderTarget(llama, llama.sequences), curve, llama, summary)
+    return LoadedTarget(model, template, rules, grammars, DecoderTarget(llama, llama.sequences), curve, llama, summary)
 
 
 def fingerprint(path: Path) -> bytes:
@@ -145,6 +158,19 @@ def fingerprint(path: Path) -> bytes:
                 file.seek(offset)
                 digest.update(file.read(_FINGERPRINT_SAMPLE_BYTES))
     return digest.digest()[:16]
+
+
+def _count_system_prompt(rules: OperatorRules, context: int) -> int:
+    """Returns the system prompt's length in tokens. Raises a UsageError if no chat could have it."""
+    try:
+        tokens = len(rules.shared_prefix)
+    except UsageError as error:
+        raise UsageError(f"--system-prompt cannot be used: {error}") from None
+    if tokens >= context:
+        raise UsageError(
+            f"--system-prompt has {tokens} tokens, and the context holds {context}; shorten it, or raise --context"
+        )
+    return tokens
 
 
 def _place_layers(shape: Shape, settings: TargetSettings, context: int) -> _Placement:

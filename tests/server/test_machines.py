@@ -52,6 +52,23 @@ def test_the_kv_cache_follows_free_memory(room, requested, tokens):
     assert cache_size.cache_size(room, 4096, requested, shrink=True) == tokens
 
 
+@pytest.mark.parametrize(
+    ("room", "trained", "requested", "context", "tokens"),
+    [
+        (10**6, 131072, None, 16384, 32768),
+        (10**6, 8192, None, 8192, 32768),
+        (10**6, 2048, None, 2048, 16384),
+        (30000, 131072, None, 7168, 14336),
+        (18000, 131072, None, 4096, 6000),
+        (2000, 131072, None, 1500, 1500),
+        (10**6, 131072, 20480, 10240, 20480),
+        (10**6, 131072, 800, 800, 800),
+    ],
+)
+def test_the_default_context_is_the_models_own_as_far_as_two_fit(room, trained, requested, context, tokens):
+    assert cache_size.default_sizes(room, trained, requested) == (context, tokens)
+
+
 @pytest.mark.parametrize(("requested", "shrink"), [(5000, True), (None, False)])
 def test_a_kv_cache_or_context_that_does_not_fit_is_refused(requested, shrink):
     with pytest.raises(UsageError, match=r"has room for 4000; .* q8_0"):
