@@ -28,6 +28,7 @@ from edgespec.credentials.serving import LiveCertificate, keep_renewed, load_for
 from edgespec.runtime.signals import catch_stop_signals
 from edgespec.server.calls import Calls, stopping_refusal
 from edgespec.server.event_loop import GrpcEventLoop
+from edgespec.server.heap import trim_heap
 from edgespec.server.local_engine import LocalEngine
 from edgespec.server.metrics import Metrics, serve_metrics
 from edgespec.server.servicer import Servicer
@@ -175,6 +176,7 @@ class Daemon:
         while True:
             await asyncio.sleep(_SWEEP_PERIOD_S)
             self._calls.sweep()
+            await asyncio.to_thread(trim_heap)
             # Queued replies may be due an update of their place, which the step loop sends.
             self._calls.wakeup.set()
 
