@@ -38,8 +38,11 @@ def template_path(name):
     return sdist_models() / "templates" / f"{name}.jinja"
 
 
-def tiny_model(path, architecture="llama", vocabulary="llama-spm", template=None):
-    """Writes a model of two layers to `path`. `vocabulary` is one of llama.cpp's, or the path of a GGUF to copy."""
+def tiny_model(path, architecture="llama", vocabulary="llama-spm", template=None, nan_token=None):
+    """Writes a model of two layers to `path`. `vocabulary` is one of llama.cpp's, or the path of a GGUF to copy.
+
+    With `nan_token`, one scale in that token's embedding is NaN, so only the texts that hold it go wrong.
+    """
     source = vocabulary if isinstance(vocabulary, Path) else sdist_models() / f"ggml-vocab-{vocabulary}.gguf"
     entries, size = _tokenizer_entries(source, with_template=source == vocabulary)
     writer, rng = gguf.GGUFWriter(path, architecture), np.random.default_rng(0)
@@ -51,6 +54,8 @@ def tiny_model(path, architecture="llama", vocabulary="llama-spm", template=None
     if template:
         writer.add_chat_template(template_path(template).read_text())
     shapes = {"token_embd.weight": (size, _WIDTH), "output_norm.weight": (_WIDTH,)}
+    if nan_token is not None:
+        shapes["output.weight"] = (size, _WIDTH)
     for index, layer in enumerate(layers):
         shapes |= {
             f"blk.{index}.{name if '.' in name else name + '.weight'}".rstrip("."): s for name, s in layer.items()
@@ -63,7 +68,10 @@ def tiny_model(path, architecture="llama", vocabulary="llama-spm", template=None
             writer.add_tensor(name, values)
         else:
             q8 = gguf.GGMLQuantizationType.Q8_0
-            writer.add_tensor(name, gguf.quantize(2 * values, q8), raw_dtype=q8)
+            blocks = gguf.quantize(2 * values, q8)
+            if name == "token_embd.weight" and nan_token is not None:
+                blocks[nan_token, :2].view(np.float16)[0] = np.nan
+            writer.add_tensor(name, blocks, raw_dtype=q8)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
