@@ -1,6 +1,7 @@
 """Give a user or a device an access token, as a QR code, a link to the chat page, and a URL for --server."""
 
 import argparse
+import io
 import os
 import shlex
 import sys
@@ -15,6 +16,9 @@ from edgespec.wire.address import WILDCARD_HOSTS, Endpoint, format_address, pars
 if TYPE_CHECKING:
     from edgespec.credentials.addresses import Addresses
     from edgespec.credentials.folder import Credentials
+
+_WHITE_ON_BLACK = "\x1b[97;40m"
+_DEFAULT_COLOURS = "\x1b[0m"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -134,9 +138,16 @@ def _show_qr_code(text: str) -> None:
     with needs_extra("server"):
         import segno
 
-    # A terminal with no block characters goes without the code.
+    drawing = io.StringIO()
+    segno.make_qr(text, error="l").terminal(drawing, compact=True)
+    lines = drawing.getvalue().splitlines()
+    if sys.stderr.isatty():
+        # The blocks are the code's light parts. A light theme would invert it, which some cameras cannot read.
+        lines = [f"{_WHITE_ON_BLACK}{line}{_DEFAULT_COLOURS}" for line in lines]
+    # A terminal with no block characters goes without the code. Python would print escapes in their place.
     with suppress(UnicodeEncodeError):
-        segno.make_qr(text, error="l").terminal(sys.stderr, compact=True)
+        drawing.getvalue().encode(sys.stderr.encoding or "utf-8")
+        _say("\n".join(lines))
 
 
 def _renew(credentials: "Credentials", given: dict[str, str]) -> None:

@@ -1,7 +1,9 @@
 """`edgespec pair`: its link and QR code, the addresses that it remembers, and the names that it takes."""
 
 import argparse
+import io
 import re
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -55,6 +57,20 @@ def test_the_code_holds_the_link_and_a_second_pairing_needs_no_flags(pair, tmp_p
         assert scan(printed.err) == f"{page}/#{url[1]}"
         assert f"open {page}/#{url[1]}\n" in printed.err
         assert "--renew" not in printed.err
+
+
+def test_on_a_terminal_the_code_sets_its_own_colours(pair, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    coloured_lines = re.findall(r"\x1b\[97;40m(.*)\x1b\[0m", pair("ann").err)
+    assert scan("\n".join(coloured_lines)).startswith("https://192.0.2.7:7451/#")
+
+
+def test_a_terminal_with_no_block_characters_gets_the_link_alone(pair, monkeypatch):
+    terminal = io.TextIOWrapper(io.BytesIO(), "ascii", "backslashreplace", write_through=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", terminal)
+        pair("ann")
+    assert terminal.buffer.getvalue().startswith(b"To chat")
 
 
 def test_a_daemon_with_no_page_gets_a_code_of_the_devices_url(pair, tmp_path):
