@@ -211,6 +211,14 @@ def test_a_continued_message_is_the_same_as_its_prompt_written_out(tiny_client):
     assert continued.choices[0].message.content == raw.choices[0].text
 
 
+def test_a_repeated_prompt_counts_as_cached(tiny_client):
+    messages = [{"role": "user", "content": "Nobody else has sent this. " * 20}]
+    first, second = (chat(tiny_client, messages, max_tokens=1, n=2).usage for _ in range(2))
+    # The first may find the template's system prompt, of under 30 tokens. A prompt's last token is always run.
+    assert first.prompt_tokens_details.cached_tokens < 30
+    assert second.prompt_tokens_details.cached_tokens == second.prompt_tokens - 1
+
+
 def test_only_a_strict_schema_is_refused_for_what_no_grammar_can_follow(tiny_client):
     schema = {"type": "object", "properties": {"tags": {"type": "array", "uniqueItems": True}}, "required": ["tags"]}
 

@@ -20,7 +20,7 @@ def client(tmp_path_factory):
     path = tmp_path_factory.mktemp("template") / "qwen.jinja"
     path.write_bytes(source.replace("\n", "\r\n").encode("utf-8-sig"))
     with (
-        serving("--chat-template", str(path), "--context=1024", "--drafter", SMALL) as daemon,
+        serving("--chat-template", str(path), "--context=1024", "--alias=office", "--drafter", SMALL) as daemon,
         app_on(daemon.address, "--drafter=auto") as app,
         client_of(app) as client,
     ):
@@ -86,3 +86,10 @@ def test_a_call_through_the_responses_api_is_parsed_and_its_output_makes_the_sam
     )
     assert response.usage.input_tokens == completion.usage.prompt_tokens
     assert response.output_text == completion.choices[0].message.content
+
+
+def test_the_model_goes_by_its_alias_whatever_name_a_request_gives(client):
+    (listed,) = client.models.list()
+    assert (listed.id, listed.max_model_len) == ("office", 1024)
+    assert client.chat.completions.create(model=SMALL, messages=RAIN, max_tokens=1).model == "office"
+    assert client.responses.create(model="gpt-5", input=RAIN, max_output_tokens=1).model == "office"
