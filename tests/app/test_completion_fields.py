@@ -8,15 +8,14 @@ import pytest
 from edgespec.core import prompt
 from edgespec.core.messages import Commit
 from edgespec.core.prompt import TextPrompt, TokensPrompt, ToolCall
-from tests.app.test_app import CITY, FRANCE, chat, client_of
+from tests.app.test_app import CITY, FRANCE, chat
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
 @pytest.fixture
-def client(scripted_app):
-    with client_of(scripted_app) as client:
-        yield client
+def client(scripted_client, engine):
+    return scripted_client
 
 
 @pytest.fixture

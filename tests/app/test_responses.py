@@ -25,9 +25,8 @@ EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 
 
 @pytest.fixture
-def client(scripted_app):
-    with client_of(scripted_app) as client:
-        yield client
+def client(scripted_client, engine):
+    return scripted_client
 
 
 def respond(client, **fields):
