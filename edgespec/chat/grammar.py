@@ -20,10 +20,10 @@ from edgespec.core.messages import Open
 
 # llguidance follows each $ref by recursion. The longest chain that fits in MAX_SCHEMA_BYTES needs under a quarter.
 _STACK_MB = 192
-# llguidance's parser ends a reply that passes these. It keeps about four items for each optional property that may come
-# next, so its defaults would allow under half of the 1,000 that schemas.py lets through.
+# llguidance's parser ends a reply that passes these. A row has about four items for each optional property that may
+# come next, and a mask's items grow with the square of that. The defaults fall short of the 1,000 in schemas.py.
 _MAX_ITEMS_IN_ROW = 10_000
-_MAX_ITEMS_PER_MASK = 250_000
+_MAX_ITEMS_PER_MASK = 5_000_000
 
 
 class Matcher:

@@ -16,11 +16,11 @@ def layouts(turns: list[Turn]) -> Iterator[list[Turn]]:
     """Yields the chat as it is, then with one system message at most, and then with none."""
     yield turns
     leading = list(takewhile(lambda turn: turn["role"] == "system", turns))
-    yield merge_neighbours(leading + _without_system_role(turns[len(leading) :]))
-    yield merge_neighbours(_without_system_role(turns))
+    yield _merge_neighbours(leading + _without_system_role(turns[len(leading) :]))
+    yield _merge_neighbours(_without_system_role(turns))
 
 
-def merge_neighbours(turns: list[Turn]) -> list[Turn]:
+def _merge_neighbours(turns: list[Turn]) -> list[Turn]:
     """Joins each run of turns of one role. A tool's results and the turns that call tools stay as they are."""
     merged = []
     for (_, uses_tools), group in groupby(turns, lambda turn: (turn["role"], _uses_tools(turn))):
@@ -43,7 +43,7 @@ def _without_system_role(turns: list[Turn]) -> list[Turn]:
     """
     rewritten: list[Turn] = []
     follows_system = False
-    for turn in merge_neighbours(turns):
+    for turn in _merge_neighbours(turns):
         if turn["role"] == "system":
             rewritten.append({"role": "user", "content": turn["content"]})
         elif turn["role"] == "user" and follows_system:

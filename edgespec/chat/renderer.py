@@ -78,6 +78,9 @@ class Renderer:
 
 def _all_layouts(turns: list[Turn]) -> Iterator[list[Turn]]:
     yield from layouts(turns)
+    # A template may insist that each of the assistant's turns has its thinking, even if that is empty.
+    turns = [{"reasoning_content": ""} | turn if turn["role"] == "assistant" else turn for turn in turns]
+    yield from layouts(turns)
     # A template with a form of calls may still refuse a chat's history, such as two calls in one turn.
     yield from layouts(with_calls_as_text(turns))
 

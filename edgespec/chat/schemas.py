@@ -5,6 +5,7 @@ by one. All of this recurses in native code, so call it on a deep stack.
 """
 
 import json
+import re
 from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any
@@ -138,7 +139,12 @@ def _compile_error(schema: Schema, *, strict: bool) -> str:
     """Returns llguidance's reason to refuse the schema, or "" if it has none."""
     grammar = f"start: {json_value(schema, strict=strict)}"
     is_error, messages = llguidance.LLMatcher.validate_grammar_with_warnings(grammar, _byte_tokenizer())
-    return messages[0] if is_error else ""
+    if not is_error:
+        return ""
+    reason = messages[0].rpartition("failed to compile JSON schema: ")[2]
+    # An error in a pattern has its cause on a later line, after a picture of the place.
+    cause = re.search("^error: (.*)", reason, re.MULTILINE)
+    return f"a pattern is not supported ({cause[1]})" if cause else reason
 
 
 def _can_start(schema: Schema, text: str) -> bool:

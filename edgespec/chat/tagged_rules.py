@@ -60,7 +60,13 @@ _FORMATS = {
 def shared_tagged_rules(tags: TaggedArguments) -> list[str]:
     """Defines `string` as any text with its closing tag, and `UNCLOSED` as any text that has no closing tag in it."""
     closing = marker_pattern(tags.after_value)
-    return [f"string[lazy]: TEXT /{closing}/", f"UNCLOSED: TEXT & ~/(?s:.*){closing}(?s:.*)/"]
+    return [
+        f"string[lazy]: TEXT /{closing}/",
+        # Whatever is negated must end in BYTES, and not in TEXT. Otherwise llguidance cannot see that a text which has
+        # matched is a dead end, except by trying every length up to the `maxLength`, which takes it past its limits.
+        r"BYTES: ~/[^\s\S]/",
+        f"UNCLOSED: TEXT & ~(BYTES /{closing}/ BYTES)",
+    ]
 
 
 def tagged_rules(tags: TaggedArguments, tool: Tool, rule_name: str) -> list[str]:
@@ -141,9 +147,13 @@ def _string_constraints(variant: Variant, json_types: list[str], closing: str) -
     if (choices := variant.choices) is not None:
         literals = [literal(choice) or '""' for choice in choices if isinstance(choice, str)]
         return [f"({' | '.join(literals)})", *constraints]
-    # Once the tag's first character follows a number, the lexer must have no string left that it could go on with.
-    tag_start = rf"(\x{ord(closing[0]):02x}(?s:.*))?"
-    return constraints + [f"~/({JSON_SHAPES[name]}){tag_start}/" for name in json_types]
+    for name in json_types:
+        if name in ("array", "object"):
+            constraints.append(f"~({literal('[' if name == 'array' else '{')} BYTES)")
+        else:
+            # Once the tag's first character follows a number, the lexer must have no string left to go on with.
+            constraints.append(f"~(/{JSON_SHAPES[name]}/ ({literal(closing[0])} BYTES)?)")
+    return constraints
 
 
 def _search_pattern(pattern: str) -> str:

@@ -58,6 +58,11 @@ def test_a_lenient_schema_and_the_stop_string_cross_the_wire(generate):
         generate("Hi", json_schema=schema)
 
 
+def test_a_repeated_prompt_is_reported_as_cached(generate):
+    first, second = (generate("word " * 50) for _ in range(2))
+    assert first.cached_tokens < 50 < second.cached_tokens < second.prompt_tokens
+
+
 @pytest.mark.parametrize(
     "prompt",
     [

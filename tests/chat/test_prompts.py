@@ -8,6 +8,7 @@ import pytest
 from edgespec.core.errors import UsageError
 from edgespec.core.reply_settings import make_request
 from tests.chat.letters import LetterModel, letter_model, tool
+from tests.tiny import sdist_models
 
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -15,7 +16,7 @@ CHATML = (
 )
 TOOLS = [tool({"properties": {"city": {"type": "string"}}}, "weather", description="PURPOSE")]
 CALLS = [
-    {"id": "call_1", "function": {"name": "weather", "arguments": '{"city": "Köln"}'}},
+    {"id": "call_1", "function": {"name": "weather", "arguments": '{"city": "Cologne"}'}},
     {"id": "call_2", "function": {"name": "weather", "arguments": '{"city": "Bern"}'}},
 ]
 
@@ -49,7 +50,7 @@ def check_that_nothing_is_lost(model):
             assert [message for message in messages if message["content"] not in prompt] == []
             assert ("PURPOSE" in prompt) == bool(settings)
         prompt = model.prompt(CHAT_WITH_CALLS, **settings)
-        assert [text for text in ("TEXT0", "TEXT1", "Köln", "Bern", "RAIN", "SNOW") if text not in prompt] == []
+        assert [text for text in ("TEXT0", "TEXT1", "Cologne", "Bern", "RAIN", "SNOW") if text not in prompt] == []
     assert model.prompt(chat("user", "assistant"), continue_final_message=True).endswith("TEXT1.")
 
 
@@ -59,6 +60,19 @@ def check_that_nothing_is_lost(model):
 )
 def test_every_instruction_tool_call_and_result_reaches_the_model(name):
     check_that_nothing_is_lost(letter_model(name))
+
+
+@pytest.mark.long
+def test_nothing_is_lost_with_any_chat_template_that_llama_cpp_ships():
+    names = sorted(path.stem for path in (sdist_models() / "templates").glob("*.jinja"))
+    # These are for speech and translation, or need variables of their own.
+    chat_names = [
+        name for name in names if not name.endswith(("-tts", "-ASR", "translategemma-4b-it", "firefunction-v2"))
+    ]
+    assert len(chat_names) > 70
+    for name in chat_names:
+        print(name)
+        check_that_nothing_is_lost(letter_model(name))
 
 
 def test_a_template_that_takes_the_chat_as_it_is_gets_it_unchanged():
@@ -84,19 +98,20 @@ def test_a_template_with_no_form_of_calls_gets_a_generic_one():
     prompt = model.prompt(CHAT_WITH_CALLS, tools=TOOLS)
     assert prompt.startswith("<|im_start|>system\nTEXT0.\n\n")
     calls = (
-        '<tool_call>[{"name": "weather", "arguments": {"city": "Köln"}}, '
+        '<tool_call>[{"name": "weather", "arguments": {"city": "Cologne"}}, '
         '{"name": "weather", "arguments": {"city": "Bern"}}]</tool_call>'
     )
     assert prompt.endswith(
-        f'<|im_start|>assistant\n{calls}<|im_end|>\n<|im_start|>user\n<tool_response name="weather">\nRAIN\n'
-        '</tool_response>\n\n<tool_response name="weather">\nSNOW\n</tool_response><|im_end|>\n<|im_start|>assistant\n'
+        f"<|im_start|>assistant\n{calls}<|im_end|>\n<|im_start|>user\nThe tool weather returned:\nRAIN\n\n"
+        "The tool weather returned:\nSNOW\n\nIf that is enough, answer me in plain text.<|im_end|>\n"
+        "<|im_start|>assistant\n"
     )
     for choice in "auto", "required":
         request = model.request(tools=TOOLS, tool_choice=choice)
         assert model.allows(request, calls)
         assert not model.allows(request, calls.replace('"Bern"', "1"))
         assert model.allows(request, "It rains.") == (choice == "auto")
-        expected = [("weather", {"city": "Köln"}), ("weather", {"city": "Bern"})]
+        expected = [("weather", {"city": "Cologne"}), ("weather", {"city": "Bern"})]
         assert model.parse(request, calls) == ("", expected, "tool_calls")
 
 

@@ -190,3 +190,9 @@ def test_a_complete_call_is_delivered_wherever_the_next_one_is_cut(name, first, 
     request = model.request(tools=[tool(closed({"a": {"type": "integer"}}))], thinking=False)
     for length in range(len(second)):
         assert model.parse(request, first + second[:length], cut_short=True) == ("", [("f", {"a": 1})], "length")
+
+
+def test_a_strict_refusal_of_a_pattern_gives_the_cause():
+    model = letter_model(JSON)
+    with pytest.raises(UsageError, match=r"at 'properties/a': a pattern is not supported \(look-around"):
+        model.grammars(model.request(json_schema=closed({"a": {"type": "string", "pattern": "(?=a)"}})))

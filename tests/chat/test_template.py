@@ -35,6 +35,7 @@ FAMILIES = {
     "gemma2": ("google-gemma-2-2b-it", "llama-spm", 1),
 }
 QWEN_END_OF_TEXT = 151643
+STRING = {"type": "string"}
 REFERENCE = {"$ref": "#/$defs/a"}
 WEATHER = {
     "type": "object",
@@ -319,6 +320,32 @@ def test_a_schema_may_have_a_thousand_optional_properties(load_family):
     for settings in {"json_schema": schema}, {"tools": tools}:
         with pytest.raises(UsageError, match="over 1000 optional properties"):
             family.grammars(family.request(CHAT, settings))
+
+
+@pytest.mark.parametrize(
+    "city",
+    [
+        {"maxLength": 500},
+        {"minLength": 1, "maxLength": 5000},
+        {"pattern": "Rhein", "maxLength": 500},
+        {"type": ["string", "number", "array"], "maxLength": 5000},
+    ],
+)
+def test_a_tagged_string_may_have_a_long_limit(load_family, city):
+    family = load_family("qwen35")
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"properties": {"city": STRING | city}}}}]
+    request = family.request(CHAT, {"tools": tools, "thinking": False})
+    reply = "<tool_call>\n<function=f>\n<parameter=city>\nKöln <am> Rhein\n</parameter>\n</function>\n</tool_call>"
+    output = detokenize(family, request, family.tokenizer.encode(reply), constrained=True)
+    assert output.calls == [("f", {"city": "Köln <am> Rhein"})]
+
+
+def test_a_reply_can_be_written_with_a_thousand_optional_properties_in_one_object(load_family):
+    family = load_family("qwen35")
+    schema = {"type": "object", "properties": {f"p{index}": STRING for index in range(1000)}}
+    request = family.request(CHAT, {"json_schema": schema, "thinking": False})
+    reply = '{"p0": "a", "p999": "b"}'
+    assert detokenize(family, request, family.tokenizer.encode(reply), constrained=True).answer == reply
 
 
 def test_a_schema_works_with_sentencepiece_which_puts_a_space_before_any_text(load_family):
