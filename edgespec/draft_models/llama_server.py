@@ -21,7 +21,7 @@ from edgespec.chat.vocabulary import Vocabulary, common_length
 from edgespec.core.errors import EdgespecError, UsageError
 from edgespec.core.interfaces import Candidates, DraftBatch
 from edgespec.core.messages import Open
-from edgespec.core.prompt import ChatPrompt, TextPrompt
+from edgespec.core.prompt import ChatPrompt, TextPrompt, TokensPrompt
 from edgespec.draft_models.backend import Backend
 
 _TIMEOUT_S = 20
@@ -156,6 +156,8 @@ class _LlamaServerDrafter:
 def _encode(client: _JsonClient, control_start: re.Pattern[str], request: Open) -> Open:
     """Renders and tokenizes the prompt on llama-server. `control_start` matches a control token's first character."""
     prompt = request.prompt
+    if isinstance(prompt, TokensPrompt):
+        return request
     text = prompt.text if isinstance(prompt, TextPrompt) else ""
     if isinstance(prompt, ChatPrompt):
         # If a user spells out a control token, a word joiner inside it keeps it from being parsed as one.
@@ -165,7 +167,8 @@ def _encode(client: _JsonClient, control_start: re.Pattern[str], request: Open) 
         ]
         variables = json.loads(prompt.template_variables or "{}")
         text = client.call("/apply-template", messages=messages, chat_template_kwargs=variables)["prompt"]
-    response = client.call("/tokenize", content=text, add_special=True, parse_special=isinstance(prompt, ChatPrompt))
+    parse_special = isinstance(prompt, ChatPrompt) or prompt.special_tokens
+    response = client.call("/tokenize", content=text, add_special=True, parse_special=parse_special)
     return request.with_token_ids(tuple(response["tokens"]))
 
 
