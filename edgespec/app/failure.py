@@ -10,7 +10,14 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 from starlette.types import Scope
 
-from edgespec.core.errors import SERVER_FAULT, TOKEN_REFUSED, BusyError, EdgespecError, UsageError
+from edgespec.core.errors import (
+    CONTEXT_LENGTH_EXCEEDED,
+    SERVER_FAULT,
+    TOKEN_REFUSED,
+    BusyError,
+    EdgespecError,
+    UsageError,
+)
 
 log = logging.getLogger("edgespec")
 
@@ -40,7 +47,9 @@ def failure_response(failure: Failure, format_failure: FormatFailure) -> Respons
 def describe_failure(error: Exception) -> Failure:
     """Returns what to tell the client about `error`. An error that only the operator can mend is also logged."""
     if isinstance(error, HTTPException):
-        return Failure(error.status_code, _encodable(error.detail), headers=error.headers or {})
+        # Only a prompt makes a body too large, and a client mends that as it does a full context.
+        code = CONTEXT_LENGTH_EXCEEDED if error.status_code == 413 else None
+        return Failure(error.status_code, _encodable(error.detail), code, error.headers or {})
     if isinstance(error, ClientDisconnect):
         return Failure(400, "the connection closed before the whole body had come; send the request again")
     if not isinstance(error, EdgespecError):

@@ -84,7 +84,9 @@ class Limits:
         async for data in request.stream():
             body += data
             if len(body) > MAX_BODY_BYTES:
-                raise HTTPException(413, f"the request is over the limit of {MAX_BODY_BYTES >> 20} MB; shorten it")
+                # litellm knows a prompt that is too long by the words in brackets.
+                limit = f"{MAX_BODY_BYTES >> 20} MB (this model's maximum context length is less)"
+                raise HTTPException(413, f"the request is over the limit of {limit}; shorten it")
             while len(body) > covered_bytes:
                 reservations.enter_context(self._bodies.reserve(user, _UNCOUNTED_BODY_BYTES))
                 covered_bytes += _UNCOUNTED_BODY_BYTES

@@ -1,12 +1,14 @@
 """The chat settings through the Python client and a real daemon, with SmolLM2."""
 
 import json
+from urllib.error import HTTPError
 
 import jsonschema
 import pytest
 
 import edgespec
 from tests.chat.letters import tool
+from tests.conftest import DIRECT
 
 CITY = {"properties": {"city": {"enum": ["Bern", "Köln"]}}, "required": ["city"], "additionalProperties": False}
 TOOLS = [tool(CITY, "weather", description="The forecast")]
@@ -79,3 +81,14 @@ def test_a_prompt_of_any_size_over_the_context_has_the_code_and_the_words_that_l
     with pytest.raises(edgespec.UsageError, match="this model's maximum context length is") as caught:
         generate(prompt)
     assert caught.value.code == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("size", [400_000, 2_000_000, (8 << 20) + 1])
+def test_an_http_request_of_any_size_over_the_context_has_them_too(tiny_daemon, size):
+    body = json.dumps({"messages": [{"role": "user", "content": "a" * size}]}).encode()
+    with pytest.raises(HTTPError) as caught:
+        DIRECT.open(f"{tiny_daemon.http.address.rstrip('/')}/v1/chat/completions", body)
+    with caught.value as response:
+        error = json.load(response)["error"]
+    assert error["code"] == "context_length_exceeded"
+    assert "this model's maximum context length is" in error["message"]
