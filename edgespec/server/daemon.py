@@ -28,7 +28,7 @@ from edgespec.credentials.serving import LiveCertificate, keep_renewed, load_for
 from edgespec.runtime.signals import catch_stop_signals
 from edgespec.server.calls import Calls, stopping_refusal
 from edgespec.server.event_loop import GrpcEventLoop
-from edgespec.server.heap import trim_heap
+from edgespec.server.heap import release_memory_forever
 from edgespec.server.local_engine import LocalEngine
 from edgespec.server.metrics import Metrics, serve_metrics
 from edgespec.server.servicer import Servicer
@@ -160,6 +160,7 @@ class Daemon:
         coroutines = [
             run_steps(self._verifier, self._target, self._calls, self._metrics, target_thread),
             self._sweep_forever(),
+            release_memory_forever(),
             self._drain_on_signal(catch_stop_signals(), health_service),
         ]
         if network.credentials:
@@ -176,7 +177,6 @@ class Daemon:
         while True:
             await asyncio.sleep(_SWEEP_PERIOD_S)
             self._calls.sweep()
-            await asyncio.to_thread(trim_heap)
             # Queued replies may be due an update of their place, which the step loop sends.
             self._calls.wakeup.set()
 
