@@ -29,6 +29,8 @@ _MATCHES_NOTHING = "(?!)"
 # Prose has about 4 characters a token. A prompt with more than this many for each token of the context is refused
 # unread, because tokenizing takes seconds for a megabyte, and some tokenizers take minutes over a run of one character.
 _MAX_CHARACTERS_PER_TOKEN = 16
+# A prompt of up to this length is tokenized however small the context is, so that its refusal can give a count.
+_ALWAYS_TOKENIZED_CHARACTERS = 1 << 16
 
 
 class ChatTemplate:
@@ -182,7 +184,7 @@ class ChatTemplate:
 
 
 def _check_length(characters: int, context: int | None) -> None:
-    if context and characters > context * _MAX_CHARACTERS_PER_TOKEN:
+    if context and characters > max(context * _MAX_CHARACTERS_PER_TOKEN, _ALWAYS_TOKENIZED_CHARACTERS):
         raise prompt_too_long_error(f"{characters} characters", context)
 
 

@@ -1,12 +1,14 @@
 """Grammars from schemas as people write them. The jsonschema package judges the replies."""
 
 import json
+import random
 
 import jsonschema
 import pytest
 
 from edgespec.core.errors import UsageError
 from tests.chat.letters import letter_model, tool
+from tests.inputs.damage import in_table
 
 TAGGED = "Qwen3.5-4B"
 JSON = "Qwen-Qwen3-0.6B"
@@ -196,3 +198,20 @@ def test_a_strict_refusal_of_a_pattern_gives_the_cause():
     model = letter_model(JSON)
     with pytest.raises(UsageError, match=r"at 'properties/a': a pattern is not supported \(look-around"):
         model.grammars(model.request(json_schema=closed({"a": {"type": "string", "pattern": "(?=a)"}})))
+
+
+@pytest.mark.parametrize("name", [JSON, TAGGED])
+def test_a_damaged_schema_is_followed_or_refused(name):
+    model = letter_model(name)
+    parts = [row[0] for row in VALUES + UNENFORCEABLE]
+    parts.append(closed({"a": {"type": "integer"}}, patternProperties={"^a$": {"minimum": 10}}))
+    for seed in range(40):
+        rng = random.Random(seed)
+        schema = closed({"a": rng.choice(parts), "b": rng.choice(parts)}) | {"$defs": DEFINITIONS}
+        schema = in_table(rng, schema, [None, True, False, -1, 1.5, "", "a", [], [1], [{}], {}, {"$ref": "#"}])
+        try:
+            request = call_request(model, schema, strict=bool(seed % 2))
+            model.grammars(request)
+        except UsageError:
+            continue
+        assert model.parse(request, tagged_call(("a", 1), ("b", "x")))[2] in ("stop", "tool_calls")
