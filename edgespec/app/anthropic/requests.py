@@ -47,7 +47,7 @@ def read_request(body: Json) -> Open:
         "max_tokens": read_max_tokens(body.get("max_tokens")),
         "stop": read_stops(body.get("stop_sequences")),
         "json_schema": _read_schema(body),
-        "chat_template_kwargs": {"enable_thinking": wants_thinking(body)},
+        "thinking": wants_thinking(body),
         "tools": [_read_tool(tool) for tool in read_objects(body, "tools")],
     }
     settings |= _read_tool_choice(read_object(body, "tool_choice"))

@@ -66,7 +66,7 @@ def _read_settings(body: Json) -> Json:
     settings["json_schema"] = _read_format(body.get("format", ""))
     # Ollama has no strict mode. It follows as much of a schema as it can.
     settings["strict_schema"] = False
-    settings["chat_template_kwargs"] = _read_think(body.get("think"))
+    settings |= _read_think(body.get("think"))
     if read_flag(body, "logprobs"):
         settings["logprobs"] = body.get("top_logprobs", 0)
     return settings
@@ -102,14 +102,11 @@ def _read_format(value: Any) -> Json | None:
 
 
 def _read_think(value: Any) -> Json:
-    """Returns the chat template's variables."""
     match value:
-        case None:
-            return {}
-        case bool():
-            return {"enable_thinking": value}
+        case None | bool():
+            return {"thinking": value}
         case "low" | "medium" | "high" | "max":
-            return {"enable_thinking": True, "reasoning_effort": value}
+            return {"reasoning_effort": value}
     raise malformed("think", value, "true, false, low, medium, high or max")
 
 
