@@ -64,6 +64,9 @@ def describe_failure(error: Exception) -> Failure:
         )
     if error.code == SERVER_FAULT:
         return Failure(500, message, error.code, _DO_NOT_RETRY)
+    if error.code == CONTEXT_LENGTH_EXCEEDED:
+        # Anthropic's errors have no codes, so its clients know this one by these words. So does LangChain, in any API.
+        return Failure(400, f"the prompt is too long: {message}", error.code)
     if isinstance(error, UsageError):
         return Failure(400, message, error.code)
     if isinstance(error, BusyError):

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from edgespec.app.exchange import SERVER_SENT_EVENTS, Json, Write, server_sent_event
 from edgespec.app.failure import Failure
 from edgespec.core.engine import EngineReply, Totals
-from edgespec.core.errors import CONTEXT_LENGTH_EXCEEDED
 from edgespec.core.messages import Open
 from edgespec.core.prompt import ToolCall
 
@@ -24,11 +23,7 @@ _SIGNATURE = "unsigned"
 
 def format_failure(failure: Failure) -> Json:
     kind = _ERROR_TYPES.get(failure.status, "api_error" if failure.status >= 500 else "invalid_request_error")
-    message = failure.message
-    # This API's errors have no codes, so its clients know this one by these words.
-    if failure.code == CONTEXT_LENGTH_EXCEEDED:
-        message = f"prompt is too long: {message}"
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    return {"type": "error", "error": {"type": kind, "message": failure.message}}
 
 
 class MessageExchange:
