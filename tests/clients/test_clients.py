@@ -27,7 +27,8 @@ CONTEXT_ERRORS = {
     ("use_langchain.py", "ollama"): "ResponseError",
     ("use_litellm.py", "chat"): "ContextWindowExceededError",
     ("use_litellm.py", "anthropic"): "ContextWindowExceededError",
-    ("use_litellm.py", "ollama"): "ContextWindowExceededError",
+    # litellm has no class for this error from Ollama, whatever its words.
+    ("use_litellm.py", "ollama"): "BadRequestError",
     ("use_ai.mjs", "responses"): "AI_APICallError",
     ("use_ai.mjs", "chat"): "AI_APICallError",
     ("use_ai.mjs", "anthropic"): "AI_APICallError",
