@@ -113,6 +113,9 @@ def test_tokens_are_counted_even_past_the_context(tiny_daemon, tiny_app, through
             assert client.messages.count_tokens(model="any", messages=messages).input_tokens == 30 + words
         with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
             client.messages.create(**ASK | {"messages": messages})
+        # The daemon will not even tokenize a prompt that is this far over its context.
+        with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
+            client.messages.count_tokens(model="any", messages=[user(text("word " * 20000))])
 
 
 def test_counting_cancels_its_reply_unread():
