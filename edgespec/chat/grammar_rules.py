@@ -12,7 +12,7 @@ import json
 
 from edgespec.chat.lark import TERMINALS, json_value, literal, marker
 from edgespec.chat.output_format import BareArguments, TaggedArguments, ToolCallFormat, marker_pattern
-from edgespec.chat.schemas import enforceable_schema
+from edgespec.chat.schemas import enforceable_schema, without_unlisted_keys
 from edgespec.chat.tagged_rules import shared_tagged_rules, tagged_rules
 from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.errors import Refusal
@@ -55,9 +55,8 @@ def write_grammar(request: Open, vocabulary: Vocabulary) -> str:
 
 
 def _enforceable_tool(tool: Tool) -> Tool:
-    schema = enforceable_schema(
-        json.loads(tool.parameters) | {"type": "object"}, strict=tool.strict, tool_name=tool.name
-    )
+    parameters = without_unlisted_keys(json.loads(tool.parameters) | {"type": "object"})
+    schema = enforceable_schema(parameters, strict=tool.strict, tool_name=tool.name)
     return tool._replace(parameters=json.dumps(schema))
 
 

@@ -33,6 +33,8 @@ _DISPENSABLE_KEYWORDS = (
 )
 # The second of each pair applies to whatever the first does not cover, so by itself it would rule out valid values.
 _DEPENDENT_KEYWORDS = {"patternProperties": "additionalProperties", "prefixItems": "items"}
+# An object that has only these keywords neither allows nor needs any key by other means than `properties`.
+_PLAIN_OBJECT_KEYWORDS = {"type", "properties", "required", "title", "description", "$schema", "$defs", "definitions"}
 
 # The keys that lead from the top of a schema to a subschema.
 _Path = tuple[str, ...]
@@ -52,6 +54,19 @@ def enforceable_schema(schema: Schema, *, strict: bool, tool_name: str = "") -> 
         if error := _compile_error(schema, strict=strict):
             raise schema_refusal(error, _describe_place((), tool_name))
     return _without_dead_ends(schema, ())
+
+
+def without_unlisted_keys(schema: Schema) -> Schema:
+    """Closes an object that lists its properties and says nothing of others, as most tools' parameters do.
+
+    JSON Schema allows any other key there. But the function behind a tool takes no others, and a small model that may
+    invent them often does so until the context is full.
+    """
+    properties = schema.get("properties")
+    required = schema.get("required", [])
+    if not (schema.keys() <= _PLAIN_OBJECT_KEYWORDS and isinstance(properties, dict) and isinstance(required, list)):
+        return schema
+    return schema | {"additionalProperties": False} if all(str(name) in properties for name in required) else schema
 
 
 def _repair(schema: Schema, path: _Path, *, strict: bool, tool_name: str) -> Schema:

@@ -91,6 +91,23 @@ def test_tagged_arguments_come_in_any_order_and_once_each():
         assert allowed == ["abc", "cba", "bac", "cb"]
 
 
+@pytest.mark.parametrize(
+    ("keywords", "takes_others"),
+    [
+        ({}, False),
+        ({"additionalProperties": True}, True),
+        ({"required": ["a", "b"]}, True),
+        ({"minProperties": 2}, True),
+    ],
+)
+def test_a_call_has_no_unlisted_arguments_unless_its_schema_asks_for_them(keywords, takes_others):
+    model = letter_model(JSON)
+    request = call_request(model, object_of({"a": UNIT}, **keywords), strict=False)
+    call = '<tool_call>\n{"name": "f", "arguments": %s}\n</tool_call>'
+    assert model.allows(request, call % '{"a": "C", "b": 1}') == takes_others
+    assert takes_others or model.allows(request, call % '{"a": "C"}')
+
+
 def test_what_tags_cannot_follow_is_refused_only_if_the_tool_is_strict():
     model = letter_model(TAGGED)
     schema = {"anyOf": [closed({"a": UNIT}), closed({"b": UNIT})]}
