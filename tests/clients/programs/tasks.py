@@ -19,7 +19,8 @@ TOO_LONG = "word " * 5000
 cities_asked = []
 
 
-class City(BaseModel):
+# With no other keys allowed, the grammar leaves the model no way to ramble.
+class City(BaseModel, extra="forbid"):
     name: Literal["Paris", "Lyon"]
     is_capital: bool
 
