@@ -1,6 +1,7 @@
 """A real daemon with TLS and tokens, whose target gives NaN logits after one word."""
 
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -52,8 +53,13 @@ def open_office(target: str, threads: int) -> Iterator[Office]:
         credentials = Credentials(Path(folder, "credentials"))
         command = [*EDGESPEC, "serve", f"--target={model}", f"--threads={threads}", "--log-level=warning", "--drain=0s"]
         command += ["--listen=127.0.0.1:0", "--http=127.0.0.1:0", f"--credentials={credentials.folder}"]
-        with child(command, cores(), subprocess.PIPE, None) as daemon:
-            yield Office(daemon, credentials)
+        with tempfile.TemporaryFile() as log, child(command, cores(), subprocess.PIPE, log) as daemon:
+            try:
+                yield Office(daemon, credentials)
+            finally:
+                # Every NaN is logged. Anything else that the daemon has said is worth reading.
+                log.seek(0)
+                sys.stderr.buffer.writelines(line for line in log if b"not finite" not in line)
 
 
 def _write_poisoned_copy(source: Path, destination: Path) -> None:

@@ -7,6 +7,7 @@
     origin_guard.py   keeps other websites out
     routes.py         finds the API that has the path
     gateway.py        identifies the user (auth.py), applies the limits (limits.py), and starts the replies
+    body_parser.py    parses the body on a worker thread, with the API's parser
     delivery.py       sends the response, whole or as a stream
 
 Each API is one package, which only translates: a body into `Open` requests, and the engine's chunks into its own

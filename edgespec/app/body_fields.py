@@ -50,6 +50,11 @@ def read_max_tokens(value: Any) -> Any:
     return None if value == -1 else read_whole_number(value)
 
 
+def read_top_k(value: Any) -> Any:
+    """The clients of vLLM and Ollama turn top-k off with -1."""
+    return None if value == -1 else read_whole_number(value)
+
+
 def read_seed(value: Any) -> int:
     """The clients of llama.cpp and Ollama ask for a random seed with -1."""
     if value in (None, -1):

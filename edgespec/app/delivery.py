@@ -11,16 +11,18 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from edgespec.app.exchange import Exchange, StreamFormat
+from edgespec.app.exchange import Exchange, StreamFormat, encode_json
 from edgespec.app.failure import describe_failure
 from edgespec.app.request_log import log_fields
 from edgespec.core.engine import EngineReply
 
 KEEP_ALIVE_S = 5.0
 _WATCH_PERIOD_S = 0.25
+# The connection's deadline applies to each piece that is sent, so a slow client gets through a body of any size.
+_PIECE_BYTES = 32 << 10
 
 
 class Delivery(Response):
@@ -41,7 +43,7 @@ class Delivery(Response):
         fields = log_fields(scope)
         with self._held:
             try:
-                await self._run_tasks(scope, receive, send)
+                await self._run_tasks(receive, send)
             except Exception as error:
                 if not self._stream:
                     raise
@@ -55,9 +57,9 @@ class Delivery(Response):
                 fields["prompt_tokens"] = sum(reply.totals.prompt_tokens for reply in self._replies)
                 fields["tokens"] = sum(len(reply.totals.tokens) for reply in self._replies)
 
-    async def _run_tasks(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _run_tasks(self, receive: Receive, send: Send) -> None:
         """Returns, or raises, as soon as one of the tasks does."""
-        sender = asyncio.create_task(self._send_response(scope, receive, send))
+        sender = asyncio.create_task(self._send_response(send))
         tasks = [sender, asyncio.create_task(self._watch()), asyncio.create_task(_wait_for_disconnect(receive))]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -66,15 +68,23 @@ class Delivery(Response):
             for task in tasks:
                 task.cancel()
 
-    async def _send_response(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _send_response(self, send: Send) -> None:
         await asyncio.gather(*(reply.wait_until_admitted() for reply in self._replies))
         stream_format = self._exchange.stream_format
         if not stream_format:
-            await JSONResponse(await self._exchange.collect(self._replies))(scope, receive, send)
+            await self._send_whole(send)
             return
         self._stream = await _Stream.open(stream_format, send)
         await self._exchange.stream(self._replies, self._stream.write)
         await self._stream.close("")
+
+    async def _send_whole(self, send: Send) -> None:
+        response = await self._exchange.collect(self._replies)
+        body = (await asyncio.to_thread(encode_json, response)).encode()
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await _send_in_pieces(send, body)
+        await send({"type": "http.response.body"})
 
     async def _watch(self) -> None:
         while True:
@@ -91,7 +101,7 @@ class _Stream:
         self._format = stream_format
         self._send = send
         self._written_at = time.monotonic()
-        self._writes_waiting = 0
+        self._writing = asyncio.Lock()
 
     @classmethod
     async def open(cls, stream_format: StreamFormat, send: Send) -> "_Stream":
@@ -101,18 +111,22 @@ class _Stream:
         return cls(stream_format, send)
 
     async def write(self, text: str) -> None:
-        self._writes_waiting += 1
-        await self._send({"type": "http.response.body", "body": text.encode(), "more_body": True})
-        self._writes_waiting -= 1
+        async with self._writing:
+            await _send_in_pieces(self._send, text.encode())
         self._written_at = time.monotonic()
 
     async def keep_alive(self) -> None:
         """If a write is waiting, the client is not reading. The watchdog must not then wait as well."""
-        if not self._writes_waiting and time.monotonic() > self._written_at + KEEP_ALIVE_S:
+        if not self._writing.locked() and time.monotonic() > self._written_at + KEEP_ALIVE_S:
             await self.write(self._format.keep_alive)
 
     async def close(self, text: str) -> None:
         await self._send({"type": "http.response.body", "body": text.encode(), "more_body": False})
+
+
+async def _send_in_pieces(send: Send, data: bytes) -> None:
+    for start in range(0, len(data), _PIECE_BYTES):
+        await send({"type": "http.response.body", "body": data[start : start + _PIECE_BYTES], "more_body": True})
 
 
 async def _wait_for_disconnect(receive: Receive) -> None:

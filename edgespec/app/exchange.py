@@ -29,6 +29,9 @@ class Exchange(Protocol):
 
     The gateway starts a reply for each of `requests`, and waits until all are admitted. It then calls `collect` or
     `stream`, once. It cancels the replies afterwards, whether or not they were read to the end.
+
+    Both run on the event loop that every other reply needs. With log-probabilities a whole reply can be many megabytes,
+    so work on all of it at once belongs on a worker thread.
     """
 
     @property
@@ -52,6 +55,11 @@ class Exchange(Protocol):
 Parser = Callable[[Json], Exchange]
 
 
+def encode_json(data: Json) -> str:
+    """`json.dumps` would hold the GIL to its end, and so would stall the event loop even from a worker thread."""
+    return "".join(json.JSONEncoder().iterencode(data))
+
+
 def server_sent_event(data: Json, name: str = "") -> str:
     name_line = f"event: {name}\n" if name else ""
-    return f"{name_line}data: {json.dumps(data)}\n\n"
+    return f"{name_line}data: {encode_json(data)}\n\n"

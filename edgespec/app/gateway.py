@@ -1,7 +1,5 @@
 """Does for every API what is the same in all of them: identifies the user, applies the limits, and runs the replies."""
 
-import asyncio
-import json
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -14,6 +12,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from edgespec.app.auth import authenticate
+from edgespec.app.body_parser import BodyParser
 from edgespec.app.delivery import Delivery
 from edgespec.app.exchange import Json, Parser
 from edgespec.app.limits import Limits
@@ -39,8 +38,7 @@ class Gateway:
         self._engine = engine
         self._credentials = credentials
         self._limits = Limits()
-        # One user occupies one worker thread at most.
-        self._parsing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._parsers: defaultdict[str, BodyParser] = defaultdict(BodyParser)
 
     @property
     def model_name(self) -> str:
@@ -99,7 +97,7 @@ class Gateway:
     def _identify(self, request: Request, path: str) -> str:
         fields = log_fields(request.scope)
         fields["route"] = path
-        user = authenticate(request.headers, self._credentials)
+        user = authenticate(request, self._credentials)
         fields["user"] = user
         return user
 
@@ -108,14 +106,14 @@ class Gateway:
         user = self._identify(request, path)
         if self.draining:
             raise _stopping_error()
+        held.enter_context(self._limits.requests.reserve(user, 1))
         self.open_requests += 1
         held.callback(self._count_closed)
         return user
 
     async def _parse_body(self, request: Request, user: str, parse: Callable[[Json], _Parsed]) -> _Parsed:
-        """Checking a large request takes long enough to delay the other users' tokens, so a worker thread does it."""
-        async with self._limits.read_body(request, user) as body, self._parsing[user]:
-            return await asyncio.to_thread(lambda: parse(_load_object(body)))
+        async with self._limits.read_body(request, user) as body:
+            return await self._parsers[user].parse(body, parse)
 
     def _start_replies(self, requests: Sequence[Open], user: str, held: ExitStack) -> list[EngineReply]:
         held.enter_context(self._limits.replies.reserve(user, len(requests)))
@@ -129,7 +127,7 @@ class Gateway:
     def _check_may_go_on(self, request: Request) -> None:
         if self.stopped:
             raise _stopping_error()
-        authenticate(request.headers, self._credentials)
+        authenticate(request, self._credentials)
 
     def _count_closed(self) -> None:
         self.open_requests -= 1
@@ -150,14 +148,6 @@ async def _count_prompt_tokens(reply: EngineReply) -> int:
             raise
         return error.prompt_tokens
     return reply.totals.prompt_tokens
-
-
-def _load_object(data: bytearray) -> Json:
-    """A field that is null counts as absent."""
-    try:
-        return {name: value for name, value in json.loads(data).items() if value is not None}
-    except (ValueError, AttributeError, RecursionError):
-        raise UsageError("the request is not a JSON object; send one as its body") from None
 
 
 def _stopping_error() -> EdgespecError:

@@ -33,16 +33,18 @@ class HttpServer:
         self.url = f"{settings.scheme}://{self.address}"
 
     @asynccontextmanager
-    async def serving(self, engine: Engine) -> AsyncIterator[Gateway]:
-        """Serves during the block. Leaving it ends the replies that are still running, each with an error."""
+    async def serving(self, engine: Engine, *, renews: bool = True) -> AsyncIterator[Gateway]:
+        """Serves during the block. Leaving it ends the replies that are still running, each with an error.
+
+        `renews` is False where something else in the process keeps the same certificate renewed.
+        """
         gateway = Gateway(engine, self.settings.credentials)
         server = _Uvicorn(self._configure(gateway))
         # uvicorn's warnings are about single clients' mistakes, such as an offer to upgrade to HTTP/2.
         logging.getLogger("uvicorn").setLevel(logging.ERROR)
-        self._listener.listen()
         task = asyncio.create_task(server.serve([self._listener]))
         credentials = self.settings.tls_credentials
-        renewal = asyncio.create_task(keep_renewed(credentials)) if credentials else None
+        renewal = asyncio.create_task(keep_renewed(credentials)) if credentials and renews else None
         try:
             yield gateway
         finally:
@@ -86,6 +88,8 @@ def _bind(host: str, port: int, flag: str) -> socket.socket:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
     try:
         listener.bind((host, port))
+        # A port that is only bound would not keep another program from taking it.
+        listener.listen()
     except OSError as error:
         listener.close()
         raise EdgespecError(

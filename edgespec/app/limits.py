@@ -15,13 +15,25 @@ from edgespec.core.errors import BusyError
 
 MAX_OPEN_REPLIES = 64
 MAX_REPLIES_PER_USER = 16
+# These count requests from their headers on, and so bound the bodies that are too small to be counted by size.
+MAX_OPEN_REQUESTS = 256
+MAX_REQUESTS_PER_USER = 64
 MAX_BODY_BYTES = 8 << 20
+# The time to parse JSON goes by the number of its values, and nothing else can run meanwhile.
+MAX_BODY_SEPARATORS = 500_000
 BODY_TIMEOUT_S = 60.0
 # These count the bodies that are being uploaded or parsed.
 MAX_BODY_BYTES_IN_FLIGHT = 32 << 20
 MAX_BODY_BYTES_IN_FLIGHT_PER_USER = 16 << 20
 # This much of each body is not counted, so that large uploads cannot keep an ordinary request out.
 _UNCOUNTED_BODY_BYTES = 256 << 10
+
+
+def too_large_error(limit: str) -> HTTPException:
+    # litellm knows a prompt that is too long by the words in brackets.
+    return HTTPException(
+        413, f"the request is over the limit of {limit} (this model's maximum context length is less); shorten it"
+    )
 
 
 class Quota:
@@ -63,6 +75,7 @@ class Quota:
 
 class Limits:
     def __init__(self) -> None:
+        self.requests = Quota(MAX_OPEN_REQUESTS, MAX_REQUESTS_PER_USER, "requests", guaranteed=1)
         self.replies = Quota(MAX_OPEN_REPLIES, MAX_REPLIES_PER_USER, "replies", guaranteed=1)
         self._bodies = Quota(MAX_BODY_BYTES_IN_FLIGHT, MAX_BODY_BYTES_IN_FLIGHT_PER_USER, "MB of uploads", 1 << 20)
 
@@ -84,9 +97,7 @@ class Limits:
         async for data in request.stream():
             body += data
             if len(body) > MAX_BODY_BYTES:
-                # litellm knows a prompt that is too long by the words in brackets.
-                limit = f"{MAX_BODY_BYTES >> 20} MB (this model's maximum context length is less)"
-                raise HTTPException(413, f"the request is over the limit of {limit}; shorten it")
+                raise too_large_error(f"{MAX_BODY_BYTES >> 20} MB")
             while len(body) > covered_bytes:
                 reservations.enter_context(self._bodies.reserve(user, _UNCOUNTED_BODY_BYTES))
                 covered_bytes += _UNCOUNTED_BODY_BYTES

@@ -8,7 +8,8 @@ import time
 from typing import TYPE_CHECKING
 
 from edgespec.bench.processes import READY
-from edgespec.cli.options import add_client_arguments, add_service_arguments, client_options, drain_seconds, http_server
+from edgespec.cli.options import add_client_arguments, client_options
+from edgespec.cli.service import add_service_arguments, drain_seconds, http_server
 from edgespec.core.errors import UsageError
 
 if TYPE_CHECKING:

@@ -3,7 +3,6 @@
 import argparse
 import io
 import os
-import shlex
 import sys
 from contextlib import suppress
 from dataclasses import replace
@@ -54,26 +53,6 @@ def run(arguments: argparse.Namespace) -> None:
         _renew(credentials, _given_addresses(arguments))
     else:
         _pair(credentials, arguments.name or f"device-{os.urandom(3).hex()}", _given_addresses(arguments))
-
-
-def make_credentials(serve_arguments: argparse.Namespace, credentials: "Credentials") -> None:
-    """Lets `serve --http` start before anyone is paired. Until someone is, it refuses every request."""
-    from edgespec.credentials.addresses import Addresses
-    from edgespec.credentials.certificate import make_certificate
-
-    addresses = Addresses(listen=serve_arguments.advertise or serve_arguments.listen, http=serve_arguments.http)
-    if make_certificate(credentials, addresses.certificate_hosts()):
-        _say(f"made a TLS certificate in {credentials.folder}")
-
-
-def describe_pairing(credentials: "Credentials") -> str:
-    """Returns the line in which a server that starts tells its operator how to let users in."""
-    from edgespec.credentials.folder import default_folder
-
-    command = "edgespec pair NAME"
-    if credentials.folder != default_folder():
-        command += f" --credentials {shlex.quote(str(credentials.folder.absolute()))}"
-    return f"users with a token: {len(credentials.digests())}; to add one, run as this user: {command}"
 
 
 def _given_addresses(arguments: argparse.Namespace) -> dict[str, str]:

@@ -17,13 +17,10 @@ from edgespec.cli.options import (
     POLICY_HELP,
     SHOW_DEFAULT,
     add_assignments,
-    add_service_arguments,
     default_threads,
-    drain_seconds,
-    http_server,
     whole,
 )
-from edgespec.cli.pair import describe_pairing, make_credentials
+from edgespec.cli.service import add_service_arguments, describe_pairing, drain_seconds, http_server, make_credentials
 from edgespec.config.paths import user_path
 from edgespec.config.units import BITS_PER_SECOND, parse_quantity
 from edgespec.core.errors import UsageError, needs_extra
@@ -279,7 +276,7 @@ def _network_settings(arguments: argparse.Namespace, http: "HttpServer | None") 
         advertise=advertise,
         drain_s=drain_seconds(arguments),
         device_replies=arguments.device_replies,
-        http=http.serving if http else None,
+        http=partial(http.serving, renews=not credentials) if http else None,
     )
 
 

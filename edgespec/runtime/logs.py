@@ -5,7 +5,9 @@ Add keys to a line with `extra={"fields": {...}}`.
 
 import json
 import logging
+import traceback
 from datetime import UTC, datetime
+from pathlib import Path
 
 
 class _JsonFormatter(logging.Formatter):
@@ -17,8 +19,10 @@ class _JsonFormatter(logging.Formatter):
             **getattr(record, "fields", {}),
         }
         if record.exc_info:
-            # An exception's message may quote a request, so only its type is logged.
-            line["error"] = type(record.exc_info[1]).__name__
+            # An exception's message may quote a request, so only its type and its place are logged.
+            _, error, trace = record.exc_info
+            line["error"] = type(error).__name__
+            line["trace"] = [f"{Path(frame.filename).name}:{frame.lineno}" for frame in traceback.extract_tb(trace)]
         return json.dumps(line)
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from edgespec.core.errors import Refusal
 from edgespec.credentials.folder import Credentials
+from edgespec.runtime.cpu_share import CpuShare
 
 # A device's messages are read no faster than this. The cost of all other work is also counted in hints.
 HINTS_PER_S = 20_000
@@ -30,7 +31,7 @@ class Identity:
     # The Authorization header, which is "Bearer TOKEN".
     authorization: str = field(default="", repr=False)
     # True for a user of the daemon's own HTTP server. That has checked the name, and watches for a revoked token.
-    is_local: bool = False
+    via_http: bool = False
 
 
 @dataclass
@@ -43,6 +44,7 @@ class Caller:
     busy_until: float = 0.0
     # Held while a request is tokenized and its grammar compiled, so that one device occupies one thread at most.
     preparing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    preparing_share: CpuShare = field(default_factory=CpuShare)
     # Held by the thread that computes a grammar's mask which is expected to be slow, for the same reason.
     computing_slow_mask: threading.Lock = field(default_factory=threading.Lock)
     # A task for each late mask that a thread is still computing, even if its call has ended.
@@ -70,7 +72,7 @@ class Callers:
     def identify(self, identity: Identity) -> Caller:
         """Returns the device behind `identity`. Raises a Refusal if it needs a token and has no valid one."""
         name: str | None
-        if identity.is_local:
+        if identity.via_http:
             name = identity.claimed_name
         elif self._credentials:
             name = self._credentials.identify(identity.authorization)
@@ -83,7 +85,7 @@ class Callers:
         return self._by_name[name]
 
     def is_revoked(self, identity: Identity) -> bool:
-        if identity.is_local or not self._credentials:
+        if identity.via_http or not self._credentials:
             return False
         return not self._credentials.identify(identity.authorization)
 
@@ -100,7 +102,7 @@ class Callers:
         self._by_name = {
             name: caller
             for name, caller in self._by_name.items()
-            if caller.has_work or caller.busy_until > now - _FORGET_AFTER_S
+            if caller.has_work or max(caller.busy_until, caller.preparing_share.used_until) > now - _FORGET_AFTER_S
         }
 
 

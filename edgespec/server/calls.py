@@ -188,7 +188,7 @@ class Calls:
     def _start(self, identity: Identity) -> Call:
         caller = self._identify(identity)
         # The HTTP server has its own limit on open replies, and all its users who have no token are one caller.
-        in_progress = len(caller.late_masks) + (0 if identity.is_local else caller.open_calls)
+        in_progress = len(caller.late_masks) + (0 if identity.via_http else caller.open_calls)
         if in_progress >= self._max_calls:
             reason = f"this device has {in_progress} calls open or still ending; try again in 1 s"
             raise Refusal(reason, "RESOURCE_EXHAUSTED", retry_after_s=1)
@@ -248,6 +248,8 @@ class Calls:
             return
         await call.caller.pace(_OPEN_COST)
         async with call.caller.preparing:
+            if any(other.caller is not call.caller for other in self.open.values()):
+                await call.caller.preparing_share.wait()
             call.is_preparing = True
             loop = asyncio.get_running_loop()
             reply = await loop.run_in_executor(self._preparing_workers, self._prepare, request, call.caller)
@@ -276,13 +278,14 @@ class Calls:
 
     def _prepare(self, request: Open, caller: Caller) -> ServerReply:
         """Tokenizes the prompt and compiles any grammar. It runs on a worker thread, so it must change no state."""
-        request = replace(
-            self._tokenize(request),
-            device=caller.name,
-            credential=self._callers.scope_credential(caller, request.credential),
-            report=self._with_channel(request.report or Report(), caller),
-        )
-        return self._verifier.prepare(request, time.monotonic())
+        with caller.preparing_share.charging():
+            request = replace(
+                self._tokenize(request),
+                device=caller.name,
+                credential=self._callers.scope_credential(caller, request.credential),
+                report=self._with_channel(request.report or Report(), caller),
+            )
+            return self._verifier.prepare(request, time.monotonic())
 
     def _with_channel(self, report: Report, caller: Caller) -> Report:
         """Returns the report with the radio controller's measurements of the device's channel, if there are any."""

@@ -41,6 +41,8 @@ MAX_CALLS = 8192
 _STOP_GRACE_S = 2.0
 _SWEEP_PERIOD_S = 1.0
 _DRAIN_POLL_S = 0.05
+# Each step takes the GIL many times. While a worker thread runs Python, it waits this long each time, and not 5 ms.
+_SWITCH_INTERVAL_S = 0.0002
 _GRPC_OPTIONS = (
     # A second daemon on the same port must fail, and not silently take half of the connections.
     ("grpc.so_reuseport", 0),
@@ -96,6 +98,7 @@ class Daemon:
 
     def serve(self, ready: Callable[[str], None]) -> None:
         """Serves until SIGTERM or SIGINT. Calls `ready` with the address once connections are accepted."""
+        sys.setswitchinterval(_SWITCH_INTERVAL_S)
         with asyncio.Runner(loop_factory=None if sys.platform == "win32" else GrpcEventLoop) as runner:
             runner.run(self._serve(ready))
 
@@ -194,7 +197,7 @@ class Daemon:
         await health_service.enter_graceful_shutdown()
         log.info("draining", extra={"fields": {"calls": len(calls.open)}})
         while self._has_work() and signals.empty() and time.monotonic() < deadline:
-            movable = [call for call in calls.open.values() if not (call.stats.tokens or call.identity.is_local)]
+            movable = [call for call in calls.open.values() if not (call.stats.tokens or call.identity.via_http)]
             for call in movable:
                 calls.refuse(call, stopping_refusal())
             await asyncio.sleep(_DRAIN_POLL_S)

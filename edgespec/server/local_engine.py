@@ -32,7 +32,7 @@ class LocalEngine:
         request = request.with_credential(user_credential(self._cache_secret, user))
         # With no authentication the name is empty. All users then share one device's worker threads, because they
         # cannot be told apart, but the limit on one device's replies does not apply to them.
-        identity = Identity(peer="http", claimed_name=user, is_local=True)
+        identity = Identity(peer="http", claimed_name=user, via_http=True)
         return ReplyTask(Totals(request.sampling.seed), partial(self._create_task, identity, request))
 
     def _create_task(self, identity: Identity, request: Open, reply: ReplyTask) -> asyncio.Task[None]:

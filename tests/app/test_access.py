@@ -100,3 +100,9 @@ def test_a_request_that_offers_to_upgrade_to_http2_keeps_its_body():
 def test_a_malformed_flag_is_refused_by_name(flags, words):
     with pytest.raises(UsageError, match=words):
         settings_for(**flags)
+
+
+def test_only_ollamas_routes_ask_for_a_password(tmp_path):
+    with serving_http(ScriptedEngine([]), credentials=Credentials(tmp_path), public_url="https://example.org") as app:
+        assert get(app, "/api/tags").headers["www-authenticate"] == 'Basic realm="edgespec"'
+        assert get(app, "/v1/models").headers["www-authenticate"] == 'Bearer realm="edgespec"'

@@ -1,10 +1,14 @@
 """No HTTP client can keep the places or the memory that the others need."""
 
+import asyncio
+import http.client
 import json
 import select
 import socket
 import threading
+import time
 from contextlib import ExitStack, suppress
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
@@ -12,7 +16,8 @@ import pytest
 from edgespec.app import connection, delivery, limits
 from edgespec.app.openai import completion_request
 from edgespec.credentials.folder import Credentials
-from tests.app.raw_http import HELLO, bearer, events, request, start_post, status_on, wait_until
+from edgespec.runtime import cpu_share
+from tests.app.raw_http import HELLO, bearer, events, get, request, start_post, status_on, wait_until
 from tests.app.scripted_engine import ScriptedEngine, serving_http
 
 STEPS = [([], "Paris")]
@@ -46,6 +51,67 @@ def test_a_users_first_reply_gets_in_however_many_the_others_have(tmp_path):
         assert [status_of_stream(credentials.issue(name), 16) for name in "abcd"] == [200] * 4
         latecomer = credentials.issue("eve")
         assert [status_of_stream(latecomer, 1) for _ in range(2)] == [200, 429]
+
+
+def test_a_slow_but_steady_reader_gets_all_of_a_large_response(monkeypatch):
+    monkeypatch.setattr(connection, "SEND_TIMEOUT_S", 1.0)
+    text = "x" * 800_000
+    with serving_http(ScriptedEngine([([], text)])) as app, start_post(app, json.dumps(HELLO).encode()) as client:
+        response = http.client.HTTPResponse(client)
+        response.begin()
+        body = b""
+        # In all this takes twice the deadline.
+        while piece := response.read(20_000):
+            body += piece
+            time.sleep(0.05)
+    assert json.loads(body)["choices"][0]["message"]["content"] == text
+
+
+def test_a_body_of_too_many_values_is_refused_unparsed():
+    with serving_http(ScriptedEngine(STEPS)) as app:
+        assert request(app, body=HELLO | {"ignored": [[]] * 240_000}).status == 200
+        refusal = request(app, body=HELLO | {"ignored": [[]] * 260_000})
+        assert refusal.status == 413
+        assert "500,000 commas" in refusal.read().decode()
+
+
+def test_one_users_unfinished_requests_are_capped_however_small(tmp_path):
+    credentials = Credentials(tmp_path)
+    ada, bob = credentials.issue("ada"), credentials.issue("bob")
+    with serving_http(ScriptedEngine(STEPS), credentials=credentials, public_url=PROXY) as app, ExitStack() as sockets:
+        uploads = [sockets.enter_context(start_post(app, b"{", 100, ada)) for _ in range(65)]
+        (refused,), _, _ = select.select(uploads, [], [], 60)
+        assert status_on(refused) == 429
+        assert request(app, headers=bearer(bob)).status == 200
+
+
+def test_idle_connections_make_way_for_new_ones_and_busy_ones_stay(monkeypatch):
+    monkeypatch.setattr(connection, "MAX_CONNECTIONS", 3)
+    engine = ScriptedEngine(STEPS, hangs=True)
+    with serving_http(engine) as app, request(app, body=STREAM), ExitStack() as sockets:
+        parts = urlsplit(app.address)
+        idle = [sockets.enter_context(socket.create_connection((parts.hostname, parts.port))) for _ in range(2)]
+        assert get(app, "/health").status == 200
+        assert len(select.select(idle, [], [], 60)[0]) == 1
+        assert not engine.replies[0].cancelled.is_set()
+
+
+def test_a_user_waits_only_after_more_than_a_burst_of_cpu_time(monkeypatch):
+    cpu_s = iter([0, 0.09, 0, 0.06, 0, 100])
+    waits_s = []
+
+    async def sleep(seconds):
+        waits_s.append(seconds)
+
+    monkeypatch.setattr(cpu_share, "time", SimpleNamespace(thread_time=cpu_s.__next__, monotonic=lambda: 50.0))
+    monkeypatch.setattr(cpu_share, "asyncio", SimpleNamespace(sleep=sleep))
+    share = cpu_share.CpuShare()
+    for _ in range(3):
+        with share.charging():
+            pass
+        asyncio.run(share.wait())
+    # 0.05 s beyond the burst is a share of 5% for 1 s. No wait is over 3 s.
+    assert waits_s == pytest.approx([1, 3])
 
 
 def test_a_body_that_never_finishes_is_refused(monkeypatch):

@@ -4,8 +4,8 @@ from functools import partial
 
 from starlette.routing import Route
 
+from edgespec.app.anthropic.output import MessageExchange, format_failure
 from edgespec.app.anthropic.requests import read_request, wants_thinking
-from edgespec.app.anthropic.responses import MessageExchange, format_failure
 from edgespec.app.body_fields import read_flag
 from edgespec.app.exchange import Json
 from edgespec.app.gateway import Gateway

@@ -19,7 +19,7 @@ from edgespec.app.body_fields import (
     read_objects,
     read_stops,
     read_text,
-    read_whole_number,
+    read_top_k,
     refuse_fields,
     unsupported,
 )
@@ -43,7 +43,7 @@ def read_request(body: Json) -> Open:
     settings = {
         "temperature": body.get("temperature"),
         "top_p": body.get("top_p"),
-        "top_k": read_whole_number(body.get("top_k")),
+        "top_k": read_top_k(body.get("top_k")),
         "max_tokens": read_max_tokens(body.get("max_tokens")),
         "stop": read_stops(body.get("stop_sequences")),
         "json_schema": _read_schema(body),

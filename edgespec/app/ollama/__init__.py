@@ -9,8 +9,8 @@ from edgespec.app.body_fields import read_flag
 from edgespec.app.exchange import Exchange, Json
 from edgespec.app.gateway import Gateway, refuse_embeddings
 from edgespec.app.ollama.models import list_models, list_running_models, show_model
+from edgespec.app.ollama.output import Generation, LoadRequest, format_failure
 from edgespec.app.ollama.requests import read_chat, read_generate
-from edgespec.app.ollama.responses import Generation, LoadRequest, format_failure
 
 __all__ = ["format_failure", "make_routes"]
 

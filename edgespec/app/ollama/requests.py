@@ -15,6 +15,7 @@ from edgespec.app.body_fields import (
     read_seed,
     read_stops,
     read_text,
+    read_top_k,
     read_whole_number,
     refuse_fields,
     unsupported,
@@ -68,7 +69,7 @@ def _read_settings(body: Json) -> Json:
     settings["strict_schema"] = False
     settings |= _read_think(body.get("think"))
     if read_flag(body, "logprobs"):
-        settings["logprobs"] = body.get("top_logprobs", 0)
+        settings["logprobs"] = read_whole_number(body.get("top_logprobs", 0))
     return settings
 
 
@@ -82,8 +83,7 @@ def _read_options(options: Json) -> Json:
         settings |= dict.fromkeys(_PENALTIES)
     settings["seed"] = read_seed(options.get("seed"))
     settings["stop"] = read_stops(options.get("stop"))
-    if options.get("top_k") != -1:
-        settings["top_k"] = read_whole_number(options.get("top_k"))
+    settings["top_k"] = read_top_k(options.get("top_k"))
     if options.get("num_predict") not in _NO_LIMIT:
         settings["max_tokens"] = read_whole_number(options.get("num_predict"))
     return settings

@@ -11,7 +11,7 @@ from edgespec.app.body_fields import (
     read_object,
     read_seed,
     read_stops,
-    read_whole_number,
+    read_top_k,
     refuse_fields,
     unsupported,
 )
@@ -81,12 +81,10 @@ def read_common_settings(body: Json) -> Json:
     # This is llama-server's name for it.
     if body.get("repeat_penalty"):
         settings.setdefault("repetition_penalty", body["repeat_penalty"])
-    # vLLM's clients turn top-k off with -1.
-    top_k = read_whole_number(body.get("top_k"))
     # The Responses API has this object, and OpenRouter's clients send it with a chat too.
     reasoning = read_object(body, "reasoning")
     return settings | {
-        "top_k": None if top_k == -1 else top_k,
+        "top_k": read_top_k(body.get("top_k")),
         "seed": read_seed(body.get("seed")),
         "stop": read_stops(body.get("stop")),
         "parallel_tool_calls": read_flag(body, "parallel_tool_calls", default=True),

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 from edgespec.app.exchange import SERVER_SENT_EVENTS, Json, Write, server_sent_event
 from edgespec.app.failure import Failure
-from edgespec.app.openai.common_output import format_logprobs, format_source, token_text
+from edgespec.app.logprobs import format_logprobs, token_text
+from edgespec.app.openai.common_output import format_source
 from edgespec.app.openai.completion_request import CompletionRequest
 from edgespec.app.openai.error_format import format_failure
 from edgespec.core.engine import Chunk, EngineReply, Totals
@@ -45,7 +46,12 @@ class CompletionExchange:
         await write(_DONE)
 
     async def collect(self, replies: Sequence[EngineReply]) -> Json:
-        choices = await _gather(self._collect_choice(index, reply) for index, reply in enumerate(replies))
+        all_chunks = await _gather(map(_read_all, replies))
+        choices = []
+        for index, (reply, chunks) in enumerate(zip(replies, all_chunks, strict=True)):
+            choice = await asyncio.to_thread(self._format_choice, index, chunks, is_first=True)
+            choice["finish_reason"] = reply.totals.finish_reason
+            choices.append(choice)
         return self._with_usage(choices, replies)
 
     def format_stream_failure(self, failure: Failure) -> str:
@@ -68,12 +74,6 @@ class CompletionExchange:
         choice["finish_reason"] = reply.totals.finish_reason
         await emit(self._header | {"choices": [choice]} | format_source(reply.totals, {}))
 
-    async def _collect_choice(self, index: int, reply: EngineReply) -> Json:
-        chunks = [chunk async for chunk in reply]
-        choice = self._format_choice(index, chunks, is_first=True)
-        choice["finish_reason"] = reply.totals.finish_reason
-        return choice
-
     def _with_usage(self, choices: list[Json], replies: Sequence[EngineReply]) -> Json:
         all_totals = [reply.totals for reply in replies]
         usage = _format_usage(all_totals, self._request.choices_per_prompt)
@@ -94,6 +94,10 @@ class CompletionExchange:
                 choice["logprobs"] = _format_text_logprobs(logprobs, text_offset)
             choice["text"] = "".join(chunk.text for chunk in chunks)
         return choice
+
+
+async def _read_all(reply: EngineReply) -> list[Chunk]:
+    return [chunk async for chunk in reply]
 
 
 async def _gather(readers: Iterable[Coroutine[Any, Any, _T]]) -> list[_T]:

@@ -9,6 +9,7 @@ A response's output is a list of items: the thinking, the message, and then one 
 A response that is not streamed is built in the same way, and its events are dropped.
 """
 
+import asyncio
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -18,7 +19,8 @@ from typing import NamedTuple
 
 from edgespec.app.exchange import SERVER_SENT_EVENTS, Json, Write, server_sent_event
 from edgespec.app.failure import Failure
-from edgespec.app.openai.common_output import format_logprobs, format_source
+from edgespec.app.logprobs import format_logprobs
+from edgespec.app.openai.common_output import format_source
 from edgespec.app.openai.error_format import format_failure
 from edgespec.app.openai.responses_request import ResponsesRequest
 from edgespec.core.engine import Chunk, EngineReply, Totals
@@ -74,8 +76,7 @@ class ResponsesExchange:
             self._output.add(chunk)
             if self._unsent_events:
                 await write(self._take_events())
-        response = self._finish()
-        self._emit(f"response.{response['status']}", {"response": response})
+        await asyncio.to_thread(self._emit_last_events)
         await write(self._take_events())
 
     def format_stream_failure(self, failure: Failure) -> str:
@@ -86,6 +87,10 @@ class ResponsesExchange:
         response["error"] = {"code": error["code"] or SERVER_FAULT, "message": error["message"]}
         self._emit("response.failed", {"response": response})
         return self._take_events()
+
+    def _emit_last_events(self) -> None:
+        response = self._finish()
+        self._emit(f"response.{response['status']}", {"response": response})
 
     def _finish(self) -> Json:
         status = "incomplete" if self._totals.finish_reason == "length" else "completed"

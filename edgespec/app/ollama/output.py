@@ -1,5 +1,6 @@
 """Turns the engine's chunks into Ollama's response objects: one in all, or a line of JSON for each chunk."""
 
+import asyncio
 import json
 import time
 from collections.abc import Sequence
@@ -7,7 +8,7 @@ from datetime import UTC, datetime
 
 from edgespec.app.exchange import JSON_LINES, Json, Write
 from edgespec.app.failure import Failure
-from edgespec.app.openai.common_output import format_logprobs
+from edgespec.app.logprobs import format_logprobs
 from edgespec.core.engine import Chunk, EngineReply, Totals
 from edgespec.core.messages import Open
 from edgespec.core.prompt import ToolCall
@@ -29,7 +30,8 @@ class Generation:
     async def collect(self, replies: Sequence[EngineReply]) -> Json:
         (reply,) = replies
         chunks = [chunk async for chunk in reply]
-        return _format_chunks(reply.totals.model, chunks, chat=self._chat) | self._format_end(reply.totals)
+        content = await asyncio.to_thread(_format_chunks, reply.totals.model, chunks, chat=self._chat)
+        return content | self._format_end(reply.totals)
 
     async def stream(self, replies: Sequence[EngineReply], write: Write) -> None:
         (reply,) = replies
