@@ -8,7 +8,7 @@ system prompt. Those may be copied from any slot.
 """
 
 import hmac
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -96,11 +96,15 @@ class KVCacheManager:
         common = _common_lengths(self._running, credential, tokens, shared)
         return any(slot.copyable and length >= slot.cached + _MIN_PREFIX_TO_AWAIT for slot, length in common.items())
 
+    def has_room(self, tokens: list[int], without: Sequence[Slot] = ()) -> bool:
+        """Whether `tokens` could be admitted, once the running slots in `without` were released."""
+        return len(self._running) - len(without) < self._max_running and self._room_after(tokens, without) >= 0
+
     def admit(self, credential: bytes, tokens: list[int], shared: int = 0) -> Slot | None:
         """Returns a slot for `tokens` that starts with their longest cached prefix, or None if there is no room."""
-        room = self.free_tokens - len(tokens) - _HEADROOM_TOKENS * len(self._running)
-        if len(self._running) >= self._max_running or room < 0:
+        if not self.has_room(tokens):
             return None
+        room = self._room_after(tokens)
         hits = self._prefix_hits(credential, tokens, shared)
         own_idle = [slot for slot in self._idle if slot.belongs_to(credential)]
         takeable = [slot for slot in own_idle if _may_take_over(slot, hits.get(slot, 0), shared)]
@@ -174,6 +178,11 @@ class KVCacheManager:
     @property
     def _free_sequences(self) -> int:
         return self._sequences - len(self._running)
+
+    def _room_after(self, tokens: list[int], without: Sequence[Slot] = ()) -> int:
+        """Returns the tokens that would be left, beyond the headroom, if `tokens` replaced the slots in `without`."""
+        free_tokens = self.free_tokens + sum(slot.reserved for slot in without)
+        return free_tokens - len(tokens) - _HEADROOM_TOKENS * (len(self._running) - len(without))
 
     def _prefix_hits(self, credential: bytes, tokens: list[int], shared: int) -> dict[Slot, int]:
         """Returns how many of `tokens` each slot could supply from its cache."""

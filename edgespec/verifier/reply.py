@@ -67,6 +67,8 @@ class ServerReply:
     def __init__(self, request: Open, target: TargetInfo, now: float) -> None:
         self.request = request
         self.status = ReplyStatus.NEW
+        # Of two waiting replies of equal rank (fair_share.py), the one with the lower ticket is admitted first.
+        self.ticket = 0
         self._target = target
         prompt = request.prompt_token_ids
         self._check_prompt(prompt)

@@ -12,10 +12,11 @@ runs this loop, and calls `receive` whenever a message arrives, even between `be
 
 The daemon also sends what `queue_updates` and `expire` return. When there is no batch, it sleeps until `wake_at`.
 
-`begin` first manages the KV cache. It frees the slots of finished replies, preempts the most recently admitted while
-the cache is overfull, and admits waiting replies in order of arrival. Then it fills the batch (step_builder.py). A
-*row* is one token in the batch. Each decoding reply gets a row for its last token. More rows go to *hints*: drafted
-tokens that came from the device or from the server's own prompt lookup. Chunks of prompts take the rest.
+`begin` first manages the KV cache. It frees the slots of finished replies, preempts while the cache is overfull, and
+admits waiting replies, in orders that are fair between devices (fair_share.py). Then it fills the batch
+(step_builder.py). A *row* is one token in the batch. Each decoding reply gets a row for its last token. More rows go to
+*hints*: drafted tokens that came from the device or from the server's own prompt lookup. Chunks of prompts take the
+rest.
 
 The hints that got rows form a tree under the reply's last token. `finish` walks down that tree (reply.py). At each
 node it samples the target's next token. If a child holds that token, the hint is accepted and the walk goes on, since
@@ -36,6 +37,7 @@ lockstep.py, and its lossy rules are in lossy.py.
 import hmac
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count
 
 from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.cost import CostCurve
@@ -43,6 +45,7 @@ from edgespec.core.errors import Refusal
 from edgespec.core.interfaces import Batch, Grammar, GrammarFactory, TokenTree, TreeResult
 from edgespec.core.messages import LOSSY_RULES, Cancel, Commit, Down, ModelInfo, Open, Opened, Plan, Up
 from edgespec.verifier.admission import Admission
+from edgespec.verifier.fair_share import admission_order, preemption_order
 from edgespec.verifier.kv_cache import KVCacheManager
 from edgespec.verifier.lockstep import LockstepReply, LockstepRounds
 from edgespec.verifier.lossy import Head, LossyRules
@@ -122,6 +125,7 @@ class Verifier:
         self._replies: dict[int, ServerReply] = {}
         # The replies that hold a slot, in order of admission. A finished one stays until the next step begins.
         self._running: dict[int, ServerReply] = {}
+        self._tickets = count()
         # The step in flight, between `begin` and `finish`.
         self._step: dict[int, TokenTree] = {}
         self._step_began_at = 0.0
@@ -172,7 +176,8 @@ class Verifier:
         """Schedules the next step. Returns None if there is nothing to run until a message comes, or `wake_at`."""
         self._measure_overrun(now)
         self._free_finished()
-        self._preempt()
+        while self._kv_cache.free_tokens < 0:
+            self._preempt(preemption_order(self._running)[0].reply_id)
         self._admit()
 
         step = StepBuilder(self._running, self._curve, self._kv_cache)
@@ -201,7 +206,8 @@ class Verifier:
 
     def queue_updates(self, now: float) -> list[Outgoing]:
         """Returns the messages that tell queued replies their places. Call it after `begin`."""
-        queue = [reply_id for reply_id, reply in self._replies.items() if reply.status is ReplyStatus.QUEUED]
+        waiting = admission_order(self._replies, self._running)
+        queue = [reply_id for reply_id, reply, _ in waiting if reply.status is ReplyStatus.QUEUED]
         return [*self._admission.queue_updates(queue, now)]
 
     def plans(self) -> dict[int, Plan]:
@@ -250,6 +256,7 @@ class Verifier:
         open_requests = (other.request for other in self._replies.values())
         waiting = len(self._replies.keys() - self._running.keys())
         self._admission.check(reply.request, open_requests, waiting, now)
+        reply.ticket = next(self._tickets)
         self._replies[reply_id] = reply
         self.counts.prompt_tokens += len(reply.request.prompt_token_ids)
 
@@ -266,6 +273,7 @@ class Verifier:
     def _take_over(self, earlier_id: int, reply_id: int, reply: ServerReply) -> None:
         """Gives `reply` the earlier call's place in the order. It will find its tokens in the prefix cache."""
         self._replies[earlier_id].set_status(ReplyStatus.FINISHED)
+        reply.ticket = self._replies[earlier_id].ticket
         entries = list(self._replies.items())
         entries[list(self._replies).index(earlier_id)] = (reply_id, reply)
         self._replies = dict(entries)
@@ -273,6 +281,14 @@ class Verifier:
     def _end(self, reply_id: int) -> None:
         if reply := self._replies.pop(reply_id, None):
             reply.set_status(ReplyStatus.FINISHED)
+            if reply_id in self._running:
+                self._send_to_back(reply.request.device)
+
+    def _send_to_back(self, device: str) -> None:
+        """Puts the waiting replies of a device that has had its turn behind all others of their rank."""
+        for reply_id, reply in self._replies.items():
+            if reply.request.device == device and reply_id not in self._running:
+                reply.ticket = next(self._tickets)
 
     def _fail(self, reply_id: int, error: Exception, now: float) -> list[Outgoing]:
         self._end(reply_id)
@@ -286,33 +302,54 @@ class Verifier:
         for reply_id in finished:
             self._kv_cache.release(self._running.pop(reply_id).slot)
 
-    def _preempt(self) -> None:
-        """Returns the most recently admitted replies to the queue, until the others fit in the KV cache."""
-        while self._kv_cache.free_tokens < 0:
-            _, reply = self._running.popitem()
-            self._kv_cache.release(reply.slot)
-            reply.set_status(ReplyStatus.QUEUED)
-            self.counts.preempted += 1
+    def _preempt(self, reply_id: int) -> None:
+        reply = self._running.pop(reply_id)
+        self._kv_cache.release(reply.slot)
+        reply.set_status(ReplyStatus.QUEUED)
+        self.counts.preempted += 1
+
+    def _make_room(self, tokens: list[int]) -> None:
+        """Preempts replies until `tokens` fit, or none at all if that would not be enough.
+
+        Every device keeps one running reply. So none that loses a reply here may preempt in return.
+        """
+        spare = [each for each in preemption_order(self._running) if each.rank > 0]
+        if self._kv_cache.has_room(tokens, without=[each.reply.slot for each in spare]):
+            while not self._kv_cache.has_room(tokens):
+                self._preempt(spare.pop(0).reply_id)
 
     def _admit(self) -> None:
-        """Gives slots to waiting replies in order of arrival. None may overtake one that does not fit."""
-        cache_is_full = False
-        for reply_id, reply in self._replies.items():
-            if reply_id in self._running or reply.awaits_mask:
+        """Gives slots to waiting replies. One that does not fit holds back the later replies of its own device.
+
+        If that device has nothing running, it holds back all later replies, or small ones could keep it out for ever.
+        """
+        blocked_devices = set()
+        all_are_blocked = False
+        # An admitted reply may copy its prefix from a running slot, which must then stay until the step has run.
+        may_preempt = True
+        for reply_id, reply, rank in admission_order(self._replies, self._running):
+            if reply.awaits_mask:
                 continue
             request = reply.request
-            if cache_is_full:
+            tokens = reply.history.tokens
+            if all_are_blocked or request.device in blocked_devices:
                 reply.set_status(ReplyStatus.QUEUED)
-            elif self._kv_cache.prefix_is_coming(request.credential, reply.history.tokens, request.shared_tokens):
+                continue
+            if self._kv_cache.prefix_is_coming(request.credential, tokens, request.shared_tokens):
                 reply.set_status(ReplyStatus.AWAITING_PREFIX)
-            elif slot := self._kv_cache.admit(request.credential, reply.history.tokens, request.shared_tokens):
+                continue
+            if rank == 0 and may_preempt:
+                self._make_room(tokens)
+            if slot := self._kv_cache.admit(request.credential, tokens, request.shared_tokens):
                 reply.start(slot)
                 self._running[reply_id] = reply
                 self.counts.looked_up += len(slot.tokens)
                 self.counts.reused += slot.cached
+                may_preempt = False
             else:
                 reply.set_status(ReplyStatus.QUEUED)
-                cache_is_full = True
+                blocked_devices.add(request.device)
+                all_are_blocked = rank == 0
         self.counts.running = len(self._running)
         self.counts.waiting = len(self._replies) - len(self._running)
         self.counts.cache_usage = self._kv_cache.usage
