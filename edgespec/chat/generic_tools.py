@@ -32,38 +32,60 @@ _HOW_TO_CALL = (
     '<tool_call>[{"name": "tool_name", "arguments": {"argument": "value"}}]</tool_call>\n'
     "If none of the tools fits the request, do not call one. Answer in plain text."
 )
-_DO_NOT_CALL = "Do not call a tool now. Answer in plain text."
 _AFTER_RESULTS = "If that is enough, answer me in plain text."
+_ANSWER_NOW = "Now answer me in plain text."
 
 
-def with_tools_described(turns: list[Turn], tools: Sequence[dict[str, Any]], *, may_call: bool) -> list[Turn]:
+def with_tools_described(turns: list[Turn], tools: Sequence[dict[str, Any]]) -> list[Turn]:
     """Returns the chat with the tools at the end of its first system message, which is added if there is none."""
-    description = f"{_TOOL_LIST.format(_to_json(tools))}\n\n{_HOW_TO_CALL if may_call else _DO_NOT_CALL}"
+    description = f"{_TOOL_LIST.format(_to_json(tools))}\n\n{_HOW_TO_CALL}"
     if turns[0]["role"] != "system":
         return [{"role": "system", "content": f"{_DEFAULT_ROLE} {description}"}, *turns]
     return [turns[0] | {"content": f"{turns[0]['content']}\n\n{description}"}, *turns[1:]]
 
 
-def with_calls_as_text(turns: list[Turn]) -> list[Turn]:
-    """Returns the chat with each call in the assistant's text, and each run of results in one turn of the user's."""
+def with_calls_as_text(turns: list[Turn], *, may_call: bool = True) -> list[Turn]:
+    """Returns the chat with each call in the assistant's text, and each run of results in one turn of the user's.
+
+    A small model copies the form of its earlier turns. So unless the reply `may_call` a tool, the user tells of the
+    calls instead, in words.
+    """
     names_by_call_id: dict[str, str] = {}
     rewritten = []
     for are_results, run in groupby(turns, lambda turn: turn["role"] == "tool"):
         if are_results:
             results = [_result_as_text(turn, names_by_call_id) for turn in run]
-            rewritten.append({"role": "user", "content": "\n\n".join([*results, _AFTER_RESULTS])})
+            request = _AFTER_RESULTS if may_call else _ANSWER_NOW
+            rewritten.append({"role": "user", "content": "\n\n".join([*results, request])})
             continue
         for turn in run:
             calls = turn.get("tool_calls", ())
             names_by_call_id |= {call["id"]: call["function"]["name"] for call in calls if call["id"]}
-            rewritten.append(_calls_as_text(turn) if calls else turn)
+            if not calls:
+                rewritten.append(turn)
+            elif may_call:
+                rewritten.append(_calls_as_text(turn))
+            else:
+                rewritten += _calls_in_words(turn)
     return rewritten
 
 
 def _calls_as_text(turn: Turn) -> Turn:
     calls = _to_json([call["function"] for call in turn["tool_calls"]])
-    without_calls = {key: value for key, value in turn.items() if key != "tool_calls"}
-    return without_calls | {"content": f"{turn['content']}\n<tool_call>{calls}</tool_call>".lstrip()}
+    return _without_calls(turn) | {"content": f"{turn['content']}\n<tool_call>{calls}</tool_call>".lstrip()}
+
+
+def _calls_in_words(turn: Turn) -> list[Turn]:
+    sentences = []
+    for call in turn["tool_calls"]:
+        arguments = ", ".join(f"{name} {_to_json(value)}" for name, value in call["function"]["arguments"].items())
+        sentences.append(f"The tool {call['function']['name']} was called with {arguments or 'no arguments'}.")
+    told = {"role": "user", "content": "\n".join(sentences)}
+    return [_without_calls(turn), told] if turn["content"] else [told]
+
+
+def _without_calls(turn: Turn) -> Turn:
+    return {key: value for key, value in turn.items() if key != "tool_calls"}
 
 
 def _result_as_text(turn: Turn, names_by_call_id: dict[str, str]) -> str:

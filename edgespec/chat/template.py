@@ -110,9 +110,9 @@ class ChatTemplate:
         variables = self._variables(prompt)
         turns = [_message_as_turn(message, renderer.thinking_keys) for message in prompt.messages]
         if self.has_generic_tools:
-            turns = with_calls_as_text(turns)
-            if tools:
-                turns = with_tools_described(turns, tools, may_call=bool(request.callable_tools))
+            turns = with_calls_as_text(turns, may_call=bool(request.callable_tools))
+            if request.callable_tools:
+                turns = with_tools_described(turns, tools)
         elif tools:
             variables["tools"] = tools
         turns, variables = self._escape_controls([turns, variables], escape)

@@ -35,8 +35,8 @@ def test_smollm2_calls_a_tool_and_reads_its_result(generate):
     assert (call.name, first.finish_reason, first.text) == ("weather", "tool_calls", "")
     jsonschema.validate(json.loads(call.arguments), CITY)
     chat += [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": call.id, "content": "No."}]
-    for choice in "auto", "none":
-        assert generate(chat, tools=TOOLS, tool_choice=choice).prompt_tokens > generate(chat).prompt_tokens
+    auto, none = (generate(chat, tools=TOOLS, tool_choice=choice).prompt_tokens for choice in ("auto", "none"))
+    assert auto > none == generate(chat).prompt_tokens
 
 
 def test_token_ids_control_tokens_and_a_continued_message_make_the_same_prompt(generate):

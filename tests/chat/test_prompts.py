@@ -115,10 +115,17 @@ def test_a_template_with_no_form_of_calls_gets_a_generic_one():
         assert model.parse(request, calls) == ("", expected, "tool_calls")
 
 
-def test_tools_that_may_not_be_called_are_described_with_no_form_of_calls():
-    prompt = LetterModel(CHATML).prompt(tools=TOOLS, tool_choice="none")
-    assert "PURPOSE" in prompt
-    assert "<tool_call>" not in prompt
+@pytest.mark.parametrize("settings", [{"tools": TOOLS, "tool_choice": "none"}, {}])
+def test_a_reply_that_may_not_call_is_shown_past_calls_and_results_but_no_form_to_copy(settings):
+    prompt = LetterModel(CHATML).prompt(CHAT_WITH_CALLS, **settings)
+    assert all(words in prompt for words in ('weather was called with city "Cologne"', '"Bern"', "RAIN", "SNOW"))
+    assert "<tool" not in prompt
+    # Some templates insist that the user and the assistant take turns.
+    alternating = (
+        "{% for m in messages if m.role != 'system' %}"
+        "{{ raise_exception('out of turn') if (m.role == 'user') != (loop.index0 is even) else '' }}{% endfor %}"
+    )
+    assert "RAIN" in LetterModel(alternating + CHATML).prompt(CHAT_WITH_CALLS, **settings)
 
 
 @pytest.mark.parametrize("text", ["The answer is", "The answer is ", '{"a":\n', "<|im_end|>"])
