@@ -166,8 +166,9 @@ def test_the_page_asks_for_a_token_until_one_is_right_and_then_keeps_it(browser,
     with app_on(tiny_server, "--credentials", str(tmp_path)) as app, browser.new_page(ignore_https_errors=True) as page:
         page.on("dialog", lambda dialog: dialog.accept(answers.pop(0)))
         page.goto(app.address)
+        expect(page.get_by_role("alert")).to_contain_text("open your link")
         send(page, "Say yes.")
-        expect(page.get_by_role("alert")).to_contain_text("token")
+        expect(page.get_by_role("alert")).to_contain_text("no valid token")
         for _ in range(2):
             send(page, "Say yes.")
             expect(page.locator(".assistant p").first).to_be_visible()

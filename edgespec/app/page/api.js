@@ -17,12 +17,20 @@ export async function* streamReply(messages, signal) {
   }
 }
 
+// Whether the server wants a token, and this browser has none that it accepts.
+export async function lacksToken() {
+  const response = await fetch("v1/models", { headers: authorization() }).catch(() => null);
+  return response?.status === 401;
+}
+
 function post(body, signal) {
   return fetch("v1/chat/completions", { method: "POST", body, headers: authorization(), signal });
 }
 
 // A proxy in front of the server words its own errors in HTML.
 async function describeRefusal(response) {
+  // The server's own words for this are meant for its operator.
+  if (response.status === 401) return "This browser has no valid token. Ask whoever runs the server for a new link.";
   const body = await response.json().catch(() => null);
   return body?.error?.message ?? `The server cannot be reached (status ${response.status}). Try again in a moment.`;
 }

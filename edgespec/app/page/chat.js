@@ -1,6 +1,6 @@
 // The page's entry point. It holds the open chat and the running request, and handles the controls.
 
-import { streamReply } from "./api.js";
+import { lacksToken, streamReply } from "./api.js";
 import { element } from "./markdown.js";
 import { renderMessage } from "./message.js";
 import { loadAllChats, loadChat, newChat, storeChat, textOf } from "./storage.js";
@@ -179,8 +179,14 @@ async function followLink() {
   showError(isAccepted ? "" : "This link is no longer valid. Ask for a new one.");
 }
 
+async function warnIfNoToken() {
+  if (!(await lacksToken())) return;
+  showError("To chat here, scan your QR code or open your link. Whoever runs the server can give you one.");
+}
+
 // A link that is opened in a tab which already shows the page does not load it again.
 window.onhashchange = followLink;
 
 showChat();
 if (location.hash) followLink();
+else warnIfNoToken();
