@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
-from starlette.types import ASGIApp, Scope
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from edgespec.app import anthropic, ollama, openai
 from edgespec.app.failure import FormatFailure, describe_failure, failure_response
@@ -25,16 +25,16 @@ _PAGE = Path(__file__).with_name("page")
 
 
 class _Api(NamedTuple):
-    # An error gets the shape of the first API whose prefix its path has.
-    path_prefix: str
+    # An error gets the shape of the first API that has a prefix of its path.
+    path_prefixes: tuple[str, ...]
     make_routes: Callable[[Gateway], list[Route]]
     format_failure: FormatFailure
 
 
 _APIS = (
-    _Api("/api/", ollama.make_routes, ollama.format_failure),
-    _Api("/v1/messages", anthropic.make_routes, anthropic.format_failure),
-    _Api("", openai.make_routes, openai.format_failure),
+    _Api(("/api/",), ollama.make_routes, ollama.format_failure),
+    _Api(anthropic.PATHS, anthropic.make_routes, anthropic.format_failure),
+    _Api(("",), openai.make_routes, openai.format_failure),
 )
 
 
@@ -63,11 +63,24 @@ def make_app(gateway: Gateway, settings: HttpSettings) -> ASGIApp:
             allow_private_network=True,
             expose_headers=["retry-after", "x-should-retry"],
         )
-    return RequestLog(OriginGuard(app, settings, _error_response))
+    return _without_trailing_slash(RequestLog(OriginGuard(app, settings, _error_response)))
+
+
+def _without_trailing_slash(app: ASGIApp) -> ASGIApp:
+    """Starlette would answer with a redirect at best, which many clients do not follow."""
+
+    async def stripped(scope: Scope, receive: Receive, send: Send) -> None:
+        await app({**scope, "path": scope["path"].rstrip("/") or "/"}, receive, send)
+
+    return stripped
 
 
 async def _no_such_route(request: Request) -> Response:
-    raise HTTPException(404, "there is no such route; POST a chat to /v1/chat/completions")
+    raise HTTPException(
+        404,
+        "there is no such route; check the client's base URL, since a chat is a POST to /v1/chat/completions "
+        "(OpenAI's API), /v1/messages (Anthropic's) or /api/chat (Ollama's)",
+    )
 
 
 async def _handle_error(request: Request, error: Exception) -> Response:
@@ -75,5 +88,5 @@ async def _handle_error(request: Request, error: Exception) -> Response:
 
 
 def _error_response(scope: Scope, error: Exception) -> Response:
-    api = next(api for api in _APIS if scope["path"].startswith(api.path_prefix))
+    api = next(api for api in _APIS if scope["path"].startswith(api.path_prefixes))
     return failure_response(describe_failure(error), api.format_failure)

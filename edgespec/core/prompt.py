@@ -138,11 +138,14 @@ def prompt_too_long_error(size: str, context: int, prompt_tokens: int = 0) -> Re
 
 
 def check_prompt_size(size: int, limit: int, unit: str) -> None:
-    """Refuses a prompt that is too large to send to any server. To a client, that too is a context that is full."""
+    """Refuses a prompt that is too large to send to any server.
+
+    To a client, that too is a context that is full, so the message has the words that litellm looks for.
+    """
     if size > limit:
         raise UsageError(
-            f"the prompt has {size} {unit}, and this model's maximum context length is {limit} {unit} at most; "
-            "shorten the prompt",
+            f"the prompt has {size} {unit}, and edgespec takes {limit} at most, "
+            "whatever this model's maximum context length is; shorten the prompt",
             code=CONTEXT_LENGTH_EXCEEDED,
         )
 

@@ -298,7 +298,7 @@ class Calls:
 
 
 def stopping_refusal() -> Refusal:
-    return Refusal("the server is stopping; resume the reply later, or on another", "UNAVAILABLE")
+    return Refusal("the server is stopping; send the request again in a moment", "UNAVAILABLE")
 
 
 async def _read_open(transport: Transport) -> Open:

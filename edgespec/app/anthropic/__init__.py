@@ -11,14 +11,20 @@ from edgespec.app.exchange import Json
 from edgespec.app.gateway import Gateway
 from edgespec.core.messages import Open
 
-__all__ = ["format_failure", "make_routes"]
+__all__ = ["PATHS", "format_failure", "make_routes"]
+
+# Some clients expect /v1 in their base URL, and users often leave it out.
+PATHS = ("/v1/messages", "/messages")
 
 
 def make_routes(gateway: Gateway) -> list[Route]:
-    return [
-        gateway.reply_route("/v1/messages", partial(_parse_message, gateway)),
-        gateway.count_route("/v1/messages/count_tokens", _parse_count, lambda count: {"input_tokens": count}),
-    ]
+    routes = []
+    for path in PATHS:
+        routes += [
+            gateway.reply_route(path, partial(_parse_message, gateway)),
+            gateway.count_route(f"{path}/count_tokens", _parse_count, lambda count: {"input_tokens": count}),
+        ]
+    return routes
 
 
 def _parse_message(gateway: Gateway, body: Json) -> MessageExchange:
