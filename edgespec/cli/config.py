@@ -18,7 +18,7 @@ _VARIABLE_PREFIX = "EDGESPEC_"
 _TRUE_WORDS = ("true", "1", "yes")
 _FALSE_WORDS = ("false", "0", "no")
 # These settings take a file or something else. A value is a file if it ends in one of these ways.
-_FILE_SUFFIXES = {"target": (".gguf",), "drafter": (".gguf",), "policy": (".py",), "system_prompt": (".txt", ".md")}
+_FILE_SUFFIXES = {"target": (".gguf",), "drafter": (".gguf",), "policy": (".py",)}
 
 
 class _SourceParser(argparse.ArgumentParser):
@@ -27,7 +27,8 @@ class _SourceParser(argparse.ArgumentParser):
     source = ""
 
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"in {self.source}, {message}; correct it")
+        next_step = "" if "; " in message else "; correct it"
+        raise UsageError(f"in {self.source}, {message}{next_step}")
 
 
 def resolve(add_arguments: Callable[[argparse.ArgumentParser], None], flags: Sequence[str]) -> argparse.Namespace:
@@ -52,8 +53,8 @@ def resolve(add_arguments: Callable[[argparse.ArgumentParser], None], flags: Seq
     return parser.parse_args(flags, arguments)
 
 
-def names_a_file(setting: str, value: str) -> bool:
-    return value.endswith(_FILE_SUFFIXES.get(setting, ())) and "\n" not in value
+def _names_a_file(setting: str, value: str) -> bool:
+    return value.endswith(_FILE_SUFFIXES.get(setting, ()))
 
 
 def _variable(name: str) -> str:
@@ -70,7 +71,7 @@ def _read_config(path: Path, actions: Mapping[str, argparse.Action]) -> dict[str
             value = values[name] = ",".join(map(str, value))
         _check_shape(path, name, value)
         # A relative path starts at the configuration file's folder, wherever the daemon was started.
-        if isinstance(value, str) and (actions[name].type is Path or names_a_file(name, value)):
+        if isinstance(value, str) and (actions[name].type is Path or _names_a_file(name, value)):
             values[name] = path.parent / user_path(value)
     return values
 
@@ -83,6 +84,8 @@ def _check_shape(path: Path, name: str, value: object) -> None:
     # argparse would turn "--" into an empty list.
     elif isinstance(value, list | dict) or value == "--":
         raise UsageError(f"in {path}, {name} is malformed; give one value")
+    elif "\0" in str(value):
+        raise UsageError(f"in {path}, {name} has a zero character; remove it")
 
 
 def _as_flags(action: argparse.Action, value: object) -> list[str]:

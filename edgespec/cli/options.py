@@ -47,6 +47,23 @@ def whole(lowest: int, highest: int) -> Callable[[str], int]:
     return parse
 
 
+def checked_by(parse: Callable[[str], object]) -> Callable[[str], str]:
+    """Returns an argument type that keeps the text, if it is empty or `parse` raises no UsageError for it.
+
+    A mistake is then found while the flags are parsed, when its file or its variable is still known.
+    """
+
+    def check(text: str) -> str:
+        try:
+            if text:
+                parse(text)
+        except UsageError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+        return text
+
+    return check
+
+
 def _assignment(text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not (equals and key.strip()):

@@ -22,7 +22,12 @@ _DEFAULT_COLOURS = "\x1b[0m"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("name", nargs="?", metavar="NAME", help="the user or device; pairing a name again replaces its token")
+    add(
+        "name",
+        nargs="?",
+        metavar="NAME",
+        help="the user or device (default: a new name); pairing a name again replaces its token",
+    )
     add(
         "--address",
         metavar="HOST:PORT",
@@ -40,6 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
     from edgespec.credentials.folder import Credentials, default_folder, named_folder
 
     credentials = Credentials(arguments.credentials or named_folder() or default_folder())
+    _say(f"The credentials are in {credentials.folder.absolute()}")
     if arguments.list:
         for name in credentials.digests():
             print(name)

@@ -3,7 +3,6 @@
 import argparse
 import logging
 import math
-import os
 import signal
 import sys
 from functools import partial
@@ -17,6 +16,7 @@ from edgespec.cli.options import (
     POLICY_HELP,
     SHOW_DEFAULT,
     add_assignments,
+    checked_by,
     default_threads,
     whole,
 )
@@ -24,7 +24,7 @@ from edgespec.cli.service import add_service_arguments, describe_pairing, drain_
 from edgespec.config.paths import user_path
 from edgespec.config.units import BITS_PER_SECOND, parse_quantity
 from edgespec.core.errors import UsageError, needs_extra
-from edgespec.wire.address import DEFAULT_ADDRESS, WILDCARD_HOSTS, format_address, parse_address
+from edgespec.wire.address import DEFAULT_ADDRESS, WILDCARD_HOSTS, format_address, is_loopback, parse_address
 
 if TYPE_CHECKING:
     from edgespec.app.http_server import HttpServer
@@ -52,11 +52,8 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--target", metavar="MODEL", help=f"the target model: {MODEL_HELP}")
     add("--alias", type=_parse_alias, metavar="NAME", help="the model's name for clients (default: that of --target)")
-    add(
-        "--system-prompt",
-        metavar="TEXT|FILE",
-        help="instructions that start every chat, and are cached once for all users; a .txt or .md name is a file",
-    )
+    add("--system-prompt", metavar="TEXT", help="instructions that start every chat, and are cached once for all users")
+    add("--system-prompt-file", type=Path, metavar="FILE", help="a text file that holds the system prompt")
     add("--threads", type=whole(1, 256), metavar="N", help="threads for the target (default: one a core, up to 16)")
     add(
         "--context",
@@ -108,7 +105,12 @@ def _add_scheduling_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--policy", default="joint", metavar="NAME|FILE.py", help=f"the scheduler: {POLICY_HELP} {SHOW_DEFAULT}")
     add_assignments(parser, "--set", "set a parameter of the policy; may be repeated")
-    add("--uplink", metavar="RATE", help="the uplink rate that devices share, such as 5mbit (default: no limit)")
+    add(
+        "--uplink",
+        type=checked_by(_parse_uplink),
+        metavar="RATE",
+        help="the uplink rate that devices share, such as 5mbit (default: no limit)",
+    )
     add(
         "--lossy",
         action=argparse.BooleanOptionalAction,
@@ -127,17 +129,19 @@ def _add_scheduling_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _add_network_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    address = checked_by(parse_address)
     add(
         "--listen",
+        type=address,
         default=DEFAULT_ADDRESS,
         metavar="HOST:PORT",
         help=f"the address for devices; port 0 picks a free one {SHOW_DEFAULT}",
     )
-    add("--http", metavar="HOST:PORT", help="also serve the HTTP APIs and the chat page, at this address")
+    add("--http", type=address, metavar="HOST:PORT", help="also serve the HTTP APIs and the chat page, at this address")
     add_service_arguments(parser)
-    add("--metrics", metavar="HOST:PORT", help="serve /metrics and /health over HTTP at this address")
+    add("--metrics", type=address, metavar="HOST:PORT", help="serve /metrics and /health over HTTP at this address")
     add("--broker", metavar="URL", help=f"announce this server through {BROKER_HELP}")
-    add("--advertise", metavar="HOST:PORT", help="the address to announce (default: that of --listen)")
+    add("--advertise", type=address, metavar="HOST:PORT", help="the address to announce (default: that of --listen)")
 
 
 def _parse_alias(text: str) -> str:
@@ -145,6 +149,10 @@ def _parse_alias(text: str) -> str:
     if not (0 < len(name) <= _MAX_ALIAS_LENGTH and name.isprintable()):
         raise argparse.ArgumentTypeError(f"give a name of 1 to {_MAX_ALIAS_LENGTH} characters, on one line")
     return name
+
+
+def _parse_uplink(text: str) -> float:
+    return parse_quantity("--uplink", text, BITS_PER_SECOND, "1kbit", "100gbit")
 
 
 def _parse_gpu_layers(text: str) -> int | None:
@@ -179,9 +187,7 @@ def run(_: argparse.Namespace) -> None:
     arguments = resolve(add_arguments, sys.argv[2:])
     if not arguments.target:
         raise UsageError("no target is given; pass --target MODEL, or set target in the file of --config")
-    uplink_bps = math.inf
-    if arguments.uplink is not None:
-        uplink_bps = parse_quantity("--uplink", arguments.uplink, BITS_PER_SECOND, "1kbit", "100gbit")
+    uplink_bps = math.inf if arguments.uplink is None else _parse_uplink(arguments.uplink)
     policy = _load_policy(arguments)
     _check_ports_differ(arguments)
     http = _http_server(arguments)
@@ -194,11 +200,12 @@ def run(_: argparse.Namespace) -> None:
     # Loading the model is slow, so it comes after every check that can do without it.
     loaded = _load_target(arguments)
     daemon = assemble_daemon(prepare_target(loaded, head), settings, network)
-    security = [_describe_security(network.credentials, uses_tls=True)]
+    security = ["devices' port: " + _describe_security(network.listen[0], network.credentials, uses_tls=True)]
     if http:
-        security.append("HTTP: " + _describe_security(http.settings.credentials, uses_tls=http.settings.uses_tls))
-        if http.settings.credentials:
-            security.append(describe_pairing(http.settings.credentials))
+        credentials = http.settings.credentials
+        security.append("HTTP: " + _describe_security(http.settings.host, credentials, uses_tls=http.settings.uses_tls))
+        if credentials:
+            security.append(describe_pairing(credentials))
     print(*loaded.summary, *security, sep="\n", file=sys.stderr)
     log_as_json(arguments.log_level)
 
@@ -219,9 +226,9 @@ def _load_policy(arguments: argparse.Namespace) -> "Policy":
     return load_policy(arguments.policy, parameters, source)
 
 
-def _describe_security(credentials: "Credentials | None", *, uses_tls: bool) -> str:
+def _describe_security(host: str, credentials: "Credentials | None", *, uses_tls: bool) -> str:
     if not credentials:
-        return "no TLS and no tokens"
+        return "on loopback, so it needs no TLS and no tokens" if is_loopback(host) else "no TLS and no tokens"
     if uses_tls:
         return f"TLS and tokens from {credentials.folder}"
     return f"tokens from {credentials.folder}, and TLS from the proxy"
@@ -268,6 +275,8 @@ def _network_settings(arguments: argparse.Namespace, http: "HttpServer | None") 
             raise UsageError(f"devices cannot connect to {host}; give the address to announce as --advertise")
     if credentials and port:
         remember(credentials, listen=advertise or format_address(host, port))
+    elif http and http.settings.credentials and port:
+        remember(http.settings.credentials, listen="", plain_listen=format_address(host, port))
     return NetworkSettings(
         listen=listen,
         credentials=credentials,
@@ -299,18 +308,17 @@ def _read_chat_template(path: Path) -> str:
     return template
 
 
-def _read_system_prompt(value: str) -> str:
-    """`value` is the name of a file if it ends as a text file's does, or if there is such a file."""
-    from edgespec.cli.config import names_a_file
+def _read_system_prompt(arguments: argparse.Namespace) -> str:
     from edgespec.config.files import read_text
 
-    # Path.is_file would raise for a text that is too long to be a name.
-    if not (names_a_file("system_prompt", value) or os.path.isfile(value)):  # noqa: PTH113
-        return value.strip()
-    path = user_path(value)
+    if not arguments.system_prompt_file:
+        return (arguments.system_prompt or "").strip()
+    if arguments.system_prompt:
+        raise UsageError("both --system-prompt and --system-prompt-file are set, by flag or by key; keep one of them")
+    path = user_path(arguments.system_prompt_file)
     text = read_text(path).strip()
     if not text:
-        raise UsageError(f"{path} is empty; write the system prompt in it, or leave out --system-prompt")
+        raise UsageError(f"{path} is empty; write the system prompt in it, or leave out --system-prompt-file")
     return text
 
 
@@ -328,7 +336,7 @@ def _load_target(arguments: argparse.Namespace) -> "LoadedTarget":
         gpu_layers=arguments.gpu_layers,
         chat_template=_read_chat_template(arguments.chat_template) if arguments.chat_template else None,
         drafter=arguments.drafter,
-        system_prompt=_read_system_prompt(arguments.system_prompt or ""),
+        system_prompt=_read_system_prompt(arguments),
         max_tokens=arguments.max_tokens,
     )
     path = pull(arguments.target, TARGET_QUANT)

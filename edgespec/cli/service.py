@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from edgespec.cli.options import SHOW_DEFAULT, comma_separated
+from edgespec.cli.options import SHOW_DEFAULT, checked_by, comma_separated
 from edgespec.config.units import SECONDS, parse_quantity
 from edgespec.wire.address import parse_address
 
@@ -23,10 +23,21 @@ def add_service_arguments(parser: argparse.ArgumentParser) -> None:
         "--credentials", type=Path, metavar="DIR", help="use TLS, and require the tokens that `edgespec pair` put there"
     )
     add("--insecure", action=argparse.BooleanOptionalAction, help="listen beyond loopback with no TLS and no tokens")
-    add("--public-url", metavar="URL", help="the address of a TLS proxy in front of the HTTP server, as users type it")
+    add(
+        "--public-url",
+        type=checked_by(_parse_public_url),
+        metavar="URL",
+        help="the address of a TLS proxy in front of the HTTP server, as users type it",
+    )
     _add_list(parser, "--allow-origin", "ORIGIN", "let web pages from this origin use the HTTP APIs, or * for all")
     _add_list(parser, "--allow-host", "NAME", "answer HTTP requests to this host name without tokens, or * for all")
-    add("--drain", default="10s", metavar="TIME", help=f"how long replies may go on after SIGTERM {SHOW_DEFAULT}")
+    add(
+        "--drain",
+        type=checked_by(_parse_drain),
+        default="10s",
+        metavar="TIME",
+        help=f"how long replies may go on after SIGTERM {SHOW_DEFAULT}",
+    )
     add("--log-level", choices=("info", "warning"), default="info", help=f"info logs every request {SHOW_DEFAULT}")
 
 
@@ -34,6 +45,16 @@ def _add_list(parser: argparse.ArgumentParser, flag: str, metavar: str, help_tex
     """Adds a flag that may be repeated, or given several values with commas between them."""
     help_text += "; may be repeated"
     parser.add_argument(flag, type=comma_separated, action="extend", default=[], metavar=metavar, help=help_text)
+
+
+def _parse_public_url(text: str) -> str:
+    from edgespec.app.settings import parse_public_url
+
+    return parse_public_url(text)
+
+
+def _parse_drain(text: str) -> float:
+    return parse_quantity("--drain", text, SECONDS, "0s", "60min")
 
 
 def http_server(
@@ -64,7 +85,7 @@ def http_server(
 
 
 def drain_seconds(arguments: argparse.Namespace) -> float:
-    return parse_quantity("--drain", arguments.drain, SECONDS, "0s", "60min")
+    return _parse_drain(arguments.drain)
 
 
 def make_credentials(serve_arguments: argparse.Namespace, credentials: "Credentials") -> None:

@@ -40,6 +40,8 @@ def _check_limits(value: object, depth_left: int) -> None:
 
 def _syntax_advice(text: str, error: str) -> str:
     """Returns the next step for a syntax error, judged from the place in `text` that tomllib's message names."""
+    if error.startswith("Cannot overwrite a value"):
+        return "that key is set twice, so keep one of its lines"
     if place := re.search(r"line (\d+), column (\d+)\)$", error):
         line = text.split("\n")[int(place[1]) - 1]
         column = int(place[2])

@@ -26,13 +26,15 @@ class Addresses:
 
     address: str = ""
     listen: str = ""
+    # The value of --listen where that port has no TLS, so that paired devices cannot use it yet.
+    plain_listen: str = ""
     http: str = ""
     public_url: str = ""
 
     def for_devices(self) -> tuple[str, int]:
         """Returns the host and the port of the daemon's gRPC service."""
         if not (self.address or self.listen):
-            return _reachable_host(), DEFAULT_PORT
+            return _reachable_host(), parse_address(self.plain_listen)[1] if self.plain_listen else DEFAULT_PORT
         host, port = parse_address(self.address or self.listen)
         return (_reachable_host() if host in WILDCARD_HOSTS else host), port
 

@@ -165,10 +165,10 @@ def _count_system_prompt(rules: OperatorRules, context: int) -> int:
     try:
         tokens = len(rules.shared_prefix)
     except UsageError as error:
-        raise UsageError(f"--system-prompt cannot be used: {error}") from None
+        raise UsageError(f"the system prompt cannot be used: {error}") from None
     if tokens >= context:
         raise UsageError(
-            f"--system-prompt has {tokens} tokens, and the context holds {context}; shorten it, or raise --context"
+            f"the system prompt has {tokens} tokens, and the context holds {context}; shorten it, or raise --context"
         )
     return tokens
 

@@ -45,6 +45,7 @@ def pair(tmp_path, capsys, monkeypatch):
         ({}, ["--address=[2001:db8::1]:8443"], "[2001:db8::1]:8443", "https://[2001:db8::1]:8443"),
         ({}, ["--public-url=https://Chat.example/llm/"], "192.0.2.7:7450", "https://chat.example/llm"),
         ({"http": "0.0.0.0:8443", "listen": "[::]:9000"}, [], "192.0.2.7:9000", "https://192.0.2.7:8443"),
+        ({"http": "0.0.0.0:8443", "plain_listen": "127.0.0.1:9000"}, [], "192.0.2.7:9000", "https://192.0.2.7:8443"),
         ({"http": "0.0.0.0:8443"}, ["--address=edge.example:7450"], "edge.example:7450", "https://edge.example:8443"),
         ({"http": "127.0.0.1:1", "public_url": "https://chat.example"}, [], "192.0.2.7:7450", "https://chat.example"),
     ],
@@ -57,6 +58,7 @@ def test_the_code_holds_the_link_and_a_second_pairing_needs_no_flags(pair, tmp_p
         assert scan(printed.err) == f"{page}/#{url[1]}"
         assert f"open {page}/#{url[1]}\n" in printed.err
         assert "--renew" not in printed.err
+        assert f"are in {tmp_path}\n" in printed.err
 
 
 def test_on_a_terminal_the_code_sets_its_own_colours(pair, monkeypatch):
@@ -70,7 +72,7 @@ def test_a_terminal_with_no_block_characters_gets_the_link_alone(pair, monkeypat
     with monkeypatch.context() as patch:
         patch.setattr(sys, "stderr", terminal)
         pair("ann")
-    assert terminal.buffer.getvalue().startswith(b"To chat")
+    assert terminal.buffer.getvalue().splitlines()[1].startswith(b"To chat")
 
 
 def test_a_daemon_with_no_page_gets_a_code_of_the_devices_url(pair, tmp_path):

@@ -47,7 +47,17 @@ def test_flags_override_the_environment_which_overrides_the_file(tmp_path, monke
 
 @pytest.mark.parametrize(
     ("text", "words"),
-    [("queu = 1", "did you mean queue"), ("queue = 0", "e.toml, argument --queue"), ("listen = [1]", "one value")],
+    [
+        ("queu = 1", "did you mean queue"),
+        ("queue = 0", "e.toml, argument --queue"),
+        ("listen = [1]", "one value"),
+        ("drain = 10", "e.toml, argument --drain: .* unit"),
+        ("http = 17451", "e.toml, argument --http: .* HOST:PORT"),
+        ('target = "\\u0000"', "e.toml, target has a zero"),
+        ("uplink = 5", "e.toml, argument --uplink"),
+        ("public_url = 'chat'", "e.toml, argument --public-url"),
+        ("queue = 1\nqueue = 2", "e.toml .* set twice"),
+    ],
 )
 def test_a_mistake_in_the_file_is_named_with_the_file(tmp_path, text, words):
     (tmp_path / "e.toml").write_text(text)
@@ -59,6 +69,12 @@ def test_the_shipped_file_shows_every_flag_with_a_value_that_works(tmp_path):
     (tmp_path / "e.toml").write_text(re.sub(r"(?m)^# (\w+ = )", r"\1", (SERVER / "edgespec.toml").read_text()))
     got = config.resolve(serve.add_arguments, ["--config", str(tmp_path / "e.toml")])
     assert {name for name, value in vars(got).items() if value is None} == {"gpu_layers"}
+
+
+def test_a_key_can_be_appended_to_the_shipped_file(tmp_path):
+    (tmp_path / "e.toml").write_text((SERVER / "edgespec.toml").read_text() + 'alias = "office"\n')
+    got = config.resolve(serve.add_arguments, ["--config", str(tmp_path / "e.toml")])
+    assert (got.alias, got.set) == ("office", [])
 
 
 def test_health_and_reflection_answer_a_stock_client(small):

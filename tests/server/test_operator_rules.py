@@ -59,25 +59,37 @@ def test_the_cap_lowers_max_tokens_and_never_raises_it(asked, cap, given):
     assert (encoded.max_tokens, encoded.shared_tokens) == (given, 0)
 
 
+def system_prompt_of(folder, settings):
+    (folder / "e.toml").write_text(settings)
+    return serve._read_system_prompt(config.resolve(serve.add_arguments, ["--config", str(folder / "e.toml")]))
+
+
 def test_only_a_setting_that_can_name_a_file_is_taken_for_one(tmp_path):
-    (tmp_path / "e.toml").write_text('alias = "m.gguf"\nsystem_prompt = "Help with setup.py"')
-    got = config.resolve(serve.add_arguments, ["--config", str(tmp_path / "e.toml")])
-    assert (got.alias, serve._read_system_prompt(got.system_prompt)) == ("m.gguf", "Help with setup.py")
+    (tmp_path / "notes").write_text("Be brief.\n")
+    assert system_prompt_of(tmp_path, 'system_prompt_file = "notes"') == "Be brief."
+    for text in ("Answer from the file README.md", str(tmp_path / "notes")):
+        assert system_prompt_of(tmp_path, f"system_prompt = '{text}'") == text
+    (tmp_path / "e.toml").write_text('alias = "m.gguf"')
+    assert config.resolve(serve.add_arguments, ["--config", str(tmp_path / "e.toml")]).alias == "m.gguf"
 
 
-def test_a_system_prompt_that_is_missing_empty_or_too_long_is_refused_at_the_start(tmp_path):
+def test_a_system_prompt_that_is_missing_empty_doubled_or_too_long_is_refused_at_the_start(tmp_path):
     (tmp_path / "empty").write_text("\n")
-    for name, words in [("missing.txt", "cannot read"), ("empty", "is empty")]:
+    for settings, words in [
+        ('system_prompt_file = "missing"', "cannot read"),
+        ('system_prompt_file = "empty"', "is empty"),
+        ('system_prompt_file = "empty"\nsystem_prompt = "Be brief."', "keep one"),
+    ]:
         with pytest.raises(edgespec.UsageError, match=words):
-            serve._read_system_prompt(str(tmp_path / name))
-    with pytest.raises(edgespec.UsageError, match=r"--system-prompt .* context .* 32"):
+            system_prompt_of(tmp_path, settings)
+    with pytest.raises(edgespec.UsageError, match=r"system prompt .* context .* 32"):
         load_target(target(), "tiny", TargetSettings(threads=1, context=32, system_prompt=HANDBOOK))
 
 
 def test_an_office_has_its_name_its_cap_and_one_cached_system_prompt_and_logs_its_users(tmp_path, capfd):
     urls = {name: pair(tmp_path / "keys", name) for name in ("ann", "bob", "eve")}
     (tmp_path / "handbook.md").write_text(HANDBOOK, "utf-16")
-    settings = 'alias = "office"\nmax_tokens = 5\nsystem_prompt = "handbook.md"\ncredentials = "keys"'
+    settings = 'alias = "office"\nmax_tokens = 5\nsystem_prompt_file = "handbook.md"\ncredentials = "keys"'
     (tmp_path / "e.toml").write_text(settings)
     trust = ssl.create_default_context(cafile=tmp_path / "keys" / "certificate.pem")
     question = "What is the combination of the safe?"
