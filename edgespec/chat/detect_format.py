@@ -22,7 +22,7 @@ from edgespec.chat.output_format import (
     ThinkingMarkers,
     ToolCallFormat,
 )
-from edgespec.chat.tool_call_parser import parse_tool_calls
+from edgespec.chat.tool_call_parser import ToolCallParser
 from edgespec.core.prompt import Tool
 
 # A compiled chat template. It takes the template's variables as keyword arguments.
@@ -152,5 +152,5 @@ def _has_usable_markers(call_format: ToolCallFormat) -> bool:
 
 def _recovers_hard_arguments(call_format: ToolCallFormat, text: str, names: Sequence[str]) -> bool:
     tools = [Tool(name, "", json.dumps(_PARAMETERS)) for name in _TOOL_NAMES]
-    parsed = [(call.name, json.loads(call.arguments)) for call in parse_tool_calls(text, call_format, tools)]
+    parsed = [(call.name, json.loads(call.arguments)) for call in ToolCallParser(call_format, tools).parse(text)]
     return parsed == [(name, _HARD_ARGUMENTS) for name in names]

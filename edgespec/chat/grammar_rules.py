@@ -10,6 +10,7 @@ match. So `thought[lazy]: TEXT /</think>/` is any text up to and including the f
 
 import json
 
+from edgespec.chat.budget import Budget
 from edgespec.chat.lark import TERMINALS, json_value, literal, marker
 from edgespec.chat.output_format import BareArguments, TaggedArguments, ToolCallFormat, marker_pattern
 from edgespec.chat.schemas import enforceable_schema, without_unlisted_keys
@@ -25,13 +26,14 @@ def write_grammar(request: Open, vocabulary: Vocabulary) -> str:
     call_format = vocabulary.output_format.calls
     tools = request.callable_tools
     must_call = request.tool_choice == "required"
+    budget = Budget()
     rules = list(TERMINALS)
     # The expressions for what may follow the thinking.
     answers = []
     if tools:
         if not call_format:
             raise Refusal("tools need a chat template; leave them out, or serve the model with --chat-template")
-        rules += _argument_rules(call_format, tools)
+        rules += _argument_rules(call_format, tools, budget)
         allows_more_calls = call_format.between is not None and not request.one_call
         if not (request.json_schema or must_call):
             return "\n".join(rules + _free_text_rules(call_format, tools, allows_more_calls))
@@ -39,7 +41,7 @@ def write_grammar(request: Open, vocabulary: Vocabulary) -> str:
         more_calls = f"({marker(call_format.between or '')} call)*" if allows_more_calls else ""
         answers.append(f"{literal(call_format.opening)} call {more_calls} {marker(call_format.closing)}")
     if request.json_schema and not must_call:
-        schema = enforceable_schema(json.loads(request.json_schema), strict=request.strict_schema)
+        schema = enforceable_schema(json.loads(request.json_schema), budget, strict=request.strict_schema)
         answers.append(json_value(schema, strict=request.strict_schema))
 
     thought = ""
@@ -54,9 +56,9 @@ def write_grammar(request: Open, vocabulary: Vocabulary) -> str:
     return "\n".join(rules)
 
 
-def _enforceable_tool(tool: Tool) -> Tool:
+def _enforceable_tool(tool: Tool, budget: Budget) -> Tool:
     parameters = without_unlisted_keys(json.loads(tool.parameters) | {"type": "object"})
-    schema = enforceable_schema(parameters, strict=tool.strict, tool_name=tool.name)
+    schema = enforceable_schema(parameters, budget, strict=tool.strict, tool_name=tool.name)
     return tool._replace(parameters=json.dumps(schema))
 
 
@@ -87,16 +89,16 @@ def _free_text_rules(call_format: ToolCallFormat, tools: list[Tool], allows_more
     return [*rules, f"start: (({any_call}) {call_end})* TEXT"]
 
 
-def _argument_rules(call_format: ToolCallFormat, tools: list[Tool]) -> list[str]:
+def _argument_rules(call_format: ToolCallFormat, tools: list[Tool], budget: Budget) -> list[str]:
     """Defines `arguments_0`, `arguments_1` and so on, one for each tool, and any rules that those share."""
     syntax = call_format.arguments
     if isinstance(syntax, BareArguments):
         rules = [f"arguments_{index}: {_bare_arguments(tool)}" for index, tool in enumerate(tools)]
         return _bare_object_rules(syntax.quote) + rules
     rules = shared_tagged_rules(syntax) if isinstance(syntax, TaggedArguments) else []
-    for index, tool in enumerate(map(_enforceable_tool, tools)):
+    for index, tool in enumerate(_enforceable_tool(each, budget) for each in tools):
         if isinstance(syntax, TaggedArguments):
-            rules += tagged_rules(syntax, tool, f"arguments_{index}")
+            rules += tagged_rules(syntax, tool, f"arguments_{index}", budget)
         else:
             rules.append(f"arguments_{index}: SPACE? {json_value(json.loads(tool.parameters), strict=tool.strict)}")
     return rules

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from edgespec.chat.output_format import without_spaces
-from edgespec.chat.tool_call_parser import parse_tool_calls
+from edgespec.chat.tool_call_parser import ToolCallParser
 from edgespec.chat.vocabulary import FirstPart, Vocabulary
 from edgespec.core.messages import Open
 from edgespec.core.prompt import ToolCall
@@ -35,7 +35,6 @@ class OutputParser:
 
     def __init__(self, request: Open, vocabulary: Vocabulary) -> None:
         self._request = request
-        self._call_format = vocabulary.output_format.calls
         self._part: FirstPart | Literal["tool_calls"] = vocabulary.first_part(request)
         self._held = ""
         # The white space after a thinking marker belongs to neither part.
@@ -46,7 +45,9 @@ class OutputParser:
         self._thinking_opening = without_spaces(opening)
         self._thinking_closing = without_spaces(closing)
         self._call_headers: list[str] = []
-        if call_format := self._call_format:
+        self._call_parser: ToolCallParser | None = None
+        if (call_format := vocabulary.output_format.calls) and request.callable_tools:
+            self._call_parser = ToolCallParser(call_format, request.callable_tools)
             for tool in request.callable_tools:
                 self._call_headers.append(without_spaces(call_format.opening + tool.name + call_format.after_name))
 
@@ -82,10 +83,10 @@ class OutputParser:
 
     def _tool_calls(self, text: str) -> tuple[ToolCall, ...]:
         """Each call's id is a hash, so that a reply that is repeated or resumed gives the same ids."""
-        assert self._call_format
+        assert self._call_parser
         request = self._request
         calls = []
-        for index, call in enumerate(parse_tool_calls(text, self._call_format, request.callable_tools)):
+        for index, call in enumerate(self._call_parser.parse(text)):
             identity = f"{index} {request.sampling.seed} {len(request.prompt_token_ids)} {text}"
             call_id = hashlib.sha256(identity.encode()).hexdigest()[:_CALL_ID_LENGTH]
             calls.append(ToolCall(call_id, call.name, call.arguments))

@@ -4,13 +4,16 @@ A tagged string has no quotes, so only the schema tells the string "12" from the
 (tagged_rules.py) and the parser (tool_call_parser.py) must agree on that, so both ask this module.
 """
 
+import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from types import UnionType
 from typing import Any
 from urllib.parse import unquote
 
+from edgespec.chat.budget import Budget
 from edgespec.core.errors import Refusal
 
 Schema = dict[str, Any]
@@ -27,6 +30,10 @@ _ALL_TYPES = frozenset({*JSON_SHAPES, "string", "null"})
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 # This limit also ends a cycle of $refs.
 _MAX_STEPS = 1024
+# What the budget is charged for each schema that a step visits, and for each schema of a variant.
+BYTES_PER_SCHEMA = 16
+# The keywords that are read again for each variant that has them, and whose values can be large.
+_LARGE_KEYWORDS = ("const", "enum", "type", "pattern", "properties", "required")
 
 
 @dataclass(frozen=True)
@@ -39,19 +46,21 @@ class Variant:
         """Returns each schema's value of `keyword`. One that is not of that `kind` is malformed, and is skipped."""
         return [schema[keyword] for schema in self.schemas if keyword in schema and isinstance(schema[keyword], kind)]
 
-    @property
+    @cached_property
     def choices(self) -> list[Any] | None:
         """The only values that `enum` and `const` allow, or None if there is neither."""
         lists = [[value] for value in self.values("const")] + self.values("enum", list)
         if not lists:
             return None
-        return [value for value in lists[0] if all(value in other for other in lists[1:])]
+        keys = [_comparable(values) for values in lists]
+        common = set(keys[0]).intersection(*keys[1:])
+        return [value for value, key in zip(lists[0], keys[0], strict=True) if key in common]
 
     @property
     def is_typed(self) -> bool:
         return bool(self.values("type")) or self.choices is not None
 
-    @property
+    @cached_property
     def types(self) -> frozenset[str]:
         types = _ALL_TYPES
         for declared in self.values("type", str | list):
@@ -65,35 +74,49 @@ class Variant:
 class Parameter:
     """The values that one argument may have. `root` is the tool's whole schema, into which any $ref points."""
 
-    def __init__(self, schema: Any, root: Schema) -> None:
-        variants = expand(schema, root)
+    def __init__(self, schema: Any, root: Schema, budget: Budget) -> None:
+        self.schema = schema
+        variants = _expand(schema, root, budget)
         # The variants whose strings are written with no quotes. If there are none, the value is always JSON.
         self.strings = [variant for variant in variants if variant.is_typed and "string" in variant.types]
+        choices = (choice for variant in self.strings for choice in variant.choices or ())
+        self.string_choices = {choice for choice in choices if isinstance(choice, str)}
         self.other_types = {name for variant in variants for name in variant.types} - {"string"}
 
 
-def parameter_schemas(root: Schema) -> dict[str, Any]:
-    """Returns the schema of each argument that a tool's schema names, in its order."""
+class Signature:
+    """A tool's parameters, read once from its schema."""
+
+    def __init__(self, schema_text: str, budget: Budget) -> None:
+        self.root: Schema = json.loads(schema_text)
+        self.variants = _expand(self.root, self.root, budget)
+        schemas = _parameter_schemas(self.variants, budget)
+        # Each argument that the schema names, in its order.
+        self.parameters = {name: Parameter(schema, self.root, budget) for name, schema in schemas.items()}
+        self.unlisted = Parameter(True, self.root, budget)
+        required = [set(_required(variant)) for variant in self.variants]
+        # The arguments that every variant requires.
+        self.required = set.intersection(*required) if required else set()
+
+
+def _parameter_schemas(variants: list[Variant], budget: Budget) -> dict[str, Any]:
     options: dict[str, list[Any]] = {}
-    for variant in expand(root, root):
+    for variant in variants:
         parts: dict[str, list[Any]] = {}
         for properties in variant.values("properties", dict):
             for name, schema in properties.items():
                 parts.setdefault(name, []).append(schema)
+        additional = variant.values("additionalProperties") or [{}]
         for name in _required(variant):
-            parts.setdefault(name, variant.values("additionalProperties") or [{}])
+            if name not in parts:
+                budget.spend(len(json.dumps(additional)))
+                parts[name] = additional
         for name, schemas in parts.items():
             options.setdefault(name, []).append(schemas[0] if len(schemas) == 1 else {"allOf": schemas})
     return {name: schemas[0] if len(schemas) == 1 else {"anyOf": schemas} for name, schemas in options.items()}
 
 
-def required_names(root: Schema) -> set[str]:
-    """Returns the arguments that every variant of a tool's schema requires."""
-    required = [set(_required(variant)) for variant in expand(root, root)]
-    return set.intersection(*required) if required else set()
-
-
-def expand(schema: Any, root: Schema) -> list[Variant]:
+def _expand(schema: Any, root: Schema, budget: Budget) -> list[Variant]:
     """Multiplies out `$ref`, `allOf`, `anyOf` and `oneOf`. It does not look into properties or items."""
     variants = []
     # Each entry has the schemas of a variant so far, and the unions from which it has yet to choose.
@@ -102,11 +125,13 @@ def expand(schema: Any, root: Schema) -> list[Variant]:
     while unfinished:
         chosen, unions = unfinished.pop()
         if not unions:
+            budget.spend(sum(map(_size, chosen)))
             variants.append(Variant(chosen))
             continue
         steps += len(unions[0])
         if steps > _MAX_STEPS:
             raise Refusal(f"an argument's $ref, allOf, anyOf and oneOf expand to over {_MAX_STEPS} schemas; use fewer")
+        budget.spend(len(unions[0]) * BYTES_PER_SCHEMA)
         for option in reversed(unions[0]):
             if isinstance(option, dict):
                 unfinished.append(((*chosen, option), [*_unions(option, root), *unions[1:]]))
@@ -115,18 +140,27 @@ def expand(schema: Any, root: Schema) -> list[Variant]:
     return variants
 
 
+def _size(schema: Schema) -> int:
+    return BYTES_PER_SCHEMA + len(json.dumps([schema[keyword] for keyword in _LARGE_KEYWORDS if keyword in schema]))
+
+
+def _comparable(values: list[Any]) -> list[str]:
+    """Returns a text for each value. As in JSON Schema, 1 is 1.0 and is not true, and keys have no order."""
+    return [repr(value) for value in json.loads(json.dumps(values, sort_keys=True), parse_int=float)]
+
+
 def _unions(schema: Schema, root: Schema) -> Iterator[list[Any]]:
     """Yields lists of schemas. A value must satisfy one schema of each list."""
     alone = Variant((schema,))
     for reference in alone.values("$ref", str):
-        yield [_resolve(reference, root)]
+        yield [resolve(reference, root)]
     for parts in alone.values("allOf", list):
         yield from ([part] for part in parts)
     yield from alone.values("anyOf", list)
     yield from alone.values("oneOf", list)
 
 
-def _resolve(reference: str, root: Schema) -> Any:
+def resolve(reference: str, root: Schema) -> Any:
     if reference == "#" or reference.startswith("#/"):
         with suppress(LookupError, TypeError, ValueError):
             target: Any = root

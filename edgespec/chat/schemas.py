@@ -6,12 +6,14 @@ by one. All of this recurses in native code, so call it on a deep stack.
 
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
 
 import llguidance
 
+from edgespec.chat.budget import Budget
+from edgespec.chat.expansion import pay_for_expansion
 from edgespec.chat.lark import json_value
 from edgespec.chat.parameters import Schema
 from edgespec.core.errors import Refusal
@@ -20,6 +22,12 @@ from edgespec.core.errors import Refusal
 _MAX_PATTERN_LENGTH = 4096
 # Its time also grows with the square of the number of optional properties.
 _MAX_OPTIONAL_PROPERTIES = 1000
+# llguidance compares each pattern of `patternProperties` with the others, also those that an `allOf` or a $ref joins.
+_MAX_KEY_PATTERNS = 32
+# Each of those patterns is also matched with each name in its object.
+_MAX_PATTERN_NAME_PAIRS = 10_000
+# To compile even the smallest schema takes about as long as to compile this many more bytes.
+_MIN_COMPILED_BYTES = 1024
 
 # The keywords whose value is an object of subschemas, and those whose value is one subschema or a list of them.
 _NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
@@ -45,15 +53,16 @@ def schema_refusal(reason: str, place: str = "") -> Refusal:
     return Refusal(f"the JSON schema cannot be followed{place}: {first_line}; simplify or correct it")
 
 
-def enforceable_schema(schema: Schema, *, strict: bool, tool_name: str = "") -> Schema:
+def enforceable_schema(schema: Schema, budget: Budget, *, strict: bool, tool_name: str = "") -> Schema:
     """Returns the schema without what no grammar can follow. If it is `strict`, that is refused instead."""
     _check_cost(schema)
-    if _compile_error(schema, strict=strict):
-        schema = _repair(schema, (), strict=strict, tool_name=tool_name)
+    pay_for_expansion(schema, budget)
+    if _compile_error(schema, budget, strict=strict):
+        schema = _repair(schema, (), budget=budget, strict=strict, tool_name=tool_name)
         # What is left can only be wrong in its $refs, or in how its parts combine.
-        if error := _compile_error(schema, strict=strict):
+        if error := _compile_error(schema, budget, strict=strict):
             raise schema_refusal(error, _describe_place((), tool_name))
-    return _without_dead_ends(schema, ())
+    return _without_dead_ends(schema, (), budget=budget)
 
 
 def without_unlisted_keys(schema: Schema) -> Schema:
@@ -69,14 +78,14 @@ def without_unlisted_keys(schema: Schema) -> Schema:
     return schema | {"additionalProperties": False} if all(str(name) in properties for name in required) else schema
 
 
-def _repair(schema: Schema, path: _Path, *, strict: bool, tool_name: str) -> Schema:
+def _repair(schema: Schema, path: _Path, *, budget: Budget, strict: bool, tool_name: str) -> Schema:
     def error_in(part: Schema) -> str:
-        return _compile_error(_without_references(part, ()), strict=strict)
+        return _compile_error(_without_references(part, ()), budget, strict=strict)
 
     # Definitions are compiled only where a $ref uses them, so a sound schema may hold faulty ones.
     if not (error_in(schema) or schema.keys() & {"$defs", "definitions"}):
         return schema
-    schema = _map_subschemas(schema, path, partial(_repair, strict=strict, tool_name=tool_name))
+    schema = _map_subschemas(schema, path, partial(_repair, budget=budget, strict=strict, tool_name=tool_name))
     error = error_in(schema)
     if not error:
         return schema
@@ -101,29 +110,32 @@ def _without_references(schema: Schema, path: _Path) -> Schema:
     return stripped
 
 
-def _without_dead_ends(schema: Schema, path: _Path) -> Schema:
+def _without_dead_ends(schema: Schema, path: _Path, *, budget: Budget) -> Schema:
     """Returns an equivalent schema that never lets a reply write a comma after which no key is possible.
 
     llguidance does that if every key that a pattern matches is listed in `properties`, or if the patterns leave no key
     for `additionalProperties`.
     """
-    schema = _map_subschemas(schema, path, _without_dead_ends)
+    schema = _map_subschemas(schema, path, partial(_without_dead_ends, budget=budget))
     patterns = schema.get("patternProperties")
-    if not (patterns and isinstance(patterns, dict)) or _compile_error(_without_references(schema, ()), strict=False):
+    if not (patterns and isinstance(patterns, dict)):
+        return schema
+    if _compile_error(_without_references(schema, ()), budget, strict=False):
         return schema
     properties = dict(schema.get("properties", {}))
     names = list(dict.fromkeys([*properties, *schema.get("required", ())]))
     taken = {"type": "object", "properties": dict.fromkeys(names, False), "minProperties": 1}
     open_patterns = {}
     for pattern, value_schema in patterns.items():
-        if _can_start(taken | {"patternProperties": {pattern: True}, "additionalProperties": False}, '{"'):
+        if _allows_a_key(taken | {"patternProperties": {pattern: True}, "additionalProperties": False}, budget):
             open_patterns[pattern] = value_schema
             continue
-        for name in names:
-            if _can_start({"type": "string", "pattern": pattern}, json.dumps(name, ensure_ascii=False)):
-                properties[name] = {"allOf": [properties.get(name, True), value_schema]}
+        matching_names = _names_that_match(pattern, names, budget)
+        budget.spend(len(matching_names) * len(json.dumps(value_schema)))
+        for name in matching_names:
+            properties[name] = {"allOf": [properties.get(name, True), value_schema]}
     schema |= {"properties": properties, "patternProperties": open_patterns}
-    if not _can_start(taken | {"patternProperties": dict.fromkeys(open_patterns, False)}, '{"'):
+    if not _allows_a_key(taken | {"patternProperties": dict.fromkeys(open_patterns, False)}, budget):
         schema["additionalProperties"] = False
     return schema
 
@@ -150,9 +162,9 @@ def _describe_place(path: _Path, tool_name: str) -> str:
     return f"{place} in the tool {tool_name}" if tool_name else place
 
 
-def _compile_error(schema: Schema, *, strict: bool) -> str:
+def _compile_error(schema: Schema, budget: Budget, *, strict: bool) -> str:
     """Returns llguidance's reason to refuse the schema, or "" if it has none."""
-    grammar = f"start: {json_value(schema, strict=strict)}"
+    grammar = _grammar(schema, budget, strict=strict)
     is_error, messages = llguidance.LLMatcher.validate_grammar_with_warnings(grammar, _byte_tokenizer())
     if not is_error:
         return ""
@@ -162,11 +174,30 @@ def _compile_error(schema: Schema, *, strict: bool) -> str:
     return f"a pattern is not supported ({cause[1]})" if cause else reason
 
 
-def _can_start(schema: Schema, text: str) -> bool:
-    """Whether some JSON that follows the schema starts with `text`."""
-    matcher = llguidance.LLMatcher(_byte_tokenizer(), f"start: {json_value(schema, strict=False)}", log_level=0)
+def _allows_a_key(schema: Schema, budget: Budget) -> bool:
+    return _can_start(_matcher(schema, budget), '{"')
+
+
+def _names_that_match(pattern: str, names: list[str], budget: Budget) -> list[str]:
+    matcher = _matcher({"type": "string", "pattern": pattern}, budget)
+    return [name for name in names if _can_start(matcher, json.dumps(name, ensure_ascii=False))]
+
+
+def _can_start(matcher: llguidance.LLMatcher, text: str) -> bool:
+    """Whether some text that the matcher allows starts with `text`. The matcher stays at its start."""
     tokens = list(text.encode())
-    return matcher.try_consume_tokens(tokens) == len(tokens)
+    return matcher.validate_tokens(tokens) == len(tokens)
+
+
+def _matcher(schema: Schema, budget: Budget) -> llguidance.LLMatcher:
+    return llguidance.LLMatcher(_byte_tokenizer(), _grammar(schema, budget, strict=False), log_level=0)
+
+
+def _grammar(schema: Schema, budget: Budget, *, strict: bool) -> str:
+    """Returns the schema as a grammar, and pays for compiling it."""
+    grammar = f"start: {json_value(schema, strict=strict)}"
+    budget.spend(max(len(grammar), _MIN_COMPILED_BYTES))
+    return grammar
 
 
 @cache
@@ -174,23 +205,41 @@ def _byte_tokenizer() -> llguidance.LLTokenizer:
     return llguidance.LLTokenizer("byte")
 
 
-def _check_cost(schema: object) -> int:
-    """Refuses a schema whose masks would be too slow. Returns its number of optional properties, at any depth."""
-    children: Iterable[object] = ()
-    if isinstance(schema, dict):
-        children = schema.values()
-    elif isinstance(schema, list):
-        children = schema
-    optional_count = sum(map(_check_cost, children))
-    if isinstance(schema, dict):
-        for pattern in [schema.get("pattern"), *_names_in(schema.get("patternProperties"))]:
+def _check_cost(schema: Schema) -> None:
+    """Refuses a schema that would be too slow to compile, or whose masks would be."""
+    optional_count = 0
+    pair_count = 0
+    all_key_patterns: set[str] = set()
+    for part in _objects_in(schema):
+        key_patterns = _names_in(part.get("patternProperties"))
+        properties = _names_in(part.get("properties"))
+        required = _names_in(part.get("required"))
+        for pattern in [part.get("pattern"), *key_patterns]:
             if isinstance(pattern, str) and len(pattern) > _MAX_PATTERN_LENGTH:
                 reason = f"a pattern has {len(pattern)} characters, over the limit of {_MAX_PATTERN_LENGTH}"
                 raise schema_refusal(reason)
-        optional_count += len(_names_in(schema.get("properties")) - _names_in(schema.get("required")))
-    if optional_count > _MAX_OPTIONAL_PROPERTIES:
-        raise schema_refusal(f"it has over {_MAX_OPTIONAL_PROPERTIES} optional properties, which is the limit")
-    return optional_count
+        optional_count += len(properties - required)
+        pair_count += len(key_patterns) * len(properties | required)
+        all_key_patterns |= key_patterns
+    for count, limit, what in (
+        (optional_count, _MAX_OPTIONAL_PROPERTIES, "optional properties"),
+        (len(all_key_patterns), _MAX_KEY_PATTERNS, "different patterns in patternProperties"),
+        (pair_count, _MAX_PATTERN_NAME_PAIRS, "pairs of a property and a pattern in patternProperties"),
+    ):
+        if count > limit:
+            raise schema_refusal(f"it has over {limit} {what}, which is the limit")
+
+
+def _objects_in(value: object) -> Iterator[Schema]:
+    """Yields every object in a JSON value, at any depth, because a $ref can make any of them a schema."""
+    unseen = [value]
+    while unseen:
+        each = unseen.pop()
+        if isinstance(each, dict):
+            yield each
+            unseen += each.values()
+        elif isinstance(each, list):
+            unseen += each
 
 
 def _names_in(value: object) -> set[str]:

@@ -9,9 +9,10 @@ import re
 
 from llguidance import regex_to_lark
 
+from edgespec.chat.budget import Budget
 from edgespec.chat.lark import json_value, literal, marker
 from edgespec.chat.output_format import TaggedArguments, marker_pattern
-from edgespec.chat.parameters import JSON_SHAPES, Parameter, Schema, Variant, expand, parameter_schemas, required_names
+from edgespec.chat.parameters import JSON_SHAPES, Parameter, Schema, Signature, Variant
 from edgespec.chat.schemas import schema_refusal
 from edgespec.core.errors import Refusal
 from edgespec.core.prompt import Tool
@@ -69,31 +70,33 @@ def shared_tagged_rules(tags: TaggedArguments) -> list[str]:
     ]
 
 
-def tagged_rules(tags: TaggedArguments, tool: Tool, rule_name: str) -> list[str]:
+def tagged_rules(tags: TaggedArguments, tool: Tool, rule_name: str, budget: Budget) -> list[str]:
     """Defines `rule_name` as the tool's arguments in any order: each at most once, and all that are required."""
-    root = json.loads(tool.parameters)
-    _check_root(tool, root)
-    required = required_names(root)
-    schemas = parameter_schemas(root)
-    if len(tool.parameters) * sum("$ref" in json.dumps(each) for each in schemas.values()) > _MAX_REPEATED_SCHEMA_BYTES:
+    signature = Signature(tool.parameters, budget)
+    _check_root(tool, signature)
+    # Each of these takes along a copy of the whole schema.
+    with_references = sum("$ref" in json.dumps(parameter.schema) for parameter in signature.parameters.values())
+    repeated_bytes = with_references * len(tool.parameters)
+    if repeated_bytes > _MAX_REPEATED_SCHEMA_BYTES:
         raise schema_refusal(f"the schema of {tool.name}, repeated for each parameter with a $ref, is over 1 MB")
+    budget.spend(repeated_bytes)
 
     rules = []
     # The name of each argument's rule, and whether it is required.
     arguments = {}
-    for index, (name, schema) in enumerate(schemas.items()):
-        if schema is False:
+    for index, (name, parameter) in enumerate(signature.parameters.items()):
+        if parameter.schema is False:
             continue
         argument = f"{rule_name}_{index}"
-        value, terminals = _value(schema, root, tags.after_value, argument.upper(), strict=tool.strict)
+        value, terminals = _value(parameter, signature.root, tags.after_value, argument.upper(), strict=tool.strict)
         rules += [*terminals, f"{argument}: SPACE? {literal(tags.before_key + name + tags.before_value)} ({value})"]
-        arguments[argument] = name in required
+        arguments[argument] = name in signature.required
     return rules + _order_rules(rule_name, arguments)
 
 
-def _check_root(tool: Tool, root: Schema) -> None:
+def _check_root(tool: Tool, signature: Signature) -> None:
     for keyword in _UNSUPPORTED_ROOT_KEYWORDS:
-        if tool.strict and any(variant.values(keyword) for variant in expand(root, root)):
+        if tool.strict and any(variant.values(keyword) for variant in signature.variants):
             raise Refusal(
                 f"the target's form of calls cannot follow {keyword} at the top of {tool.name}'s parameters; "
                 "move it into a property, or leave out strict"
@@ -113,11 +116,11 @@ def _order_rules(rule_name: str, arguments: dict[str, bool]) -> list[str]:
     return [f"{rule_name}: {rest}::0x0", f"{rest}::_ : {' | '.join(branches)}"]
 
 
-def _value(schema: Schema | bool, root: Schema, closing: str, terminal: str, *, strict: bool) -> tuple[str, list[str]]:
+def _value(parameter: Parameter, root: Schema, closing: str, terminal: str, *, strict: bool) -> tuple[str, list[str]]:
     """Returns the expression for a value and its closing tag, and the definition of `terminal` if it uses that."""
+    schema = parameter.schema
     if isinstance(schema, bool) or schema.keys() <= _ANNOTATIONS:
         return "string", []
-    parameter = Parameter(schema, root)
     if not parameter.strings:
         return json_value(_standalone(schema, root), strict=strict) + marker(closing), []
 

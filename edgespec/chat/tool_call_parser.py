@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from edgespec.chat.budget import Budget
 from edgespec.chat.output_format import BareArguments, TaggedArguments, ToolCallFormat, marker_pattern
-from edgespec.chat.parameters import JSON_SHAPES, Parameter, parameter_schemas
+from edgespec.chat.parameters import JSON_SHAPES, Parameter, Signature
 from edgespec.core.prompt import Tool
 
 # A chat template that prints a value with no filter shows the model Python's spelling of it.
@@ -20,21 +21,44 @@ class ParsedCall(NamedTuple):
     arguments: str
 
 
-def parse_tool_calls(text: str, call_format: ToolCallFormat, tools: Sequence[Tool]) -> list[ParsedCall]:
-    """Returns the calls to `tools` in `text`. It stops before the first that is malformed or cut short."""
-    tools_by_name = {tool.name: tool for tool in tools}
-    # Longer names go first, because one name can be the start of another.
-    names = "|".join(map(re.escape, sorted(tools_by_name, key=len, reverse=True)))
-    before_name = "|".join(map(marker_pattern, call_format.before_name))
-    header_pattern = re.compile(rf"(?:{before_name})\s*({names})\s*{marker_pattern(call_format.after_name)}\s*")
-    calls = []
-    position = 0
-    with suppress(ValueError, RecursionError):
-        while header := header_pattern.search(text, position):
-            tool = tools_by_name[header[1]]
-            arguments, position = _parse_arguments(text, header.end(), call_format, tool)
-            calls.append(ParsedCall(tool.name, _to_json_object(arguments)))
-    return calls
+class ToolCallParser:
+    """Parses calls to `tools`. Their schemas are read when it is made, because `parse` runs between two steps."""
+
+    def __init__(self, call_format: ToolCallFormat, tools: Sequence[Tool]) -> None:
+        self._format = call_format
+        # Longer names go first, because one name can be the start of another.
+        names = "|".join(map(re.escape, sorted((tool.name for tool in tools), key=len, reverse=True)))
+        before_name = "|".join(map(marker_pattern, call_format.before_name))
+        self._header = re.compile(rf"(?:{before_name})\s*({names})\s*{marker_pattern(call_format.after_name)}\s*")
+        self._signatures: dict[str, Signature] = {}
+        if isinstance(call_format.arguments, TaggedArguments):
+            budget = Budget()
+            self._signatures = {tool.name: Signature(tool.parameters, budget) for tool in tools}
+
+    def parse(self, text: str) -> list[ParsedCall]:
+        """Returns the calls in `text`. It stops before the first that is malformed or cut short."""
+        calls = []
+        position = 0
+        with suppress(ValueError, RecursionError):
+            while header := self._header.search(text, position):
+                arguments, position = self._parse_arguments(text, header.end(), header[1])
+                calls.append(ParsedCall(header[1], _to_json_object(arguments)))
+        return calls
+
+    def _parse_arguments(self, text: str, start: int, tool_name: str) -> tuple[Any, int]:
+        """Returns the arguments that begin at `start`, and the position after them, or raises a ValueError."""
+        syntax = self._format.arguments
+        if isinstance(syntax, BareArguments):
+            return _parse_bare(text, start, syntax.quote)
+        if isinstance(syntax, TaggedArguments):
+            arguments, end = _parse_tagged(text, start, syntax, self._signatures[tool_name])
+            # Tagged arguments have no closing bracket, so only the marker after them shows that they are complete.
+            closing = marker_pattern(self._format.closing)
+            between = marker_pattern(self._format.between or self._format.closing)
+            if not re.compile(rf"\s*(?:{closing}|{between})").match(text, end):
+                raise ValueError("the call is cut short")
+            return arguments, end
+        return json.JSONDecoder(strict=False).raw_decode(text, start)
 
 
 def _to_json_object(arguments: Any) -> str:
@@ -44,22 +68,6 @@ def _to_json_object(arguments: Any) -> str:
     # An escape can spell half of a surrogate pair, which cannot be sent. Encoding it raises a ValueError.
     text.encode()
     return text
-
-
-def _parse_arguments(text: str, start: int, call_format: ToolCallFormat, tool: Tool) -> tuple[Any, int]:
-    """Returns the arguments that begin at `start`, and the position after them. Raises a ValueError if it cannot."""
-    syntax = call_format.arguments
-    if isinstance(syntax, BareArguments):
-        return _parse_bare(text, start, syntax.quote)
-    if isinstance(syntax, TaggedArguments):
-        arguments, end = _parse_tagged(text, start, syntax, tool)
-        # Tagged arguments have no closing bracket, so only the marker after them shows that they are complete.
-        closing = marker_pattern(call_format.closing)
-        between = marker_pattern(call_format.between or call_format.closing)
-        if not re.compile(rf"\s*(?:{closing}|{between})").match(text, end):
-            raise ValueError("the call is cut short")
-        return arguments, end
-    return json.JSONDecoder(strict=False).raw_decode(text, start)
 
 
 def _parse_bare(text: str, start: int, quote: str) -> tuple[Any, int]:
@@ -81,7 +89,7 @@ def _parse_bare(text: str, start: int, quote: str) -> tuple[Any, int]:
     raise ValueError("the call is cut short")
 
 
-def _parse_tagged(text: str, start: int, tags: TaggedArguments, tool: Tool) -> tuple[dict[str, Any], int]:
+def _parse_tagged(text: str, start: int, tags: TaggedArguments, signature: Signature) -> tuple[dict[str, Any], int]:
     # If the template puts a line break on either side of a value, one there is not part of the value.
     leading_break = "\n?" if tags.before_value.endswith("\n") else ""
     trailing_break = "\n?" if tags.after_value.startswith("\n") else ""
@@ -90,13 +98,11 @@ def _parse_tagged(text: str, start: int, tags: TaggedArguments, tool: Tool) -> t
         rf"{leading_break}(.*?){trailing_break}{marker_pattern(tags.after_value)}",
         re.DOTALL,
     )
-    root = json.loads(tool.parameters)
-    schemas = parameter_schemas(root)
     arguments = {}
     position = start
     while match := argument_pattern.match(text, position):
         key = match[1].strip()
-        arguments[key] = _parse_tagged_value(match[2], Parameter(schemas.get(key, True), root))
+        arguments[key] = _parse_tagged_value(match[2], signature.parameters.get(key, signature.unlisted))
         position = match.end()
     return arguments, position
 
@@ -104,7 +110,7 @@ def _parse_tagged(text: str, start: int, tags: TaggedArguments, tool: Tool) -> t
 def _parse_tagged_value(text: str, parameter: Parameter) -> Any:
     as_json = _PYTHON_TO_JSON.get(text.strip(), text)
     if parameter.strings:
-        is_choice = any(text in (variant.choices or ()) for variant in parameter.strings)
+        is_choice = text in parameter.string_choices
         is_null = as_json == "null" and "null" in parameter.other_types
         shapes = [shape for name, shape in JSON_SHAPES.items() if name in parameter.other_types]
         if is_choice or not (is_null or any(re.fullmatch(shape, text) for shape in shapes)):
