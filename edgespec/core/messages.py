@@ -22,7 +22,7 @@ from edgespec.core.prompt import (
     TokensPrompt,
     Tool,
     ToolCall,
-    check_json_objects,
+    check_json_object,
     check_prompt,
     utf8_size,
 )
@@ -161,18 +161,23 @@ class Open:
 
     def with_token_ids(self, token_ids: tuple[int, ...]) -> "Open":
         """Returns the same request with its prompt tokenized."""
-        return replace(self, prompt=TokensPrompt(token_ids, self.prompt.is_chat))
+        prompt = TokensPrompt(token_ids, self.prompt.is_chat)
+        check_prompt(prompt, ())
+        return self.copy_unchecked(prompt=prompt)
 
     def with_seed(self, seed: int) -> "Open":
-        return self._copy_unchecked(sampling=replace(self.sampling, seed=seed))
+        return self.copy_unchecked(sampling=replace(self.sampling, seed=seed))
 
     def with_credential(self, credential: bytes, reply_id: bytes = b"") -> "Open":
-        request = self._copy_unchecked(credential=credential, reply_id=reply_id)
+        request = self.copy_unchecked(credential=credential, reply_id=reply_id)
         request._check_limits()
         return request
 
-    def _copy_unchecked(self, **changes: object) -> "Open":
-        """`replace` would check the prompt and the tools again, and large ones would hold up the event loop."""
+    def copy_unchecked(self, **changes: object) -> "Open":
+        """Returns a copy with other values in some fields. The caller must know that those values are valid.
+
+        `replace` would check the prompt and the tools again, and large ones would hold up the event loop.
+        """
         request = copy.copy(self)
         vars(request).update(changes)
         return request
@@ -195,7 +200,7 @@ class Open:
             raise UsageError("tool_choice asks for a tool that is not in tools; list it there")
         schema_bytes = utf8_size("the JSON schema", self.json_schema)
         check_range("the length of the JSON schema", schema_bytes, 0, MAX_SCHEMA_BYTES)
-        check_json_objects(("the JSON schema", self.json_schema or "{}"))
+        check_json_object("the JSON schema", self.json_schema or "{}")
 
     def _check_rule(self) -> None:
         check_choice("mode", self.mode, get_args(Mode))

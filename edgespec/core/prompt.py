@@ -9,7 +9,6 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from edgespec.core.errors import CONTEXT_LENGTH_EXCEEDED, Refusal, UsageError, check_choice, check_range
@@ -179,25 +178,16 @@ def check_prompt(prompt: Prompt, tools: Sequence[Tool]) -> None:
     check_prompt_size(size, MAX_PROMPT_BYTES, "bytes")
 
     # JSON is parsed only now that its size is known to be bounded.
-    check_json_objects(*((f"the parameters of {tool.name}", tool.parameters) for tool in tools))
+    for tool in tools:
+        check_json_object(f"the parameters of {tool.name}", tool.parameters)
     for message in messages:
         check_choice("a message's role", message.role, ROLES)
+        for call in message.tool_calls:
+            check_json_object(f"the arguments of a call to {call.name[:64]!r}", call.arguments)
     if isinstance(prompt, ChatPrompt):
-        calls = [call for message in messages for call in message.tool_calls]
-        arguments = [(f"the arguments of a call to {call.name[:64]!r}", call.arguments) for call in calls]
-        check_json_objects(*arguments, ("chat_template_kwargs", prompt.template_variables or "{}"))
+        check_json_object("chat_template_kwargs", prompt.template_variables or "{}")
         if prompt.continue_final_message and (messages[-1].role != "assistant" or messages[-1].tool_calls):
             raise UsageError("continue_final_message has no text to continue; end the chat with the assistant's text")
-
-
-@lru_cache(maxsize=8)
-def check_json_objects(*named_texts: tuple[str, str]) -> None:
-    """Checks each name and text as `check_json_object` does, and remembers the last few that passed.
-
-    A request is checked again whenever it is copied: for each of its choices, and by each layer that fills in a field.
-    """
-    for name, text in named_texts:
-        check_json_object(name, text)
 
 
 def check_json_object(name: str, text: str) -> None:

@@ -132,4 +132,17 @@ def test_the_copies_of_a_request_do_not_parse_its_json_again():
     chat = [USER, {"role": "assistant", "tool_calls": [CALL]}]
     request = make_request(chat, {"tools": tools, "json_schema": {"type": "object"}})
     with patch("json.loads", side_effect=AssertionError):
-        assert replace(request, credential=b"user").with_token_ids((1,)).tools == request.tools
+        assert request.with_credential(b"user").with_seed(1).with_token_ids((1,)).tools == request.tools
+    with pytest.raises(UsageError, match="a request needs"):
+        request.with_token_ids(())
+
+
+def test_a_request_that_repeats_another_costs_as_much_to_check():
+    """Otherwise its speed would tell one user what another has sent."""
+    chat = [USER, {"role": "assistant", "tool_calls": [CALL]}]
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"title": "tool"}}}]
+    request = make_request(chat, {"tools": tools, "json_schema": {"title": "reply"}})
+    with patch("json.loads", wraps=json.loads) as loads:
+        replace(request, credential=b"another user")
+    parsed = [json.loads(call.args[0]) for call in loads.call_args_list]
+    assert parsed == [{"title": "tool"}, {}, {}, {"title": "reply"}]
