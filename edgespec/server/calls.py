@@ -279,8 +279,7 @@ class Calls:
     def _prepare(self, request: Open, caller: Caller) -> ServerReply:
         """Tokenizes the prompt and compiles any grammar. It runs on a worker thread, so it must change no state."""
         with caller.preparing_share.charging():
-            request = replace(
-                self._tokenize(request),
+            request = self._tokenize(request).copy_unchecked(
                 device=caller.name,
                 credential=self._callers.scope_credential(caller, request.credential),
                 report=self._with_channel(request.report or Report(), caller),
