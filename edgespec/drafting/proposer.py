@@ -30,7 +30,6 @@ returns None, wait for a message. Pass each message to `receive`, also during a 
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Protocol
 
 from edgespec.core.errors import EdgespecError
@@ -127,12 +126,12 @@ class Proposer:
         self._open_sent_at = now
         state.committed_at = None
         state.reported_at = now
-        request = replace(state.request, report=state.report(self._mode.token_bytes, now))
+        request = state.request.copy_unchecked(report=state.report(self._mode.token_bytes, now))
         if not state.opened:
             return request
         committed = tuple(state.history.tokens[state.history.prompt_length :])
         resume = Resume(state.opened.model.fingerprint, committed, self._text_bytes)
-        return replace(request.with_token_ids(state.opened.prompt), resume=resume)
+        return request.with_token_ids(state.opened.prompt).copy_unchecked(resume=resume)
 
     def receive(self, message: Down, now: float) -> list[Up]:
         """Takes a message from the server, and returns those to send."""
