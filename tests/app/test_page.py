@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from edgespec.wire.address import token_in
 from tests.app.scripted_engine import ScriptedEngine, serving_http
 from tests.conftest import EDGESPEC, app_on, serving, tiny_target
 from tests.credentials.qr_code import scan
@@ -173,6 +174,41 @@ def test_the_page_asks_for_a_token_until_one_is_right_and_then_keeps_it(browser,
             send(page, "Say yes.")
             expect(page.locator(".assistant p").first).to_be_visible()
             page.get_by_role("button", name="New").click()
+
+
+def test_a_link_replaces_a_working_token_only_if_the_user_agrees(browser, tiny_server, tmp_path):
+    anna, bob = (token_in(pair(tmp_path, name)) for name in ("anna", "bob"))
+    questions = []
+
+    def token_after_link(token, *, agrees=False):
+        def answer(dialog):
+            questions.append(dialog.message)
+            dialog.accept() if agrees else dialog.dismiss()
+
+        page.on("dialog", answer)
+        page.goto(f"{app.address}/#{token}")
+        expect(page).to_have_url(f"{app.address}/")
+        page.get_by_role("button", name="New").click()
+        with page.expect_request("**/completions") as sent:
+            send(page, "hi")
+        page.remove_listener("dialog", answer)
+        return sent.value.headers["authorization"].removeprefix("Bearer ")
+
+    with app_on(tiny_server, "--credentials", str(tmp_path)) as app, browser.new_page(ignore_https_errors=True) as page:
+        answer_with(page, "Yes")
+        assert [token_after_link(each) for each in (anna, anna, "unknown")] == [anna] * 3
+        assert not questions
+        assert token_after_link(bob) == anna
+        assert "someone else's link" in questions.pop()
+        # A server that cannot say whether Anna's token works is no reason to drop it.
+        page.route("**/v1/models", lambda route: route.fulfill(status=429))
+        assert token_after_link(bob) == anna
+        page.unroute("**/v1/models")
+        assert token_after_link(bob, agrees=True) == bob
+        assert len(questions) == 2
+        page.evaluate("localStorage.setItem('edgespec.token', 'revoked')")
+        assert token_after_link(anna) == anna
+        assert len(questions) == 2
 
 
 def test_no_text_becomes_markup(page):

@@ -17,14 +17,8 @@ export async function* streamReply(messages, signal) {
   }
 }
 
-// Whether the server wants a token, and this browser has none that it accepts.
-export async function lacksToken() {
-  const response = await fetch("v1/models", { headers: authorization() }).catch(() => null);
-  return response?.status === 401;
-}
-
-function post(body, signal) {
-  return fetch("v1/chat/completions", { method: "POST", body, headers: authorization(), signal });
+async function post(body, signal) {
+  return fetch("v1/chat/completions", { method: "POST", body, headers: await authorization(), signal });
 }
 
 // A proxy in front of the server words its own errors in HTML.

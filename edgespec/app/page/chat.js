@@ -1,10 +1,10 @@
 // The page's entry point. It holds the open chat and the running request, and handles the controls.
 
-import { lacksToken, streamReply } from "./api.js";
+import { streamReply } from "./api.js";
 import { element } from "./markdown.js";
 import { renderMessage } from "./message.js";
 import { loadAllChats, loadChat, newChat, storeChat, textOf } from "./storage.js";
-import { takeTokenFromLink } from "./token.js";
+import { lacksToken, takeTokenFromLink } from "./token.js";
 
 // The list follows a streaming reply only while it is scrolled to within this distance of its end.
 const FOLLOW_WITHIN_PX = 60;
