@@ -9,13 +9,16 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from edgespec.chat.budget import Budget
-from edgespec.chat.parameters import BYTES_PER_SCHEMA, Schema, Variant, resolve
+from edgespec.chat.parameters import BYTES_PER_SCHEMA, Schema, Variant, objects_in, resolve
 from edgespec.core.errors import Refusal
 
 # The keywords whose values are copied whole.
 _VALUE_KEYWORDS = ("const", "enum", "pattern", "required", "type")
+# A $ref can reach a schema that has one of these by that name.
+_NAMING_KEYWORDS = {"$id", "$anchor", "$dynamicAnchor"}
 # A $ref is compiled only once, unless it has to be merged with a schema that has one of these.
 _CONSTRAINTS = {
     *_VALUE_KEYWORDS,
@@ -37,6 +40,7 @@ class _Merge(NamedTuple):
 def pay_for_expansion(root: Schema, budget: Budget) -> None:
     """Raises a Refusal if the merged schema is over the budget. It takes any name to match any pattern."""
     merges = [_Merge([root], [])]
+    named = [each for each in objects_in(root) if not _NAMING_KEYWORDS.isdisjoint(each)]
     # The ids of the schemas that are counted once by themselves: the root, definitions and the targets of $refs.
     counted = {id(root)}
 
@@ -67,20 +71,33 @@ def pay_for_expansion(root: Schema, budget: Budget) -> None:
             options = unions.pop() if unions else []
             unread += [{"anyOf": union} for union in unions]
             for reference in alone.values("$ref", str):
-                # llguidance has the last word on a $ref that points nowhere.
-                with suppress(Refusal):
-                    target = resolve(reference, root)
-                    if not (read or unread or options):
+                budget.spend(len(named))
+                targets = _possible_targets(reference, root, named)
+                if not (read or unread or options):
+                    for target in targets:
                         count_once(target)
-                    elif reference not in references:
-                        references |= {reference}
-                        unread.append(target)
+                elif reference not in references:
+                    references |= {reference}
+                    unread += targets if len(targets) < 2 else [{"anyOf": targets}]
             budget.spend(len(references))
         if not options:
             merges.append(_Merge(unread, read, references))
             continue
         budget.spend(len(options) * (1 + len(unread) + len(read)))
         merges += [_Merge([*unread, option], list(read), references) for option in options]
+
+
+def _possible_targets(reference: str, root: Schema, named: list[Schema]) -> list[Any]:
+    """Returns every schema that the $ref could mean, whatever its base URI is. It is empty if that points nowhere."""
+    fragment = reference.partition("#")[2]
+    if fragment and not fragment.startswith("/"):
+        names = (unquote(fragment), f"#{fragment}")
+        return [schema for schema in named if any(schema.get(keyword) in names for keyword in _NAMING_KEYWORDS)]
+    targets = []
+    for document in (root, *(schema for schema in named if "$id" in schema and schema is not root)):
+        with suppress(Refusal):
+            targets.append(resolve(f"#{fragment}", document))
+    return targets
 
 
 def _own_size(schema: Schema) -> int:

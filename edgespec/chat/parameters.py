@@ -160,6 +160,18 @@ def _unions(schema: Schema, root: Schema) -> Iterator[list[Any]]:
     yield from alone.values("oneOf", list)
 
 
+def objects_in(value: object) -> Iterator[Schema]:
+    """Yields every object in a JSON value, at any depth, because a $ref can make any of them a schema."""
+    unseen = [value]
+    while unseen:
+        each = unseen.pop()
+        if isinstance(each, dict):
+            yield each
+            unseen += each.values()
+        elif isinstance(each, list):
+            unseen += each
+
+
 def resolve(reference: str, root: Schema) -> Any:
     if reference == "#" or reference.startswith("#/"):
         with suppress(LookupError, TypeError, ValueError):

@@ -6,7 +6,7 @@ by one. All of this recurses in native code, so call it on a deep stack.
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -15,7 +15,7 @@ import llguidance
 from edgespec.chat.budget import Budget
 from edgespec.chat.expansion import pay_for_expansion
 from edgespec.chat.lark import json_value
-from edgespec.chat.parameters import Schema
+from edgespec.chat.parameters import Schema, objects_in
 from edgespec.core.errors import Refusal
 
 # A mask's time and memory can grow with the square of a pattern's length, before llguidance checks its own limits.
@@ -169,6 +169,9 @@ def _compile_error(schema: Schema, budget: Budget, *, strict: bool) -> str:
     if not is_error:
         return ""
     reason = messages[0].rpartition("failed to compile JSON schema: ")[2]
+    # llguidance's own words name an option that users cannot set.
+    if "Enable 'coerce_one_of'" in reason:
+        return "the options of a oneOf may overlap, so write it as anyOf"
     # An error in a pattern has its cause on a later line, after a picture of the place.
     cause = re.search("^error: (.*)", reason, re.MULTILINE)
     return f"a pattern is not supported ({cause[1]})" if cause else reason
@@ -210,7 +213,7 @@ def _check_cost(schema: Schema) -> None:
     optional_count = 0
     pair_count = 0
     all_key_patterns: set[str] = set()
-    for part in _objects_in(schema):
+    for part in objects_in(schema):
         key_patterns = _names_in(part.get("patternProperties"))
         properties = _names_in(part.get("properties"))
         required = _names_in(part.get("required"))
@@ -228,18 +231,6 @@ def _check_cost(schema: Schema) -> None:
     ):
         if count > limit:
             raise schema_refusal(f"it has over {limit} {what}, which is the limit")
-
-
-def _objects_in(value: object) -> Iterator[Schema]:
-    """Yields every object in a JSON value, at any depth, because a $ref can make any of them a schema."""
-    unseen = [value]
-    while unseen:
-        each = unseen.pop()
-        if isinstance(each, dict):
-            yield each
-            unseen += each.values()
-        elif isinstance(each, list):
-            unseen += each
 
 
 def _names_in(value: object) -> set[str]:

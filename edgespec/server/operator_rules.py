@@ -40,9 +40,9 @@ class OperatorRules:
             request = replace(request, prompt=self._with_system_prompt(request.prompt))
         request = self._encode(request)
         if self._system_prompt:
-            request = replace(request, shared_tokens=common_length(request.prompt_token_ids, self.shared_prefix))
+            request = request.copy_unchecked(shared_tokens=common_length(request.prompt_token_ids, self.shared_prefix))
         if self._max_tokens:
-            request = replace(request, max_tokens=min(request.max_tokens or self._max_tokens, self._max_tokens))
+            request = request.copy_unchecked(max_tokens=min(request.max_tokens or self._max_tokens, self._max_tokens))
         return request
 
     def _with_system_prompt(self, prompt: ChatPrompt) -> ChatPrompt:

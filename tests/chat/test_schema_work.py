@@ -82,7 +82,7 @@ MULTIPLIERS = {
 }
 
 
-@pytest.mark.parametrize("by_reference", [False, True])
+@pytest.mark.parametrize("by_reference", [None, "#/$defs/{}", "#{}", "urn:{}"])
 @pytest.mark.parametrize("wrap", MULTIPLIERS.values(), ids=MULTIPLIERS)
 def test_a_schema_that_multiplies_at_each_level_never_reaches_llguidance(wrap, by_reference, monkeypatch):
     """It would take all of the memory there."""
@@ -91,8 +91,10 @@ def test_a_schema_that_multiplies_at_each_level_never_reaches_llguidance(wrap, b
     definitions = {}
     for level in range(7):
         if by_reference:
-            definitions[f"d{level}"] = schema
-            schema = {"$ref": f"#/$defs/d{level}"}
+            name = f"d{level}"
+            naming = {"#{}": {"$anchor": name}, "urn:{}": {"$id": f"urn:{name}"}}.get(by_reference, {})
+            definitions[name] = schema | naming
+            schema = {"$ref": by_reference.format(name)}
         schema = wrap(schema)
     with patch("llguidance.LLMatcher", None), pytest.raises(UsageError, match="once their parts are repeated"):
         grammar_of([schema | {"$defs": definitions}])

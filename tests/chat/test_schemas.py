@@ -232,3 +232,10 @@ def test_a_damaged_schema_is_followed_or_refused(name):
         except UsageError:
             continue
         assert model.parse(request, tagged_call(("a", 1), ("b", "x")))[2] in ("stop", "tool_calls")
+
+
+def test_a_strict_one_of_whose_options_overlap_is_refused_with_the_next_step():
+    model = letter_model(JSON)
+    overlapping = {"oneOf": [{"type": "integer", "minimum": 1}, {"type": "integer", "maximum": 5}]}
+    with pytest.raises(UsageError, match="write it as anyOf"):
+        model.grammars(model.request(json_schema=overlapping))
