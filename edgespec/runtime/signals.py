@@ -2,7 +2,6 @@
 
 import asyncio
 import signal
-import sys
 
 
 def catch_stop_signals() -> asyncio.Queue[None]:
@@ -10,8 +9,8 @@ def catch_stop_signals() -> asyncio.Queue[None]:
     loop = asyncio.get_running_loop()
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
-        if sys.platform == "win32":
-            signal.signal(number, lambda *_: loop.call_soon_threadsafe(signals.put_nowait, None))
-        else:
+        try:
             loop.add_signal_handler(number, signals.put_nowait, None)
+        except NotImplementedError:  # Windows
+            signal.signal(number, lambda *_: loop.call_soon_threadsafe(signals.put_nowait, None))
     return signals

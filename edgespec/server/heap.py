@@ -1,6 +1,6 @@
 """Gives back the memory that Python and the C library keep after it has been freed.
 
-Neither leaks, but left alone they make the daemon's size creep up for hours:
+Neither leaks, but left alone they make the daemon's size creep up (docs/reference/load.md has the figures):
 
 - Only a full garbage collection empties Python's free lists of tuples, and frees the cycles that have outlived a call.
   The daemon makes so few lasting objects that Python starts one only every few thousand calls.
