@@ -138,7 +138,7 @@ def main() -> None:
     exchanges = target_replies(arguments.prompts, arguments.count, arguments.tokens)
     print(f"{sum(len(reply) for _, reply in exchanges)} tokens of {len(exchanges)} replies\n")
     with pinned(cores()[-1:]):
-        print_table(COLUMNS, measure_all(arguments.drafters, exchanges, also_pruned=arguments.focused))
+        print_table(COLUMNS, measure_all(arguments.drafters, exchanges, also_pruned=arguments.pruned))
 
 
 if __name__ == "__main__":

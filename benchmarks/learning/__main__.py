@@ -38,7 +38,7 @@ PRUNED_LOGIT = -80
 Documents = list[Sequence[int]]
 
 
-class Setup(NamedTuple):
+class Drafting(NamedTuple):
     """The sources of hints that are switched on."""
 
     server_lookup: bool = True
@@ -49,7 +49,7 @@ class Setup(NamedTuple):
     rests: bool = True
 
 
-class Outcome(NamedTuple):
+class ReplayFigures(NamedTuple):
     tokens_per_s: float
     drafting_s_per_token: float
     tokens_per_j: float
@@ -57,14 +57,14 @@ class Outcome(NamedTuple):
 
 BASELINE = "no drafter"
 SETUPS = {
-    BASELINE: Setup(server_lookup=False),
-    "the server's lookup": Setup(),
-    "ngram, memory": Setup(device_lookup=True, memory=True),
-    "model, no lookup anywhere": Setup(server_lookup=False, draft_model=True),
-    "model+ngram, no server lookup": Setup(server_lookup=False, draft_model=True, device_lookup=True),
-    "model+ngram, never resting": Setup(draft_model=True, device_lookup=True, rests=False),
-    "model+ngram": Setup(draft_model=True, device_lookup=True),
-    "model+ngram, memory": Setup(draft_model=True, device_lookup=True, memory=True),
+    BASELINE: Drafting(server_lookup=False),
+    "the server's lookup": Drafting(),
+    "ngram, memory": Drafting(device_lookup=True, memory=True),
+    "model, no lookup anywhere": Drafting(server_lookup=False, draft_model=True),
+    "model+ngram, no server lookup": Drafting(server_lookup=False, draft_model=True, device_lookup=True),
+    "model+ngram, never resting": Drafting(draft_model=True, device_lookup=True, rests=False),
+    "model+ngram": Drafting(draft_model=True, device_lookup=True),
+    "model+ngram, memory": Drafting(draft_model=True, device_lookup=True, memory=True),
 }
 
 
@@ -74,7 +74,7 @@ def one_phone(link: str, slowdown: float = 1.0) -> Experiment:
     return prepare(load_scenario("wisv", {"policy": "joint", "mode": "stream", "devices": devices}))
 
 
-def replay(experiment: Experiment, setup: Setup, scripts: list[Script], documents: Documents) -> Outcome:
+def replay(experiment: Experiment, setup: Drafting, scripts: list[Script], documents: Documents) -> ReplayFigures:
     """One phone asks for each reply in turn. Its memory starts with the `documents`, and gains each reply."""
     scenario = replace(experiment.scenario, models=replace(experiment.scenario.models, lookup=setup.device_lookup))
     source = ReplaySource(scenario, [0.0], scripts, filled=False)
@@ -105,7 +105,9 @@ def replay(experiment: Experiment, setup: Setup, scripts: list[Script], document
             decoded_tokens += script.length - 1
             decoding_s += last_commit_at - first_commit_at
             remembered.append(record.tokens)
-    return Outcome(decoded_tokens / decoding_s, phone.busy_s / phone.tokens, phone.tokens / phone.stats.meter.energy_j)
+    return ReplayFigures(
+        decoded_tokens / decoding_s, phone.busy_s / phone.tokens, phone.tokens / phone.stats.meter.energy_j
+    )
 
 
 def prune_script(script: Script, vocabulary_size: int) -> tuple[Script, float]:

@@ -34,4 +34,4 @@ class CostCurve:
         return np.asarray(base_s + self.per_reply_s * reply_context + self.per_row_s * row_context)
 
     def _interpolate(self, rows: NDArray[Any]) -> NDArray[Any]:
-        return np.interp(rows, self._measured_rows, self._measured_s)
+        return np.asarray(np.interp(rows, self._measured_rows, self._measured_s))

@@ -127,7 +127,7 @@ class DraftBatch:
     paths: tuple[tuple[int, ...], ...]
     width: int
     vocabulary_size: int
-    # If the KV cache lacks more of the prefix than this, the pass only prefills this many, and gives no candidates.
+    # The most tokens of the prefix to prefill. If the KV cache lacks more, the pass returns no candidates.
     prefill_rows: int
     # Whether to return hidden states too, if the model can.
     states: bool = False

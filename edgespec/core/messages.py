@@ -57,7 +57,7 @@ HINT_BYTES = 9
 DEFAULT_FLOOR = 0.02
 # A forward pass reads all of the draft model's weights, however few rows it has. So a device runs a pass only when the
 # path probabilities of the nodes that it would expand add up to this many times the floor.
-PASS_FLOORS = 12
+MIN_PASS_VALUE_IN_FLOORS = 12
 # These limits keep a policy's arithmetic finite. Every field but `weight` may also be 0, which means unknown.
 _REPORT_LIMITS = {"uplink_bps": (1, 1e12), "snr": (1e-7, 1e12), "acceptance": (0, 1), "weight": (0.009, 100)}
 
@@ -282,14 +282,19 @@ class ModelInfo:
 
 @dataclass(frozen=True)
 class Plan:
-    """A policy's decision for one device: how much to draft, and how much of the uplink to use."""
+    """A policy's decision for one reply: how much to draft, and how much of the uplink to use."""
 
+    # In lockstep mode, the tokens in a draft. In stream mode, how deep to draft for each step ahead. 0 stops drafting.
     draft_length: int
+    # The device drafts no path that is less probable than this.
     probability_floor: float = 0.0
+    # The device's share of a shared channel, and the highest rate at which it may send. 0 means no limit.
     uplink_share: float = 0.0
     uplink_bps: float = 0.0
+    # A lockstep draft ends early once the draft model's entropy above the threshold has added up to the limit.
     entropy_threshold: float = 0.0
     entropy_limit: float = 0.0
+    # Whether the device is to generate the reply with its draft model alone.
     alone: bool = False
     # How much this reply's tokens count when the verifier shares out rows. This field is not on the wire.
     priority: float = 1.0

@@ -92,7 +92,7 @@ class Ngram:
         return match
 
 
-class MatchOdds:
+class MatchHitRates:
     """Estimates how often each kind of match predicts the target's token, and learns that from commits."""
 
     def __init__(self) -> None:

@@ -29,15 +29,15 @@ PROMPT_KEY = 0
 
 def _mix(x: _Word) -> _Word:
     """MurmurHash3's 32-bit finaliser."""
-    x = (x ^ x >> 16) * _FIRST_FACTOR & _MASK
-    x = (x ^ x >> 13) * _SECOND_FACTOR & _MASK
-    mixed: _Word = x ^ x >> 16
+    x = ((x ^ (x >> 16)) * _FIRST_FACTOR) & _MASK
+    x = ((x ^ (x >> 13)) * _SECOND_FACTOR) & _MASK
+    mixed: _Word = x ^ (x >> 16)
     return mixed
 
 
 def child_key(parent_key: int, token: int) -> int:
     """Returns the key of a prefix after `token` is appended to it."""
-    return _mix(_mix(parent_key + _GOLDEN & _MASK) ^ token)
+    return _mix(_mix((parent_key + _GOLDEN) & _MASK) ^ token)
 
 
 def choice_seed(seed: int, index: int) -> int:
@@ -46,7 +46,9 @@ def choice_seed(seed: int, index: int) -> int:
 
 
 def _position_hash(seed: int, position: _Word) -> _Word:
-    position_hash: _Word = _mix(_mix(_mix(position + _GOLDEN & _MASK) ^ seed & _MASK) ^ seed >> 32)
+    low_seed = seed & _MASK
+    high_seed = seed >> 32
+    position_hash: _Word = _mix(_mix(_mix((position + _GOLDEN) & _MASK) ^ low_seed) ^ high_seed)
     return position_hash
 
 
@@ -63,11 +65,11 @@ def high_hashes(seed: int, position: int, count: int, least: int) -> NDArray[np.
     xor, so it can be done once for all positions. Its last step leaves the top 16 bits alone, so it can be left out.
     """
     position_hash = _position_hash(seed, position)
-    x = _half_mixed(count) ^ (position_hash ^ position_hash >> 16)
+    x = _half_mixed(count) ^ (position_hash ^ (position_hash >> 16))
     x *= _FIRST_FACTOR
     x ^= x >> 13
     x *= _SECOND_FACTOR
-    return x >= least & 0xFFFF0000
+    return x >= (least & 0xFFFF0000)
 
 
 @cache

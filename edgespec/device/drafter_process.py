@@ -27,7 +27,7 @@ from edgespec.core.errors import EdgespecError
 from edgespec.core.interfaces import DraftBatch
 from edgespec.core.messages import Open
 from edgespec.draft_models.backend import Backend
-from edgespec.draft_models.loading import load_backend
+from edgespec.draft_models.loading import SMALLEST_BATCH, load_backend
 
 # A request counts as hung once it has taken both this many seconds and the time of this many one-row forward passes.
 HUNG_S = 5
@@ -105,7 +105,7 @@ class DrafterProcess:
         return answer
 
     async def close(self) -> None:
-        """Kills the child. A hang is reported even before its timeout, or a client that exits soon would never say."""
+        """Kills the child. It reports a likely hang now, because the client may exit before the hang's timeout."""
         looks_hung = self._pending and self._silent_s >= max(2, self._timeout_s / HUNG_S)
         self._stop("it hangs" if looks_hung else None)
         await self._reader
@@ -193,7 +193,7 @@ def main() -> None:
 
 def _describe(backend: Backend) -> DraftModelInfo:
     began_at = time.monotonic()
-    backend.drafter.run(DraftBatch((0,), ((),), 1, 1, 2))
+    backend.drafter.run(SMALLEST_BATCH)
     pass_s = time.monotonic() - began_at
     return DraftModelInfo(
         context=backend.drafter.context,

@@ -150,7 +150,7 @@ class Driver:
         if isinstance(message, Queued):
             self.on_queued(message)
         if isinstance(message, Opened) and self._supervisor and not self._supervisor.context_for(message.model):
-            self._state.model_context = 0
+            self._proposer.detach_model()
         self._send(self._proposer.receive(message, time.monotonic()))
         if self.alone:
             return True
@@ -191,7 +191,7 @@ class Driver:
         """
         # Replies that start together have each found the model free, and only the first of them gets it.
         if supervisor.lock.locked():
-            self._state.model_context = 0
+            self._proposer.detach_model()
         async with supervisor.lock:
             await self._prepare_draft_model(supervisor)
             while True:
@@ -209,15 +209,15 @@ class Driver:
             await self._wait_for_message()
         with suppress(EdgespecError):
             await supervisor.check(self.opened.model, self._connection)
-        self._state.model_context = supervisor.context_for(self.opened.model)
-        self._state.model_scores_trees = bool(supervisor.traits and supervisor.traits.trees)
+        scores_trees = bool(supervisor.model_info and supervisor.model_info.trees)
+        self._proposer.attach_model(supervisor.context_for(self.opened.model), scores_trees=scores_trees)
 
     async def _run_pass(self, supervisor: DrafterSupervisor, batch: DraftBatch) -> Sequence[Candidates]:
         try:
             return await supervisor.run(batch)
         except EdgespecError:
             # The supervisor has logged the fault, which must not cost the user the reply.
-            self._state.model_context = 0
+            self._proposer.detach_model()
             return ()
 
     async def _wait_for_message(self) -> None:
@@ -226,7 +226,7 @@ class Driver:
 
     async def _decode_locally(self, supervisor: DrafterSupervisor, deliver: _Deliver) -> None:
         await supervisor.revive()
-        draft_model = supervisor.traits
+        draft_model = supervisor.model_info
         if not draft_model:
             raise EdgespecError(f"the reply was left to the drafter {supervisor.name}, which has failed; try again")
         why = "the server's policy leaves this reply to it" if self.opened else "no server answers"

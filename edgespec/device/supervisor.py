@@ -29,7 +29,7 @@ class DrafterSupervisor:
         self.name = load.name
         self.lock = asyncio.Lock()
         # This is None while the model is not loaded.
-        self.traits: DraftModelInfo | None = None
+        self.model_info: DraftModelInfo | None = None
         self._load = load
         self._process: DrafterProcess | None = None
         self._restart: asyncio.Task[None] | None = None
@@ -41,7 +41,7 @@ class DrafterSupervisor:
     @property
     def may_have_tokenizer(self) -> bool:
         """False only if the model is loaded, and is known to have no tokenizer."""
-        return not self.traits or self.traits.encodes
+        return not self.model_info or self.model_info.encodes
 
     async def start(self, *, quietly: bool) -> None:
         """Starts the process and loads the model.
@@ -53,7 +53,7 @@ class DrafterSupervisor:
         failures_before = self._failures
         try:
             self._process = await DrafterProcess.spawn(self._record_failure)
-            self.traits = await self._process.ask(self._load)
+            self.model_info = await self._process.ask(self._load)
         except (EdgespecError, OSError) as error:
             if isinstance(error, UsageError) and not quietly:
                 raise
@@ -64,7 +64,7 @@ class DrafterSupervisor:
     async def revive(self) -> None:
         """Restarts a failed model, if its wait is over. Cancelling the caller does not stop the restart."""
         is_restarting = self._restart and not self._restart.done()
-        if not self.traits and not is_restarting and time.monotonic() >= self._restart_at():
+        if not self.model_info and not is_restarting and time.monotonic() >= self._restart_at():
             self._restart = asyncio.create_task(self.start(quietly=True))
         if self._restart:
             await asyncio.shield(self._restart)
@@ -75,9 +75,9 @@ class DrafterSupervisor:
         The fingerprints usually settle it. Only if they differ is the target's whole vocabulary downloaded.
         """
         fingerprint = target.vocabulary_fingerprint
-        if not self.traits or fingerprint in self._fits:
+        if not self.model_info or fingerprint in self._fits:
             return
-        vocabulary = self.traits.vocabulary
+        vocabulary = self.model_info.vocabulary
         problem = None
         if vocabulary.fingerprint != fingerprint:
             description = await connection.describe(with_tokens=True)
@@ -88,8 +88,8 @@ class DrafterSupervisor:
 
     def context_for(self, target: ModelInfo | None) -> int:
         """Returns the longest prefix that the model can draft after. It is 0 unless it is loaded and passed `check`."""
-        if self.traits and target and self._fits.get(target.vocabulary_fingerprint):
-            return self.traits.context
+        if self.model_info and target and self._fits.get(target.vocabulary_fingerprint):
+            return self.model_info.context
         return 0
 
     async def run(self, batch: DraftBatch) -> Sequence[Candidates]:
@@ -117,6 +117,6 @@ class DrafterSupervisor:
     def _record_failure(self, reason: str) -> None:
         if not self._failures:
             log.warning("replies go on without the drafter %s until it works again: %s", self.name, reason)
-        self.traits = None
+        self.model_info = None
         self._failures += 1
         self._failed_at = time.monotonic()

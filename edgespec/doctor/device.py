@@ -104,7 +104,7 @@ async def _check_draft_model(
     supervisor = DrafterSupervisor(LoadRequest(name, context, threads))
     try:
         await supervisor.start(quietly=True)
-        info = supervisor.traits
+        info = supervisor.model_info
         if not info:
             return None
         shape = "trees" if info.trees else "chains"

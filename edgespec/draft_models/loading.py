@@ -13,6 +13,7 @@ from edgespec.hub.known_pairs import is_repository
 AUTO = "auto"
 # A phone's memory limits the draft model's KV cache. Beyond this many tokens, a reply continues without the model.
 MAX_CONTEXT = 8192
+SMALLEST_BATCH = DraftBatch(prefix=(0,), paths=((),), width=1, vocabulary_size=1, prefill_rows=2)
 
 
 class Choice(NamedTuple):
@@ -51,5 +52,5 @@ def load_backend(name: str, context: int, threads: int) -> Backend:
     load = import_module(f"edgespec.draft_models.{kind.module}").load
     backend: Backend = load(kind.model_name(name), min(context, MAX_CONTEXT), threads)
     # The first pass takes page faults. If it were timed, the draft model would look slow.
-    backend.drafter.run(DraftBatch(prefix=(0,), paths=((),), width=1, vocabulary_size=1, prefill_rows=2))
+    backend.drafter.run(SMALLEST_BATCH)
     return backend

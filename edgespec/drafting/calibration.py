@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from edgespec.core.interfaces import Match
-from edgespec.core.ngram import MatchOdds, match_kind
+from edgespec.core.ngram import MatchHitRates, match_kind
 from edgespec.core.sampling import Floats
 
 # The starting values were fitted on SmolLM2-135M drafting for SmolLM2-1.7B. There is one bonus for each kind of match.
@@ -44,7 +44,7 @@ class Calibration:
         self._miss_logit = _MISS_LOGIT
         self._lookup_bonus = list(_LOOKUP_BONUS)
         # Gives the chance of a guess from prompt lookup that the draft model has not scored.
-        self.lookup = MatchOdds()
+        self.lookup = MatchHitRates()
 
     def chances(self, gaps: Floats, agreements: Sequence[Agreement | None]) -> Floats:
         """Returns the chance of each candidate. `gaps` has one row for each node, and `agreements` one entry."""

@@ -24,11 +24,11 @@ class Effort:
         self._credit = float(_MAX_CREDIT)
         self._earned_at = math.inf
 
-    def spend(self, busy_s: float, step_s: float, *, timed: bool, free: bool) -> None:
+    def spend(self, busy_s: float, step_s: float, *, timed: bool, charged: bool) -> None:
         """Charges for a pass that took `busy_s`.
 
-        A `timed` pass updates the estimate of the draft model's speed. A `free` pass costs nothing, unless the draft
-        model is too slow to be of any use.
+        A `timed` pass updates the estimate of the draft model's speed. Only a `charged` pass costs credit, unless the
+        draft model is too slow to be of any use.
         """
         if timed:
             self._update_pass_time(busy_s)
@@ -36,7 +36,7 @@ class Effort:
         too_slow = self.pass_s is not None and self.pass_s > step_s
         if too_slow:
             self._credit = min(self._credit, 0)
-        if too_slow or not free:
+        if too_slow or charged:
             self._credit -= busy_s / step_s
         self.resting = self._credit <= 0
 

@@ -31,7 +31,7 @@ class LockstepMode:
     """
 
     # The server waits for every draft, so the draft model cannot skip its turn.
-    may_rest = False
+    is_charged = False
 
     def __init__(self, state: ReplyState, top_k: int) -> None:
         self._state = state

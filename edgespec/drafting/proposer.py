@@ -19,7 +19,7 @@ things limit what is drafted and sent:
   commits at least one token, so only hints that lie deeper than that can be used.
 - The uplink has a window of unacknowledged bytes (uplink.py), and a draft model that does not pay rests (effort.py).
 
-All of this is stream mode, the default, and `StreamMode` below. Lockstep mode, in which the server waits for one draft
+All of this is stream mode, the default, which is in stream.py. Lockstep mode, in which the server waits for one draft
 a round, is in lockstep.py. `Proposer` does what the two have in common.
 
 How to drive it
@@ -35,19 +35,17 @@ from typing import Protocol
 
 from edgespec.core.errors import EdgespecError
 from edgespec.core.interfaces import Candidates, DraftBatch, Lookup
-from edgespec.core.messages import DEFAULT_FLOOR, HINT_BYTES, Commit, Down, Hints, Open, Opened, Plan, Resume, Up
+from edgespec.core.messages import Commit, Down, Open, Opened, Plan, Resume, Up
 from edgespec.core.sampling import History
 from edgespec.drafting.lockstep import LockstepMode
-from edgespec.drafting.reply_state import PREFILL_ROWS, SHARED_NOISE_WIDTH, ReplyState
+from edgespec.drafting.reply_state import ReplyState
 from edgespec.drafting.stats import DeviceStats
-from edgespec.drafting.tree import NODES_PER_PASS, DraftTree
+from edgespec.drafting.stream import StreamMode
+from edgespec.drafting.tree import NODES_PER_PASS
 from edgespec.drafting.uplink import Uplink
 
 # How many weights go with each token of a lockstep draft.
 DEFAULT_TOP_K = 32
-_REPORT_PERIOD_S = 0.5
-# The lowest floor that a plan can set. It bounds the size of the tree.
-_MIN_FLOOR = 0.002
 _MIN_STEP_S = 1e-6
 
 
@@ -59,7 +57,7 @@ class DraftingMode(Protocol):
         """The upload that one drafted token costs."""
 
     @property
-    def may_rest(self) -> bool:
+    def is_charged(self) -> bool:
         """Whether the draft model's time counts against its credit just now (see effort.py)."""
 
     def start(self, opened: Opened) -> None:
@@ -171,6 +169,15 @@ class Proposer:
             messages.append(self.state.send_report(self._mode.token_bytes, now))
         return messages + self._mode.flush(now)
 
+    def attach_model(self, context: int, *, scores_trees: bool) -> None:
+        """Lets the reply use a draft model that holds `context` tokens, and may score a whole tree in one pass."""
+        self.state.model_context = context
+        self.state.model_scores_trees = scores_trees
+
+    def detach_model(self) -> None:
+        """Goes on without the draft model, which is busy, has failed, or does not match the target."""
+        self.state.model_context = 0
+
     def go_offline(self) -> None:
         """Leaves the reply to the draft model, because no server has answered."""
         self.state.opened = None
@@ -214,93 +221,9 @@ class Proposer:
         # model look slow, and so would make the rest last.
         was_up_to_date = prefill_done and len(batch.prefix) - state.prefilled_tokens <= NODES_PER_PASS
         few_rows = was_up_to_date or batch.prefill_rows <= NODES_PER_PASS
-        state.stats.effort.spend(seconds, state.step_s, timed=few_rows, free=not self._mode.may_rest)
+        state.stats.effort.spend(seconds, state.step_s, timed=few_rows, charged=self._mode.is_charged)
         state.prefilled_tokens = len(batch.prefix) if prefill_done else 0
 
     def _stop_drafting(self) -> None:
         self._mode.stop()
         self.state.plan = Plan(0)
-
-
-class StreamMode:
-    """Grows a draft tree ahead of the server, and streams its nodes as hints. The methods are `DraftingMode`'s."""
-
-    token_bytes = HINT_BYTES
-
-    def __init__(self, state: ReplyState) -> None:
-        self._state = state
-        # Each call has a tree of its own, since a new call's server has none of the old hints.
-        self._tree: DraftTree | None = None
-        # The tree that the running pass was chosen from.
-        self._pass_tree: DraftTree | None = None
-
-    @property
-    def may_rest(self) -> bool:
-        # Until the first commit, the draft model's passes overlap the server's prefill.
-        return self._tree is not None and self._state.committed_at is not None
-
-    def start(self, opened: Opened) -> None:
-        state = self._state
-        self._tree = DraftTree(state.history, opened.end_position, state.stats, state.lookup)
-
-    def stop(self) -> None:
-        self._tree = None
-
-    def adopt(self, plan: Plan) -> None:
-        floor = max(_MIN_FLOOR, plan.probability_floor or DEFAULT_FLOOR)
-        self._state.plan = replace(plan, probability_floor=floor)
-
-    def advance(self, commit: Commit, opened: Opened) -> None:
-        if self._tree:
-            self._tree.advance(commit.tokens)
-
-    def next_batch(self, opened: Opened, now: float) -> DraftBatch | None:
-        state = self._state
-        effort = state.stats.effort
-        if not self._tree or effort.resting:
-            return None
-        max_paths = NODES_PER_PASS if state.model_scores_trees else 1
-        paths = self._tree.frontier(state.plan, self._lateness(now), max_paths)
-        if not paths:
-            return None
-        self._pass_tree = self._tree
-        # Prefill stays short until the draft model has proved quicker than the server, so a slow one is found cheaply.
-        proved_quick = effort.pass_s is not None and effort.pass_s <= state.step_s
-        return DraftBatch(
-            prefix=tuple(state.history.tokens),
-            paths=tuple(paths),
-            width=SHARED_NOISE_WIDTH,
-            vocabulary_size=opened.model.vocabulary_size,
-            prefill_rows=PREFILL_ROWS if proved_quick else NODES_PER_PASS,
-            prune_vocabulary=True,
-        )
-
-    def add_candidates(self, batch: DraftBatch, candidates: Sequence[Candidates]) -> None:
-        if self._tree and self._tree is self._pass_tree:
-            self._tree.grow(len(batch.prefix), batch.paths, candidates)
-
-    def answer(self, message: Down, now: float) -> list[Up]:
-        messages: list[Up] = []
-        if self._tree and isinstance(message, Commit) and now >= self._state.reported_at + _REPORT_PERIOD_S:
-            messages.append(self._state.send_report(self.token_bytes, now))
-        return messages + self.flush(now)
-
-    def flush(self, now: float) -> list[Up]:
-        state = self._state
-        max_hints = state.uplink.room_for_hints(now)
-        if not (self._tree and max_hints):
-            return []
-        hints = self._tree.take_hints(state.plan, self._lateness(now), max_hints)
-        if not hints:
-            return []
-        state.uplink.record_message(len(hints), state.plan.uplink_bps, now)
-        return [Hints(hints)]
-
-    def _lateness(self, now: float) -> int:
-        """Returns how many steps the server will have begun since the last commit, when a hint sent now arrives."""
-        state = self._state
-        if state.committed_at is None:
-            return 1
-        # If the next commit is overdue, the server has slowed down and is no further on. So at most one step counts.
-        since_commit_s = min(now - state.committed_at, state.step_s)
-        return 1 + int((since_commit_s + state.uplink.rtt_s) / (1.2 * state.step_s))

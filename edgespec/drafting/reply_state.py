@@ -11,7 +11,7 @@ from edgespec.drafting.uplink import Uplink
 
 # The most tokens that the draft model prefills in one pass.
 PREFILL_ROWS = 64
-# How many candidates to score where both sides share their noise. It seldom lifts a token from further down than this.
+# How many candidates to score where both sides share their noise. Noise rarely promotes one that ranks lower.
 SHARED_NOISE_WIDTH = 48
 
 

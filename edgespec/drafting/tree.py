@@ -15,9 +15,10 @@ scores into chances. Prompt lookup needs no pass, so it adds its one guess to ea
 The floor. The server's plan sets a floor on path probability. A node below it is neither expanded nor sent, unless it
 has been sent before. It stays in the tree, and rises above the floor if commits confirm its ancestors.
 
-Sending. A *hint* is a node on the wire: its position, its parent's key, its token and its chance. *Lateness* is how
-many tokens the server will have committed, at least, before it can use a hint that is sent now. `take_hints` sends only
-the nodes that lie deeper than that, likeliest first. Shallower nodes are still expanded, for their descendants' sake.
+Sending. A *hint* is a node on the wire: its position, its parent's key, its token and its chance. *Lateness* is the
+number of steps that the server will have begun before a hint that is sent now arrives. Each commits at least one token,
+so `take_hints` sends only the nodes that lie deeper than that, likeliest first. Shallower nodes are still expanded, for
+their descendants' sake.
 
 Pruning. On a commit, `advance` moves the root down along the committed tokens, and all other branches are dropped. If
 the target picked a token that the tree lacks, the tree starts again from a bare root. Each committed token also tells
@@ -32,7 +33,7 @@ from typing import NamedTuple
 import numpy as np
 
 from edgespec.core.interfaces import Candidates, Lookup, Match
-from edgespec.core.messages import HORIZON, PASS_FLOORS, Hint, Plan
+from edgespec.core.messages import HORIZON, MIN_PASS_VALUE_IN_FLOORS, Hint, Plan
 from edgespec.core.noise import PROMPT_KEY, Ids, child_key, gumbel, hash32
 from edgespec.core.sampling import Floats, History, apply_penalties, entropy, filtered_indices
 from edgespec.drafting.calibration import Agreement, Scores
@@ -109,7 +110,8 @@ class DraftTree:
         valued = [(probability * _DECAY ** max(0, lateness - len(path)), path) for probability, path in leaves]
         best = sorted(valued, reverse=True)[:max_paths]
         # The root is always expanded. However long the round trip is, nothing else can grow until it has been.
-        if self._root.scores and sum(value for value, _ in best) < PASS_FLOORS * plan.probability_floor:
+        pass_value = sum(value for value, _ in best)
+        if self._root.scores and pass_value < MIN_PASS_VALUE_IN_FLOORS * plan.probability_floor:
             return []
         return [path for _, path in best]
 
@@ -216,6 +218,7 @@ class DraftTree:
         survey = _Survey(plan, lateness, [], [])
         # The reply's last position needs no hint, since every step yields one token that was not drafted.
         positions_left = self._end_position - len(self._history.tokens) - 1
+        # The plan's draft length is the depth for each step ahead: those that are missed, and the one that verifies.
         max_depth = min(HORIZON, (lateness + 1) * plan.draft_length, positions_left)
         if max_depth <= 0:
             return survey

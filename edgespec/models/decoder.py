@@ -44,7 +44,7 @@ class Decoder(Protocol):
         return np.empty(0)
 
     def prune_vocabulary(self, prefix: Sequence[int]) -> None:
-        """Lets later passes compute logits only for the working vocabulary of `prefix` (see vocab_pruning.py).
+        """Lets later passes compute logits only for the pruned vocabulary of `prefix` (see vocab_pruning.py).
 
         An empty prefix restores the whole vocabulary. A decoder that cannot prune ignores this.
         """

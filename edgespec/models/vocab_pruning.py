@@ -1,6 +1,6 @@
 """Vocabulary pruning for a draft model, whose output head is a large share of its weights.
 
-The head computes logits only for a working vocabulary: the most frequent tokens, and those that the text has used.
+The head computes logits only for a pruned vocabulary: the most frequent tokens, and those that the text has used.
 A pruned token can only be missed as a guess. The target model always scores the whole vocabulary.
 """
 

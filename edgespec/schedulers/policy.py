@@ -35,7 +35,10 @@ class Observation(Report):
 
 @dataclass(frozen=True)
 class Observations:
-    """All replies that are not queued, by id. The last axis of every array here has one entry for each, in order."""
+    """All replies that are not queued, by id. The last axis of every array here has one entry for each, in order.
+
+    The papers give each device one reply, hence the name `devices`. A device with several replies is in it repeatedly.
+    """
 
     now: float
     curve: CostCurve

@@ -42,7 +42,9 @@ def load_policy(name: str, parameters: Mapping[str, object], source: str | None 
     except UsageError:
         raise
     except (Exception, SystemExit) as error:
-        raise UsageError(f"cannot load the policy {name}: {describe_error(error, name)}; correct the file") from None
+        raise UsageError(
+            f"cannot load the policy {name}: {describe_policy_error(error, name)}; correct the file"
+        ) from None
     check_range(f"the barrier_s of {name}", getattr(policy, "barrier_s", 0), 0, 10)
     if getattr(policy, "solver", None) == "cvxpy":
         with needs_extra("cvxpy"):
@@ -50,7 +52,7 @@ def load_policy(name: str, parameters: Mapping[str, object], source: str | None 
     return policy
 
 
-def describe_error(error: BaseException, filename: str) -> str:
+def describe_policy_error(error: BaseException, filename: str) -> str:
     """Describes an exception from a user's policy in one line, with the last line of `filename` that it passed."""
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == filename]
     description = " ".join(f"{type(error).__name__}: {error}".split())[:300]

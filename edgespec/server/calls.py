@@ -8,7 +8,7 @@ A transport, such as the gRPC one in servicer.py, awaits `Calls.carry` once for 
   therefore never waits for a slow device.
 
 The call ends when the writer has written the last commit, finds a Refusal in the outbox, or is cancelled. In each case
-the reply is cancelled in the verifier, which frees its KV cache.
+the reply is cancelled in the verifier, which releases its slot in the KV cache.
 
 All of this runs on the daemon's event loop, except `_prepare`. It sees only the message objects of core/messages.py.
 """

@@ -27,7 +27,7 @@ from edgespec.server.calls import Calls, stopping_refusal
 from edgespec.server.event_loop import GrpcEventLoop
 from edgespec.server.metrics import Metrics, serve_metrics
 from edgespec.server.servicer import Servicer
-from edgespec.server.steps import run_steps
+from edgespec.server.step_loop import run_steps
 from edgespec.verifier.verifier import Verifier
 from edgespec.wire import codec
 from edgespec.wire.address import format_address

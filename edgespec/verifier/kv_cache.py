@@ -47,7 +47,7 @@ class Slot:
 class KVCacheManager:
     """Hands out slots from a pool of `cache_tokens` tokens and `sequences` sequence ids.
 
-    A recurrent model has no `can_roll_back`. Its slots can then be neither cut short nor shared, so only the whole of
+    `can_roll_back` is False for a recurrent model. Its slots can be neither cut short nor shared, so only the whole of
     a cached sequence is reused. Tokens that two slots share are counted once for each.
     """
 
@@ -94,11 +94,10 @@ class KVCacheManager:
         if len(self._running) >= self._max_running or room < 0:
             return None
         hits = self._prefix_hits(credential, tokens)
-        # Taking an idle slot over cuts off the rest of its chat. That is right when the hit covers at least half of
-        # that chat's prompt, as its next turn does. A shorter hit, such as a system prompt, is copied if there is room.
-        takeable = [slot for slot in self._idle if 2 * hits.get(slot, -1) >= min(slot.admitted_length, slot.cached)]
+        takeable = [slot for slot in self._idle if slot in hits and _may_take_over(slot, hits[slot])]
         can_pin = len(self._running) + 1 < self._max_running
         copyable = [slot for slot in self._idle if can_pin and slot.reserved <= room]
+        # Among equally long hits the first wins, so the order is from the cheapest source to the dearest.
         candidates = [slot for slot in takeable + self._running + copyable if hits.get(slot)]
         source = max(candidates, key=hits.__getitem__, default=None)
 
@@ -167,6 +166,15 @@ class KVCacheManager:
             self._idle.remove(source)
             self._running.append(source)
             self._pinned.append(source)
+
+
+def _may_take_over(slot: Slot, hit_tokens: int) -> bool:
+    """Taking an idle slot over cuts off the rest of its chat.
+
+    That is right when the hit covers at least half of that chat's prompt, as its next turn does. A shorter hit, such as
+    a system prompt, is copied instead.
+    """
+    return hit_tokens >= min(slot.admitted_length, slot.cached) / 2
 
 
 def _common_lengths(slots: Iterable[Slot], credential: bytes, tokens: list[int]) -> dict[Slot, int]:

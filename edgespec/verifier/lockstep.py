@@ -15,7 +15,7 @@ from edgespec.core.interfaces import TokenTree, TreeResult
 from edgespec.core.messages import WEIGHTED_RULES, Draft, Hints, Open, States
 from edgespec.verifier.reply import ServerReply, TargetInfo, Verdict, wrong_mode_refusal
 from edgespec.verifier.status import ReplyStatus
-from edgespec.verifier.step import StepBuilder
+from edgespec.verifier.step_builder import StepBuilder
 
 DRAFT_TIMEOUT_S = 60.0
 _AWAITING_DEVICE = (ReplyStatus.AWAITING_DRAFT, ReplyStatus.AWAITING_STATES)

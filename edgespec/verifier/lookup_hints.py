@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from edgespec.core.interfaces import Match
 from edgespec.core.messages import Plan
-from edgespec.core.ngram import MatchOdds, Ngram
+from edgespec.core.ngram import MatchHitRates, Ngram
 from edgespec.core.noise import child_key
 
 _MAX_DEPTH = 16
@@ -17,7 +17,7 @@ class LookupHints:
 
     def __init__(self) -> None:
         self._ngram = Ngram()
-        self._odds = MatchOdds()
+        self._hit_rates = MatchHitRates()
         # The chain, by parent key.
         self._matches: dict[int, Match] = {}
         self._enabled = False
@@ -37,14 +37,14 @@ class LookupHints:
             self._matches[key] = match
             key = child_key(key, match.token)
             path.append(match.token)
-            path_probability *= self._odds.chance(match)
+            path_probability *= self._hit_rates.chance(match)
 
     def children(self, position: int, parent_key: int) -> Mapping[int, float]:
         match = self._matches.get(parent_key)
         if not (match and self._enabled):
             return {}
-        return {match.token: self._odds.chance(match)}
+        return {match.token: self._hit_rates.chance(match)}
 
     def commit(self, parent_key: int, token: int) -> None:
         if match := self._matches.get(parent_key):
-            self._odds.learn(match, token)
+            self._hit_rates.learn(match, token)

@@ -12,7 +12,7 @@ from edgespec.core.errors import UsageError, check_range
 from edgespec.core.messages import MAX_DRAFT_LENGTH, Plan
 from edgespec.schedulers.joint import Joint
 from edgespec.schedulers.policy import Array, Observation, Observations, Policy
-from edgespec.schedulers.registry import describe_error
+from edgespec.schedulers.registry import describe_policy_error
 from edgespec.verifier.reply import ServerReply
 
 _PERIOD_S = 0.1
@@ -71,7 +71,7 @@ class Planner:
     def plan_newcomer(
         self, reply: ServerReply, replies: Mapping[int, ServerReply], curve: CostCurve, now: float
     ) -> PlanUpdates:
-        """Gives a new reply its first plan. Among many replies it does not draft until the policy is next due.
+        """Gives a new reply its first plan. If many are running, that plan is not to draft until the policy is due.
 
         That way a rush of requests does not run the policy once for each.
         """
@@ -127,7 +127,9 @@ class Planner:
         except (Exception, SystemExit) as error:  # A user's policy can fail in any way.
             if type(self._policy) is Joint:
                 raise
-            reason = str(error).split(";")[0] if isinstance(error, UsageError) else describe_error(error, self._name)
+            reason = (
+                str(error).split(";")[0] if isinstance(error, UsageError) else describe_policy_error(error, self._name)
+            )
             self._on_fault(f"the policy {self._name} failed: {reason}")
             self._policy = Joint()
             self._policy_state = None

@@ -36,7 +36,7 @@ MAX_HINTS_BETWEEN_COMMITS = 4096
 # Against that limit, any message counts as at least this many hints.
 _MIN_MESSAGE_COST = 8
 
-# Gives the token that follows a node of the tree, where the history ends.
+# Samples the token that follows a node of the tree. The history ends at that node.
 Picker = Callable[[int, History], int]
 
 
@@ -144,7 +144,7 @@ class ServerReply:
         self._hint_allowance -= max(_MIN_MESSAGE_COST, hint_count)
         if self._hint_allowance < 0:
             raise Refusal(
-                f"over {MAX_HINTS_BETWEEN_COMMITS} hints or their worth in messages came between two commits; "
+                f"over {MAX_HINTS_BETWEEN_COMMITS} hints, or too many messages, came between two commits; "
                 "wait for commits to acknowledge what was sent",
                 "RESOURCE_EXHAUSTED",
             )
@@ -293,7 +293,7 @@ class ServerReply:
                 raise self.failure
         text = "".join(texts).encode()
         # In UTF-8, a byte of the form 10xxxxxx continues a character.
-        splits_a_character = text_bytes < len(text) and text[text_bytes] & 0xC0 == 0x80
+        splits_a_character = text_bytes < len(text) and (text[text_bytes] & 0xC0) == 0x80
         if text_bytes > len(text) or splits_a_character:
             raise Refusal(
                 f"the resumed tokens give {len(text)} bytes of text, which cannot be split at {text_bytes}; "

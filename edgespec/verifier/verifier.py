@@ -10,10 +10,12 @@ runs this loop, and calls `receive` whenever a message arrives, even between `be
     results = target.run(batch)                 # one forward pass of the target model, called a step
     outgoing = verifier.finish(results, now)    # accept or reject drafted tokens, and commit
 
+The daemon also sends what `queue_updates` and `expire` return. When there is no batch, it sleeps until `wake_at`.
+
 `begin` first manages the KV cache. It frees the slots of finished replies, preempts the most recently admitted while
-the cache is overfull, and admits waiting replies in order of arrival. Then it fills the batch (step.py). A *row* is one
-token in the batch. Each decoding reply gets a row for its last token. More rows go to *hints*, which are drafted tokens
-that came from the device or from the server's own prompt lookup. Chunks of prompts take the rest.
+the cache is overfull, and admits waiting replies in order of arrival. Then it fills the batch (step_builder.py). A
+*row* is one token in the batch. Each decoding reply gets a row for its last token. More rows go to *hints*: drafted
+tokens that came from the device or from the server's own prompt lookup. Chunks of prompts take the rest.
 
 The hints that got rows form a tree under the reply's last token. `finish` walks down that tree (reply.py). At each
 node it samples the target's next token. If a child holds that token, the hint is accepted and the walk goes on, since
@@ -45,7 +47,7 @@ from edgespec.verifier.lossy import Head, LossyRules
 from edgespec.verifier.planner import Planner
 from edgespec.verifier.reply import ServerReply, TargetInfo, Verdict
 from edgespec.verifier.status import WAITING, ReplyStatus
-from edgespec.verifier.step import StepBuilder
+from edgespec.verifier.step_builder import StepBuilder
 
 # A message for the shell to send, with the id of its reply. A Refusal also ends the call.
 Outgoing = tuple[int, Down | Refusal]
@@ -77,7 +79,9 @@ def _refuse_grammar(_: Open) -> Grammar:
 
 
 class Verifier:
-    """Serves replies, each under an id that the shell chooses.
+    """Serves replies, each under an integer id that the shell chooses for its call.
+
+    That id is not `Open.reply_id`, which the device chooses, and which stays the same when a reply resumes.
 
     The KV cache holds `cache_tokens` tokens in up to `sequences` sequences. `max_rollback_tokens` is None for a
     transformer, which can roll back any number. `lossy` allows the lossy lockstep rules, and two of them need a `head`.
@@ -175,7 +179,7 @@ class Verifier:
         # Plans go first, so that a device drafts by the new plan as soon as it has the commit.
         return self._replan(now) + commits if replan else commits
 
-    def news(self, now: float) -> list[Outgoing]:
+    def queue_updates(self, now: float) -> list[Outgoing]:
         """Returns the messages that tell queued replies their places. Call it after `begin`."""
         queue = [reply_id for reply_id, reply in self._replies.items() if reply.status is ReplyStatus.QUEUED]
         return [*self._admission.queue_updates(queue, now)]

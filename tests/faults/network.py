@@ -22,8 +22,8 @@ class Daemon(World):
         return self.server.call(send)
 
     def run(self, batch):
-        for reply_id, news in self.verifier.news(self.clock.now):
-            self.clock.at(self.clock.now, partial(self._senders[reply_id], news))
+        for reply_id, update in self.verifier.queue_updates(self.clock.now):
+            self.clock.at(self.clock.now, partial(self._senders[reply_id], update))
         return self.target.run(batch)
 
 

@@ -14,7 +14,7 @@ from edgespec.server import calls as calls_module
 from edgespec.server.callers import Identity
 from edgespec.server.calls import Calls
 from edgespec.server.metrics import Metrics
-from edgespec.server.steps import run_steps
+from edgespec.server.step_loop import run_steps
 from tests.fakes import Hashing, World, plain, request
 
 ANN = Identity(peer="test", claimed_name="ann")

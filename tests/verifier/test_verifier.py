@@ -213,7 +213,7 @@ def test_a_long_prompt_at_most_doubles_another_replys_steps():
 BAD = {
     "token id 16": [Hints((Hint(6, 0, 16, 0.5),))],
     "over 4096 hints": [Hints((Hint(6, 0, 1, 0.5),) * 512)] * 9,
-    "their worth in messages": [Report()] * 513,
+    "too many messages": [Report()] * 513,
     "lockstep mode takes drafts": [Draft(6, (1,))],
     "open already": [request()],
 }

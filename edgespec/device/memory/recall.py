@@ -52,7 +52,7 @@ async def _find_pieces(
     fingerprint: bytes, supervisor: DrafterSupervisor | None, connection: Connection
 ) -> Sequence[bytes]:
     """Returns the target's vocabulary. It is downloaded from the server unless the draft model has the same one."""
-    if supervisor and supervisor.traits and supervisor.traits.vocabulary.fingerprint == fingerprint:
-        return supervisor.traits.vocabulary.ordinary
+    if supervisor and supervisor.model_info and supervisor.model_info.vocabulary.fingerprint == fingerprint:
+        return supervisor.model_info.vocabulary.ordinary
     description = await connection.describe(with_tokens=True)
     return list(description.tokens)

@@ -132,7 +132,7 @@ class Llama:
         self.trained_context: int = lib.llama_model_n_ctx_train(model)
         self.state_size: int = lib.llama_model_n_embd(model)
         self._states = np.empty((0, 0), np.float32)
-        # The mask of the working vocabulary, or empty for the whole vocabulary.
+        # The mask of the pruned vocabulary, or empty for the whole vocabulary.
         self._active_blocks = b""
 
         self._is_recurrent = lib.llama_model_is_recurrent(model) or lib.llama_model_is_hybrid(model)

@@ -18,7 +18,7 @@ async def run_steps(verifier: Verifier, target: Target, calls: Calls, metrics: M
         began_at = time.monotonic()
         calls.send(verifier.expire(began_at))
         batch = verifier.begin(began_at)
-        calls.send(verifier.news(began_at))
+        calls.send(verifier.queue_updates(began_at))
         if batch:
             results = await loop.run_in_executor(thread, target.run, batch)
             metrics.step_seconds.observe(time.monotonic() - began_at)

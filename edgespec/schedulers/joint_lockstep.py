@@ -1,0 +1,72 @@
+"""The joint policy's choice of draft lengths in lockstep mode. joint.py explains the prices.
+
+The right price of a row depends on what all devices do. So the search tries several prices. At each one, every device
+picks its own best length, and the price at which they gain the most together is kept.
+
+All prices are tried at once. A comment gives each array's axes, such as [price, length, device].
+"""
+
+import numpy as np
+
+from edgespec.schedulers.joint_terms import IDLE_DEMAND, DeviceTerms, ModeChoice
+from edgespec.schedulers.policy import Observations, expected_tokens
+
+# [price, 1, 1]
+_ROW_PRICES = np.linspace(0, 0.9, 7)[:, None, None]
+_FIXED_POINT_ITERATIONS = 5
+
+
+def choose_lockstep(observations: Observations, devices: DeviceTerms, *, max_length: int) -> ModeChoice:
+    """There is no barrier, so each device has rounds of its own."""
+    column = observations.column
+    # [device]
+    weights = devices.weights
+    acceptance = column("acceptance")
+    pass_s = column("pass_s")
+    token_bits = column("token_bits")
+    token_s = pass_s + token_bits / devices.rates_bps
+    token_prices = devices.joule_prices * (pass_s * column("drafting_w") + token_bits * column("bit_j"))
+    count = len(weights)
+
+    # [length, 1]
+    candidate_lengths = np.arange(max_length + 1)[:, None]
+    # [length, device]: a round's tokens less the price of its energy, and its time outside the server.
+    gains = expected_tokens(acceptance, candidate_lengths) - token_prices * candidate_lengths
+    away_s = candidate_lengths * token_s + column("rtt_s")
+    # A draft also waits for half of the step that it finds running, unless it is the only one.
+    steps_per_round = 1.5 - 0.5 / count
+
+    # The step time depends on the lengths, and the best lengths on the step time. Iterate both to a fixed point.
+    # [price, 1, 1]
+    step_s = np.full((len(_ROW_PRICES), 1, 1), observations.step_s(1, 1))
+    for _ in range(_FIXED_POINT_ITERATIONS):
+        # [price, length, device]
+        rounds_s = away_s + steps_per_round * step_s
+        net_rates = (gains - _ROW_PRICES / weights * (candidate_lengths + 1)) / rounds_s
+        # [price, 1, device]
+        chosen_lengths = net_rates.argmax(1, keepdims=True)
+        # The chance that each device has a draft in a given step. Every step has at least one draft.
+        in_step = step_s / np.take_along_axis(rounds_s, chosen_lengths, 1)
+        in_step /= np.minimum(1, in_step.sum(2, keepdims=True))
+        rows = (in_step * (chosen_lengths + 1)).sum(2, keepdims=True)
+        step_s = observations.step_s(rows, in_step.sum(2, keepdims=True))
+
+    # [price, device]
+    chosen_rounds_s = np.take_along_axis(away_s + steps_per_round * step_s, chosen_lengths, 1)[:, 0]
+    chosen_gains = gains[chosen_lengths[:, 0], np.arange(count)]
+    best_price = (weights * chosen_gains / chosen_rounds_s).sum(1).argmax()
+
+    # [device]
+    best_lengths = chosen_lengths[best_price, 0]
+    best_gains = chosen_gains[best_price].clip(0)
+    best_rates = net_rates[best_price].max(0).clip(0)
+    # One more token pays while its chance of acceptance exceeds its price, including the time that it adds. The floor
+    # ends a doubtful draft at that point, so a confident one may run to about twice the best mean length.
+    prices = _ROW_PRICES[best_price, 0, 0] / weights + token_prices + token_s * best_rates
+    # Demand grows as the square root of the upload. So this small addition leaves an idle device its IDLE_DEMAND.
+    uploaded_tokens = best_lengths + IDLE_DEMAND**2
+    return ModeChoice(
+        lengths=np.minimum(np.where(best_lengths > 0, 2 * best_lengths + 1, 0), max_length),
+        floors=prices / np.maximum(acceptance, 0.01),
+        demands=np.sqrt(weights * best_gains * token_bits * uploaded_tokens) / chosen_rounds_s[best_price],
+    )
