@@ -44,7 +44,7 @@ def tiny_model(path, architecture="llama", vocabulary="llama-spm", template=None
     entries, size = _tokenizer_entries(source, with_template=source == vocabulary)
     writer, rng = gguf.GGUFWriter(path, architecture), np.random.default_rng(0)
     settings, layers = _ARCHITECTURES[architecture]
-    common = {"context_length": 2048, "embedding_length": _WIDTH, "block_count": 2}
+    common = {"context_length": 4096, "embedding_length": _WIDTH, "block_count": 2}
     for key, value in (common | {"attention.layer_norm_rms_epsilon": 1e-5} | settings).items():
         kind = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}[type(value)]
         kind(f"{architecture}.{key}", value)

@@ -18,7 +18,7 @@ from edgespec.core.interfaces import Candidates, DraftBatch
 from edgespec.device.supervisor import DrafterSupervisor
 from edgespec.drafting.proposer import Proposer
 from edgespec.hub import DEFAULT_TARGET
-from edgespec.sim.prompts import Prompt
+from edgespec.sim.prompts import TaskPrompt
 
 PROMPTS = 6
 BASELINE = "no drafter"
@@ -47,7 +47,7 @@ def idle_during_prefill() -> AbstractContextManager[object]:
     return patch.object(Proposer, "begin", begin_after_first_commit)
 
 
-def run(testbed: Testbed, prompts: Sequence[Prompt]) -> None:
+def run(testbed: Testbed, prompts: Sequence[TaskPrompt]) -> None:
     default_server = testbed.serve(DEFAULT_TARGET)
 
     def device(

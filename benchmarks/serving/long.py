@@ -23,7 +23,7 @@ from edgespec.hub import DEFAULT_TARGET
 from edgespec.hub.pull import TARGET_QUANT, pull
 from edgespec.models.llamacpp.llama import Llama
 from edgespec.models.llamacpp.tokenizer import read_tokenizer
-from edgespec.sim.prompts import Prompt
+from edgespec.sim.prompts import TaskPrompt
 
 CONTEXT = 2304
 # The lengths in tokens of the documents: three for the time to the first token, and a long one for the rest.
@@ -82,7 +82,7 @@ def measure_stall(newcomer: User, bystander: User, case: Case) -> Stall:
     return Stall(max(gaps_s), newcomer_timing.result().first_token_s)
 
 
-def make_documents(prompts: Sequence[Prompt]) -> list[str]:
+def make_documents(prompts: Sequence[TaskPrompt]) -> list[str]:
     """Joins Spec-Bench's news articles, and cuts them so that their prompts have the lengths in DOCUMENT_TOKENS."""
     articles = [prompt.text.removeprefix("Summarize: ") for prompt in prompts if prompt.task == "summarization"]
     llama = Llama(pull(DEFAULT_TARGET, TARGET_QUANT), cache_tokens=1, sequences=1, batch_rows=1, threads=1)
@@ -113,7 +113,7 @@ def start_user_pairs(testbed: Testbed, peer_program: str) -> dict[str, list[User
     return pairs
 
 
-def run(testbed: Testbed, prompts: Sequence[Prompt], peer_program: str) -> None:
+def run(testbed: Testbed, prompts: Sequence[TaskPrompt], peer_program: str) -> None:
     *short_documents, long_document = make_documents(prompts)
     unrelated = [prompt.text for prompt in prompts if prompt.task not in ("summarization", "rag")]
     questions = unrelated[:UNRELATED_QUESTIONS] + DOCUMENT_QUESTIONS

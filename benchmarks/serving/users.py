@@ -22,7 +22,7 @@ from edgespec.hub.pull import DRAFTER_QUANT, pull
 from edgespec.models.llamacpp.llama import Llama
 from edgespec.models.recorded import Script
 from edgespec.models.timing import measure_curve
-from edgespec.sim.prompts import Prompt
+from edgespec.sim.prompts import TaskPrompt
 from edgespec.sim.recording import make_scripts
 
 USERS = 8
@@ -77,7 +77,7 @@ def warm_goodput(users: list[User], cases: list[Case], count: int) -> float:
     return geometric_mean(group_goodput(users[group], cases[group]) for group in groups)
 
 
-def record_cases(prompts: Sequence[Prompt]) -> tuple[list[Case], list[Script]]:
+def record_cases(prompts: Sequence[TaskPrompt]) -> tuple[list[Case], list[Script]]:
     """Returns a case for each user, half of them greedy, and the recorded logits of each case's reply."""
     cases = []
     scripts = []
@@ -109,7 +109,7 @@ def start_edgespec_users(testbed: Testbed, scripts: list[Script]) -> dict[str, l
     return {NO_DRAFTER: plain_users, "edgespec, replayed drafts": drafting_users}
 
 
-def run(testbed: Testbed, prompts: Sequence[Prompt], peer_program: str) -> None:
+def run(testbed: Testbed, prompts: Sequence[TaskPrompt], peer_program: str) -> None:
     cases, scripts = record_cases(prompts)
     edgespec_rows = start_edgespec_users(testbed, scripts)
     goodputs: dict[tuple[str, int | str], list[float]] = defaultdict(list)

@@ -25,11 +25,14 @@ def run(arguments: argparse.Namespace) -> None:
     log = logging.getLogger("edgespec")
     log.addHandler(checklist)
     log.propagate = False
-
-    check_machine(checklist)
-    if arguments.target:
-        check_target(checklist, arguments.target)
-    else:
-        asyncio.run(check_device(checklist, arguments.server, options))
+    try:
+        check_machine(checklist)
+        if arguments.target:
+            check_target(checklist, arguments.target)
+        else:
+            asyncio.run(check_device(checklist, arguments.server, options))
+    finally:
+        log.removeHandler(checklist)
+        log.propagate = True
     if checklist.failures:
         raise EdgespecError(f"{checklist.failures} of the checks failed; each says what to do")
