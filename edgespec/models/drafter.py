@@ -30,12 +30,16 @@ Tokens = tuple[int, ...]
 
 
 class DecoderDrafter:
-    """Implements `Drafter` on any decoder. The token ids in `padding` are never drafted."""
+    """Implements `Drafter` on any decoder. The token ids in `padding` are never drafted.
 
-    def __init__(self, decoder: Decoder, context: int, padding: Sequence[int] = ()) -> None:
+    Without `may_prune`, it scores the whole vocabulary even for a batch that allows pruning.
+    """
+
+    def __init__(self, decoder: Decoder, context: int, padding: Sequence[int] = (), *, may_prune: bool = True) -> None:
         self.context = context
         self._decoder = decoder
         self._padding = np.array(padding, np.intp)
+        self._may_prune = may_prune
         self._pruned_for: Tokens = ()
         self._trunk: Tokens = ()
         # The tail of each sequence in use, least recently used first.
@@ -62,7 +66,7 @@ class DecoderDrafter:
         return [self._score([tail], batch)[0] for tail in tails]
 
     def _prune_vocabulary(self, batch: DraftBatch) -> None:
-        prefix = batch.prefix if batch.prune_vocabulary else ()
+        prefix = batch.prefix if batch.prune_vocabulary and self._may_prune else ()
         if prefix != self._pruned_for:
             self._pruned_for = prefix
             self._decoder.prune_vocabulary(prefix)

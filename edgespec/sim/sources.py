@@ -143,7 +143,10 @@ class RealSource:
         copies = [pair.drafter, *(pair.another_drafter() for _ in range(users - 1))]
         for each in copies:
             each.resize(context + drafter.TREE_CACHE_TOKENS)
-        self.drafters: Sequence[Drafter] = [drafter.DecoderDrafter(each, context, pair.padding) for each in copies]
+        # A profile times passes over the whole vocabulary. Pruning would cost accuracy here, and save no time.
+        self.drafters: Sequence[Drafter] = [
+            drafter.DecoderDrafter(each, context, pair.padding, may_prune=False) for each in copies
+        ]
 
     def request(self, device: int, index: int, prompt_tokens: int, reply_tokens: int) -> Open:
         prompt = self._prompts[_shuffled_choice(self._seed, device, index, len(self._prompts))]
