@@ -44,7 +44,7 @@ MODEL_SOURCE = 0
 LOOKUP_SOURCE = 1
 NODES_PER_PASS = 8
 # A candidate with a lower chance gets no node. The server would not give it a row even if its parent were certain.
-_MIN_CHANCE = 0.02
+_MIN_CHANCE = 0.03
 # The typical chance of a best child. A leaf that is too shallow to be used is worth only what may grow from it, so it
 # is discounted by this for each level that it lacks.
 _DECAY = 0.7

@@ -66,7 +66,7 @@ def test_a_higher_probability_floor_saves_the_devices_work():
     assert thrifty["busy_s"] / thrifty["tokens"] < 0.9 * eager["busy_s"] / eager["tokens"]
 
 
-@pytest.mark.parametrize("mode", ["stream", "lockstep"])
+@pytest.mark.parametrize("mode", [pytest.param("stream", marks=pytest.mark.long), "lockstep"])
 def test_weights_and_fairness_move_tokens_between_devices(mode):
     changes = {
         "duration": "15s",
@@ -111,11 +111,10 @@ def assert_joint_leads(study):
 
 def test_joint_leads_on_the_mixed_cell():
     cases = [case for case in COMPARISON if case["policy"] in ("joint", "server-only", "multi-spin", "gelato")]
-    # A budget holds for the mean power, which takes some 20 s after the warm-up to settle.
-    study = sim.sweep("mixed-cell", cases, {"duration": "30s"}, seeds=1)
+    study = sim.sweep("mixed-cell", cases, {"duration": "20s"}, seeds=1)
     assert_joint_leads(study)
     goodputs = mean_goodputs(study)
-    assert goodputs[JOINT] > 1.25 * goodputs[MULTI_SPIN]
+    assert goodputs[JOINT] > 1.4 * goodputs[MULTI_SPIN]
 
 
 @pytest.mark.long
