@@ -25,7 +25,6 @@ root of what each device gains from a faster upload. Each call moves the shares 
 """
 
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Annotated
 
 import numpy as np
@@ -72,14 +71,17 @@ class Joint:
         lengths = np.zeros(len(ids), int)
         floors = np.zeros(len(ids))
         best_shares = np.zeros(len(ids))
-        choosers = {"stream": self._choose_stream, "lockstep": partial(choose_lockstep, max_length=self.max_length)}
-        for mode, choose in choosers.items():
+        for mode in ("stream", "lockstep"):
             in_mode = observations.column("mode") == mode
             if not in_mode.any():
                 continue
             observed = {id_: device for id_, device in observations.devices.items() if device.mode == mode}
             terms = DeviceTerms(*(column[in_mode] for column in devices))
-            choice = choose(replace(observations, devices=observed), terms)
+            mode_observations = replace(observations, devices=observed)
+            if mode == "stream":
+                choice = self._choose_stream(mode_observations, terms)
+            else:
+                choice = choose_lockstep(mode_observations, terms, max_length=self.max_length)
             lengths[in_mode] = choice.lengths
             floors[in_mode] = choice.floors
             # The devices of each mode divide what equal shares would give them together.

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import subprocess
 from collections import Counter
 from pathlib import Path
 
@@ -99,8 +100,12 @@ def test_bench_saves_its_runs_and_resumes_after_a_kill(tmp_path):
 
 @pytest.mark.long
 @pytest.mark.skipif("LLAMA_SERVER" not in os.environ, reason="LLAMA_SERVER does not give the path of llama-server")
-def test_bench_starts_and_times_a_real_llama_server(tmp_path):
-    flags = ["--peer", os.environ["LLAMA_SERVER"], "--target", SMALL, "--count=1", "--max-tokens=8"]
+@pytest.mark.parametrize("search", [["--quick"], []], ids=["quick", "all settings"])
+def test_bench_starts_and_times_a_real_llama_server(tmp_path, search):
+    program = os.environ["LLAMA_SERVER"]
+    if not search and "--spec-draft-sampling" not in subprocess.check_output([program, "--help"], text=True):
+        pytest.skip("this llama-server is older than the one that docs/reference/performance.md names")
+    flags = ["--peer", program, "--target", SMALL, "--count=1", "--max-tokens=8", *search]
     done = edgespec("bench", *flags, cwd=tmp_path)
     assert done.status == 0, done.err
     for row in (PEER, PEER_BEST, "llama-server, both cores"):
