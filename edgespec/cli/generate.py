@@ -4,17 +4,17 @@ import argparse
 import json
 import sys
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any
 
 from edgespec.cli.options import PROMPT_HELP, SHOW_DEFAULT, add_client_arguments, client_options, read_prompt
 from edgespec.cli.terminal import print_reply
 from edgespec.core.errors import UsageError
-from edgespec.core.messages import Rule
 
 if TYPE_CHECKING:
     from edgespec import Reply
 
-_RULES = get_args(Rule)
+# These are spelt out because core/messages.py imports NumPy, which would slow down --help. A test compares them.
+_RULES = ("rejection", "block", "coupled", "margin", "wisv", "wisv-full")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

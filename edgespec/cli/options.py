@@ -12,7 +12,6 @@ from edgespec.config.units import SECONDS, WATTS, parse_quantity
 from edgespec.core.errors import UsageError, needs_extra
 from edgespec.draft_models.kinds import KINDS
 from edgespec.hub import DEFAULT_DRAFTER, DEFAULT_TARGET
-from edgespec.schedulers.registry import BUILT_IN
 from edgespec.wire.address import DEFAULT_ADDRESS
 
 SHOW_DEFAULT = "(default: %(default)s)"
@@ -25,7 +24,8 @@ LINK_HELP = (
     "emulate a network link: a preset (wifi, 5g, lte, 3g, satellite) or settings such as rtt=20ms,loss=1%%,up=5mbit"
 )
 BROKER_HELP = "an MQTT broker, as mqtt[s]://[USER:PASSWORD@]HOST[:PORT]"
-POLICY_HELP = f"{', '.join(BUILT_IN)}, or a FILE.py"
+# The names are spelt out because the registry imports NumPy, which would slow down --help. A test compares them.
+POLICY_HELP = "joint, multi-spin, multi-spin-uniform, gelato, fixed, server-only, device-only, or a FILE.py"
 PROMPTS_HELP = "JSON lines with `turns` (as in Spec-Bench), `question` or `prompt` (default: a dozen built-in prompts)"
 PROMPT_HELP = "one user message, or - to read it from standard input"
 

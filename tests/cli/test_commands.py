@@ -4,10 +4,14 @@ import json
 import os
 import re
 import sys
+from typing import get_args
 
 import pytest
 
+from edgespec.cli.options import POLICY_HELP
+from edgespec.core.messages import Rule
 from edgespec.hub.pull import pull
+from edgespec.schedulers.registry import BUILT_IN
 from tests.cli.running import edgespec
 from tests.conftest import SMALL, tiny_target
 
@@ -81,6 +85,11 @@ def test_the_base_install_generates_and_names_the_extra_that_other_commands_need
     assert "'llama' extra" in edgespec(*generate, "--drafter", SMALL, env=base).err
     assert "'server' extra" in edgespec(*SERVE, env=base).err
     assert "'llama' extra" in edgespec("doctor", "--target", SMALL, env=base).err
+
+
+def test_help_lists_every_policy_and_rule():
+    assert ", ".join(BUILT_IN) in POLICY_HELP
+    assert ",".join(get_args(Rule)) in edgespec("generate", "--help").out
 
 
 def test_help_imports_nothing_heavy(tmp_path):
