@@ -1,6 +1,7 @@
 """Runs edgespec through its public surface alone, so that this works on release 1 and on every later one."""
 
 import io
+import logging
 import os
 import shutil
 import signal
@@ -61,6 +62,8 @@ def attempt(*arguments, **variables):
         stack.enter_context(mock.patch.object(sys, "argv", ["edgespec", *map(str, arguments)]))
         stack.enter_context(mock.patch.dict(os.environ, environment(**variables), clear=True))
         stack.enter_context(mock.patch("logging.basicConfig"))
+        # `top` switches the log off for good, which would silence it for the later tests of this process.
+        stack.enter_context(mock.patch.object(logging.getLogger("edgespec"), "disabled", False))
         stack.enter_context(redirect_stdout(output))
         stack.enter_context(redirect_stderr(errors))
         try:

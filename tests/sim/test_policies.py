@@ -19,16 +19,19 @@ def rank_correlation(devices, first, second):
     return spearmanr(column(devices, first), column(devices, second)).statistic
 
 
+@pytest.mark.long
 def test_with_one_draft_length_multi_spin_gives_weak_channels_more_bandwidth():
     devices = sim.run("multi-spin", SETTLED_CELL | {"policy": "multi-spin-uniform"}).devices
     assert rank_correlation(devices, "uplink_share", "snr_db") < -0.9
 
 
+@pytest.mark.long
 def test_with_a_draft_length_each_multi_spin_gives_high_acceptance_more_bandwidth():
     devices = sim.run("multi-spin", SETTLED_CELL | {"devices.*.distance": "300m"}).devices
     assert rank_correlation(devices, "uplink_share", "acceptance") > 0.7
 
 
+@pytest.mark.long
 def test_gelato_keeps_its_budget_and_trades_backlog_for_throughput():
     changes = {"duration": "100s", "warmup": "40s", "upload_top_k": 32}
     low, middle, high = (sim.run("gelato", changes | {"policy.v": v}).summary for v in (0.003, 0.5, 5))
@@ -39,6 +42,7 @@ def test_gelato_keeps_its_budget_and_trades_backlog_for_throughput():
     assert low["goodput_tokens_per_s"] < high["goodput_tokens_per_s"]
 
 
+@pytest.mark.long
 def test_a_device_that_was_stopped_to_save_energy_drafts_again():
     # If it never drafted again, it would use less than its budget.
     result = sim.run("gelato", {"duration": "100s", "devices.phone.power_budget": "2.5W"})
@@ -66,7 +70,8 @@ def test_a_higher_probability_floor_saves_the_devices_work():
     assert thrifty["busy_s"] / thrifty["tokens"] < 0.9 * eager["busy_s"] / eager["tokens"]
 
 
-@pytest.mark.parametrize("mode", [pytest.param("stream", marks=pytest.mark.long), "lockstep"])
+@pytest.mark.long
+@pytest.mark.parametrize("mode", ["stream", "lockstep"])
 def test_weights_and_fairness_move_tokens_between_devices(mode):
     changes = {
         "duration": "15s",

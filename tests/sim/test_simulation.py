@@ -39,6 +39,7 @@ def test_the_device_alone_runs_a_model_of_the_targets_size_and_uploads_nothing(o
     assert result.devices[0]["uplink_bytes"] == 0
 
 
+@pytest.mark.long
 def test_the_search_finds_the_best_fixed_length(one_phone):
     changes = {"policy": "best-fixed", "mode": "lockstep", "devices.one.acceptance": 0.6, "duration": "100s"}
     result = sim.run(one_phone, changes)
