@@ -19,6 +19,11 @@ EDGESPEC = [sys.executable, "-m", "edgespec"]
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
+def quick_then_long(cases, quick):
+    """Returns parameters of which the first `quick` run in `make test`, and the rest in `make test-long`."""
+    return [pytest.param(case, marks=[] if index < quick else pytest.mark.long) for index, case in enumerate(cases)]
+
+
 @contextmanager
 def listening(*arguments, stderr=None):
     """Runs an edgespec command that listens. Yields the process, with its `address`, and `http.address` with --http."""

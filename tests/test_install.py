@@ -112,6 +112,7 @@ def test_the_demo_runs_from_an_installed_copy(source, wheel, tmp_path):
     assert "goodput" in run("env/bin/edgespec", "sim", "run", "office-gpu", "--set=models.kind=recording")
 
 
+@pytest.mark.long
 def test_a_device_needs_no_compiler_beyond_numpy(tmp_path):
     """Termux packages numpy. Every other requirement of the base install, transitively, has a pure-Python wheel."""
     requirements = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]

@@ -2,8 +2,6 @@
 
 import argparse
 
-from edgespec.config.catalog import built_in_file
-
 _FILES = ("edgespec.toml", "edgespec.service", "haproxy-https.cfg")
 
 
@@ -12,4 +10,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from edgespec.config.catalog import built_in_file
+
     print(built_in_file(f"server/{arguments.file}").read_text(), end="")

@@ -23,7 +23,7 @@ from edgespec.core.errors import UsageError
 from edgespec.core.reply_settings import make_request
 from edgespec.models.llamacpp.llama import Llama
 from edgespec.models.llamacpp.tokenizer import read_tokenizer
-from tests.conftest import DIRECT, llama_serving
+from tests.conftest import DIRECT, llama_serving, quick_then_long
 from tests.tiny import tiny_model
 
 # The names of a chat template and a vocabulary that llama.cpp ships, and the BOS token if the family uses one.
@@ -153,7 +153,7 @@ def random_reply(family, request, seed):
     return tokens
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", quick_then_long(FAMILIES, 2))
 def test_prompts_equal_llama_servers_token_for_token(load_family, name):
     family = load_family(name)
     cases = [(CHAT, {}), (CHAT[1:], {"chat_template_kwargs": {"enable_thinking": False, "date_string": "1 May 2001"}})]

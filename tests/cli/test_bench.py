@@ -103,6 +103,7 @@ def test_contenders_take_turns_on_each_case_and_skip_what_is_done():
 
 
 @pytest.mark.skipif(len(cores()) < 2, reason="the benchmark needs two cores")
+@pytest.mark.long
 def test_bench_saves_its_runs_and_resumes_after_a_kill(tmp_path):
     (tmp_path / "prompts.jsonl").write_text('{"prompt": "Write a story."}\n')
     bench = ["bench", "--target", tiny_target(), "--drafter=ngram", "--prompts=prompts.jsonl", "--link=wifi"]

@@ -47,6 +47,7 @@ def test_a_missing_server_fails_with_advice(closed_address):
     assert "edgespec serve" in checks["server"].text
 
 
+@pytest.mark.long
 def test_it_lists_cached_models_by_name_and_checks_the_servers_that_a_broker_announces(closed_address, tmp_path):
     for entry in ("Q4_0.split", "int8.export", "int4.export.partial"):
         (tmp_path / "models/a/b" / entry).mkdir(parents=True)

@@ -113,6 +113,7 @@ def test_a_refusal_is_not_retried_and_keeps_its_code(tiny_server, caplog):
     assert not caplog.records
 
 
+@pytest.mark.long
 def test_pings_during_a_long_silence_do_not_end_a_call(caplog):
     lockstep = pb.Up(open={"version": 1, "prompt": [1, 2, 3], "max_tokens": 8, "mode": pb.MODE_LOCKSTEP})
     with (

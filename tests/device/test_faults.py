@@ -92,6 +92,7 @@ def test_with_no_server_the_drafter_answers_if_allowed_and_is_marked_until_one_c
             client.chat.completions.create(**ask, response_format={"type": "json_object"})
 
 
+@pytest.mark.long
 def test_a_client_that_began_offline_drafts_for_the_server_that_comes():
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
@@ -117,6 +118,7 @@ def test_offline_needs_a_draft_model(tiny_server):
         pass
 
 
+@pytest.mark.long
 def test_a_phone_that_sleeps_past_the_servers_timeout_resumes_inside_a_stop_string(tiny_server, tmp_path):
     with edgespec.connect(tiny_server) as client:
         unstopped = generate(client, seed=7, max_tokens=60).text

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 from google.protobuf.message import DecodeError
 
-from edgespec.app.gateway import _load_object
+from edgespec.app.body_parser import _load_object
 from edgespec.app.openai.completion_request import read_completion_request
 from edgespec.app.openai.responses_request import read_responses_request
 from edgespec.cli import top

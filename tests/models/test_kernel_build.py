@@ -88,6 +88,7 @@ def test_a_cache_that_cannot_be_written_is_reported_once_and_stock_runs(first_st
     assert "EDGESPEC_CACHE" in fallback_notice(tmp_path, capfd)
 
 
+@pytest.mark.long
 def test_a_miscompiled_kernel_fails_its_check_and_stock_runs(first_start, tmp_path, capfd):
     first_start("""exec cc "$@" -O0 '-D__builtin_convertvector(x,type)=(type){0}'""")
     assert "disagrees with stock" in fallback_notice(tmp_path, capfd)

@@ -71,6 +71,7 @@ def start_reply(client, **settings):
     return reply.totals, chunks
 
 
+@pytest.mark.long
 def test_a_device_finds_the_idler_server_and_outlives_the_broker_and_then_the_server(stack, tmp_path):
     address = free_address()
     url = f"mqtt://{address}"

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 import edgespec
-from tests.conftest import SMALL, drafters_own, serving, tiny_target
+from tests.conftest import SMALL, drafters_own, quick_then_long, serving, tiny_target
 
 EXAMPLE = str(Path(__file__).parents[2] / "schedulers/entropy_history.py")
-POLICIES = ["multi-spin", "multi-spin-uniform", "gelato", EXAMPLE]
+POLICIES = ["multi-spin", EXAMPLE, "multi-spin-uniform", "gelato"]
 ESSAY = "Write a long essay about rivers."
 GREEDY = {"temperature": 0, "max_tokens": 24}
 
@@ -34,7 +34,7 @@ def expected(tiny_daemon):
     return totals(tiny_daemon.address, drafter="none").tokens
 
 
-@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("policy", quick_then_long(POLICIES, 2))
 def test_a_policy_plans_drafts_in_both_modes(policy, expected, capfd):
     # A random model is unsure of every token, so GELATO's default threshold would end each draft before it began.
     settings = ["--set=entropy_threshold=20"] if policy == "gelato" else []

@@ -84,6 +84,7 @@ def test_a_report_has_its_figures_inline_and_no_script(swept):
     assert "<script" not in page
 
 
+@pytest.mark.long
 def test_a_killed_sweep_resumes_to_the_same_bytes_on_two_processes(swept, tmp_path):
     sweep = [*SWEEP, "--jobs=2", "--out", tmp_path]
     with subprocess.Popen([*EDGESPEC, "sim", *sweep]) as process:

@@ -14,6 +14,7 @@ from edgespec.core.noise import PROMPT_KEY, child_key
 from edgespec.core.prompt import ChatPrompt, TokensPrompt
 from edgespec.schedulers.baselines import Fixed
 from edgespec.verifier.admission import Admission
+from tests.conftest import quick_then_long
 from tests.fakes import (
     FLAT_CURVE,
     LETTERS,
@@ -141,7 +142,7 @@ def test_cancelling_one_of_four_changes_no_other_and_frees_its_cells():
     assert world.decoder.used() == 1
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", quick_then_long(range(12), 3))
 def test_eight_sequence_ids_a_flat_curve_and_a_nearly_full_cache_serve_every_reply(seed):
     rng = random.Random(seed)
     world = World(
