@@ -54,12 +54,15 @@ class Caller:
     def has_work(self) -> bool:
         return bool(self.open_calls or self.late_masks) or self.preparing.locked()
 
+    def charge(self, hints: int) -> None:
+        self.busy_until = max(self.busy_until, time.monotonic()) + hints / HINTS_PER_S
+
     async def pace(self, hints: int) -> None:
         """Charges the device for one message that costs `hints`, and sleeps if the device is over its rate."""
-        now = time.monotonic()
-        self.busy_until = max(self.busy_until, now) + (_MESSAGE_COST + hints) / HINTS_PER_S
-        if self.busy_until > now + _BURST_S:
-            await asyncio.sleep(self.busy_until - now - _BURST_S)
+        self.charge(_MESSAGE_COST + hints)
+        wait_s = self.busy_until - _BURST_S - time.monotonic()
+        if wait_s > 0:
+            await asyncio.sleep(wait_s)
 
 
 class Callers:

@@ -28,7 +28,7 @@ from edgespec.core.messages import Cancel, Commit, Down, Hints, ModelInfo, Open,
 from edgespec.credentials.folder import Credentials
 from edgespec.server.callers import Caller, Callers, Identity, unknown_token_refusal
 from edgespec.server.metrics import CallStats, Metrics
-from edgespec.server.workers import BackgroundGrammar, MaskWorkers, make_workers
+from edgespec.server.workers import PREPARING_NICENESS, BackgroundGrammar, MaskWorkers, make_workers
 from edgespec.verifier.reply import ServerReply, failure_refusal
 from edgespec.verifier.verifier import Outgoing, Verifier
 
@@ -36,8 +36,10 @@ OPEN_TIMEOUT_S = 60.0
 # A call is dropped if its device reads nothing for this long, or gets this many messages behind. It can be resumed.
 WRITE_TIMEOUT_S = 60.0
 MAX_UNREAD = 1024
-# For pacing, opening a call costs as much as this many hints, and listing this many tokens costs as much as one hint.
+# For pacing, opening a call costs as much as this many hints. One more hint is charged for so many bytes of its Open,
+# and for so many tokens of a vocabulary that is listed.
 _OPEN_COST = 200
+_OPEN_BYTES_PER_HINT = 50
 _LISTED_TOKENS_PER_HINT = 8
 # Tokenizing a large prompt takes tens of megabytes, so only a few requests are prepared at once.
 _MAX_PREPARING_THREADS = 8
@@ -55,6 +57,10 @@ class Transport(Protocol):
     @property
     def can_cancel_read(self) -> bool:
         """False during a read that must not be cancelled. Such a read has to end by itself once the call is over."""
+
+    @property
+    def bytes_read(self) -> int:
+        """The size of the messages that have been parsed so far, including any that was malformed."""
 
     async def read(self) -> Up | None:
         """Returns the device's next message, or None if the device will send no more.
@@ -118,7 +124,7 @@ class Calls:
         self._callers = Callers(credentials)
         self._max_calls = max_calls
         self._reply_ids = count()
-        self._preparing_workers = make_workers(_MAX_PREPARING_THREADS, "prepare")
+        self._preparing_workers = make_workers(_MAX_PREPARING_THREADS, "prepare", PREPARING_NICENESS)
 
     async def describe(self, identity: Identity, *, with_tokens: bool) -> Description:
         """Raises a Refusal if the caller's token is not valid, or the daemon is stopping."""
@@ -231,7 +237,7 @@ class Calls:
     async def _read(self, call: Call, transport: Transport) -> None:
         """The reader's task. An error in it ends this call, and no other."""
         try:
-            await self._open_reply(call, await _read_open(transport))
+            await self._open_reply(call, await _read_open(transport, call.caller))
             await self._forward_messages(call, transport)
         except CallBroken:
             pass  # The transport ends a broken call itself.
@@ -246,7 +252,6 @@ class Calls:
         # The call may end during any wait here, or during a read that could not be cancelled.
         if call.stats.outcome:
             return
-        await call.caller.pace(_OPEN_COST)
         async with call.caller.preparing:
             if any(other.caller is not call.caller for other in self.open.values()):
                 await call.caller.preparing_share.wait()
@@ -300,12 +305,16 @@ def stopping_refusal() -> Refusal:
     return Refusal("the server is stopping; send the request again in a moment", "UNAVAILABLE")
 
 
-async def _read_open(transport: Transport) -> Open:
+async def _read_open(transport: Transport, caller: Caller) -> Open:
+    # An Open is parsed on the event loop, and its size is known only afterwards. So the device's next call waits for it.
+    await caller.pace(_OPEN_COST)
     try:
         async with asyncio.timeout(OPEN_TIMEOUT_S):
             message = await transport.read()
     except TimeoutError:
         message = None
+    finally:
+        caller.charge(transport.bytes_read // _OPEN_BYTES_PER_HINT)
     if not isinstance(message, Open):
         raise Refusal(f"a call must start with Open, within {OPEN_TIMEOUT_S:.0f} s; send that first")
     return message

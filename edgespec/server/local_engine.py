@@ -50,6 +50,7 @@ class _LocalTransport:
     """A `calls.Transport` whose device sends the request and nothing more."""
 
     can_cancel_read = True
+    bytes_read = 0
 
     def __init__(self, request: Open, reply: ReplyTask) -> None:
         self._unsent = [request]

@@ -61,6 +61,7 @@ class _GrpcTransport:
         self._context = context
         # gRPC leaks a read that is cancelled (grpc/grpc#43360). So one that is under way is left to end with the call.
         self.can_cancel_read = True
+        self.bytes_read = 0
 
     async def read(self) -> Up | None:
         self.can_cancel_read = False
@@ -71,6 +72,7 @@ class _GrpcTransport:
         self.can_cancel_read = True
         if not isinstance(data, bytes):  # The end of the device's stream.
             return None
+        self.bytes_read += len(data)
         try:
             return codec.decode_up(pb.Up.FromString(data))
         except DecodeError:

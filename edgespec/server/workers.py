@@ -20,8 +20,10 @@ from contextlib import nullcontext, suppress
 from edgespec.core.interfaces import Grammar, Mask
 from edgespec.server.callers import Caller
 
-# Where a worker shares a core with one of the target's threads, this gives it about a tenth of the time.
-_NICENESS = 10
+# Where a worker shares a core with one of the target's threads, these give it about 10% and 1.5% of the time. A request
+# is prepared only once, but a slow grammar needs a mask for every token.
+PREPARING_NICENESS = 10
+_MASK_NICENESS = 19
 # This is well above the most replies that run at once, so that an ordinary mask does not queue behind slow ones.
 _MAX_MASK_THREADS = 256
 # A device's allowance is this share of the step's forward pass, and at least the minimum.
@@ -29,22 +31,22 @@ _ALLOWANCE_SHARE = 0.1
 _MIN_ALLOWANCE_S = 0.003
 
 
-def make_workers(max_threads: int, name: str) -> Executor:
+def make_workers(max_threads: int, name: str, niceness: int) -> Executor:
     """Returns a pool that starts a thread only when all that it has are busy."""
-    return ThreadPoolExecutor(max_threads, name, _lower_priority)
+    return ThreadPoolExecutor(max_threads, name, _lower_priority, (niceness,))
 
 
-def _lower_priority() -> None:
+def _lower_priority(niceness: int) -> None:
     # On Linux, this affects the calling thread and those that it starts. Elsewhere it would affect the whole process.
     if sys.platform == "linux":
-        os.nice(_NICENESS)
+        os.nice(niceness)
 
 
 class MaskWorkers:
     """The threads that compute all replies' masks. `wakeup` is set whenever a late mask becomes ready."""
 
     def __init__(self, wakeup: asyncio.Event) -> None:
-        self.threads = make_workers(_MAX_MASK_THREADS, "mask")
+        self.threads = make_workers(_MAX_MASK_THREADS, "mask", _MASK_NICENESS)
         self.allowance_s = _MIN_ALLOWANCE_S
         self._wakeup = wakeup
         # How long the current step has waited for each device's masks, by the device's name.

@@ -35,6 +35,7 @@ class QueueTransport:
     """The device's end of a call. An exception among its messages is raised by the read that meets it."""
 
     can_cancel_read = True
+    bytes_read = 0
 
     def __init__(self, *messages):
         self.up = asyncio.Queue()
@@ -175,6 +176,22 @@ def test_one_devices_calls_are_limited_and_a_draining_daemon_takes_none():
             assert await calls.carry(ANN, QueueTransport(request())) is None
             calls.draining = True
             assert (await calls.carry(ANN, QueueTransport(request()))).status == "UNAVAILABLE"
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize("message", [request(), UsageError("it is malformed")])
+def test_a_large_open_delays_the_next_call_of_its_device_alone(message):
+    async def run():
+        async with running_calls() as (calls, _):
+            large = QueueTransport(message)
+            large.bytes_read = 4_000_000
+            await calls.carry(ANN, large)
+            delayed = QueueTransport(request())
+            task = asyncio.create_task(calls.carry(ANN, delayed))
+            assert await calls.carry(BOB, QueueTransport(request())) is None
+            assert delayed.up.qsize() == 1
+            await cancel(task)
 
     asyncio.run(run())
 
