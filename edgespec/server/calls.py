@@ -306,7 +306,7 @@ def stopping_refusal() -> Refusal:
 
 
 async def _read_open(transport: Transport, caller: Caller) -> Open:
-    # An Open is parsed on the event loop, and its size is known only afterwards. So the device's next call waits for it.
+    # An Open is parsed on the event loop, and its size is known only afterwards. So the device's next call pays for it.
     await caller.pace(_OPEN_COST)
     try:
         async with asyncio.timeout(OPEN_TIMEOUT_S):
