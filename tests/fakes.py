@@ -11,6 +11,7 @@ import numpy as np
 
 from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.cost import CostCurve
+from edgespec.core.interfaces import TimedDrafter
 from edgespec.core.messages import ModelInfo, Open
 from edgespec.core.prompt import TokensPrompt
 from edgespec.core.sampling import History, Sampling, pick
@@ -21,6 +22,7 @@ from edgespec.schedulers.joint import Joint
 from edgespec.sim.phone import Phone, Route
 from edgespec.sim.phone import PhoneDrafter as PhoneModel
 from edgespec.sim.virtual_time import Clock, SimulatedServer
+from edgespec.verifier.draft_passes import CACHE_TOKENS, SEQUENCES, SLOTS
 from edgespec.verifier.planner import Planner
 from edgespec.verifier.verifier import Verifier
 from edgespec.wire.link import parse_link
@@ -190,10 +192,15 @@ class World:
         options = {name: getattr(decoder, name, 0) for name in ("cache_tokens", "sequences")} | options
         self.vocabulary = vocabulary
         self.model = ModelInfo("fake", b"target", vocabulary.fingerprint, len(vocabulary.pieces), context, exact=True)
+        # The server's own draft model.
+        self.drafter = timed = None
+        if draft_model := options.pop("draft_model", None):
+            self.drafter = drafter.DecoderServerDrafter(draft_model, SLOTS, SEQUENCES)
+            timed = TimedDrafter(self.drafter, options.setdefault("draft_curve", DRAFTER_CURVE))
         self.verifier = Verifier(self.model, vocabulary, curve, planner, **options)
         self.target = DecoderTarget(decoder, options["sequences"])
         self.batches = []
-        self.server = SimulatedServer(self.clock, self.verifier, self, curve)
+        self.server = SimulatedServer(self.clock, self.verifier, self, curve, drafter=timed)
 
     def run(self, batch):
         self.batches.append(batch)
@@ -214,6 +221,11 @@ class World:
 def guesser(error=1.2, **options):
     """Returns a fake draft model. At the default error, its first guess is right about 7 times in 10."""
     return Hashing(error=error, sequences=drafter.SEQUENCES, **options)
+
+
+def server_guesser(error=1.2):
+    """Returns a fake draft model for the server, with no more KV cache than the daemon gives a real one."""
+    return Hashing(error=error, sequences=SEQUENCES, cache_tokens=CACHE_TOKENS)
 
 
 def text(record):

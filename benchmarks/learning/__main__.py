@@ -71,7 +71,9 @@ SETUPS = {
 def one_phone(link: str, slowdown: float = 1.0) -> Experiment:
     """`slowdown` scales the time of the draft model's passes."""
     devices = {"phone": {"profile": "zen5-135m", "link": link, "slowdown": slowdown}}
-    return prepare(load_scenario("wisv", {"policy": "joint", "mode": "stream", "devices": devices}))
+    return prepare(
+        load_scenario("wisv", {"policy": "joint", "mode": "stream", "server.lookup": True, "devices": devices})
+    )
 
 
 def replay(experiment: Experiment, setup: Drafting, scripts: list[Script], documents: Documents) -> ReplayFigures:

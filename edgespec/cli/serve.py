@@ -7,7 +7,7 @@ import signal
 import sys
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from edgespec.bench.processes import READY
 from edgespec.cli.options import (
@@ -28,10 +28,11 @@ from edgespec.wire.address import DEFAULT_ADDRESS, WILDCARD_HOSTS, format_addres
 
 if TYPE_CHECKING:
     from edgespec.app.http_server import HttpServer
+    from edgespec.core.interfaces import TimedDrafter
     from edgespec.credentials.folder import Credentials
     from edgespec.schedulers.policy import Policy
     from edgespec.server.daemon import NetworkSettings
-    from edgespec.server.startup import LoadedTarget
+    from edgespec.server.startup import LoadedTarget, TargetSettings
     from edgespec.verifier.lossy import Head
 
 _MAX_ALIAS_LENGTH = 256
@@ -95,9 +96,16 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add("--chat-template", type=Path, metavar="FILE", help="a Jinja chat template, in place of the model's own")
     add(
         "--drafter",
-        type=_parse_recommended_drafter,
+        type=_parse_drafter,
+        default=_Drafter(),
         metavar="MODEL",
-        help="the draft model to recommend to devices, or ngram (default: one that suits the target)",
+        help="the draft model to run and to recommend to devices, or ngram (default: one that suits the target)",
+    )
+    add(
+        "--server-drafting",
+        choices=("auto", "off"),
+        default="auto",
+        help=f"auto runs the draft model on the server wherever that pays, and off leaves it to devices {SHOW_DEFAULT}",
     )
 
 
@@ -159,18 +167,28 @@ def _parse_gpu_layers(text: str) -> int | None:
     return None if text == "auto" else whole(0, 9999)(text)
 
 
-def _parse_recommended_drafter(text: str) -> str:
-    """Returns "" for ngram, which recommends no draft model."""
+class _Drafter(NamedTuple):
+    """The draft model for the server, and the one to recommend to devices. "" is none, and None is the known pair's."""
+
+    server: str | None = None
+    devices: str | None = None
+
+
+def _parse_drafter(text: str) -> _Drafter:
     from edgespec.hub.known_pairs import is_repository
     from edgespec.hub.links import short_name
 
     if text == "ngram":
-        return ""
+        return _Drafter("", "")
     # Devices are told owner/repo, since those of release 1 know no other form.
     name = short_name(text)
-    if not is_repository(name):
-        raise argparse.ArgumentTypeError(f"devices cannot fetch {text!r}: give owner/repo[:QUANT], or ngram")
-    return name
+    if name.startswith("onnx:") and is_repository(name):
+        return _Drafter(None, name)
+    if name.endswith(".gguf") and ":" not in name:
+        return _Drafter(text, None)
+    if is_repository(name):
+        return _Drafter(name, name)
+    raise argparse.ArgumentTypeError(f"{text!r} is no draft model: give owner/repo[:QUANT], a .gguf file, or ngram")
 
 
 def run(_: argparse.Namespace) -> None:
@@ -198,15 +216,17 @@ def run(_: argparse.Namespace) -> None:
     settings = VerifierSettings(policy, arguments.policy, arguments.queue, uplink_bps, bool(arguments.lossy), head)
 
     # Loading the model is slow, so it comes after every check that can do without it.
-    loaded = _load_target(arguments)
-    daemon = assemble_daemon(prepare_target(loaded, head), settings, network)
+    target_settings = _target_settings(arguments)
+    loaded = _load_target(arguments, target_settings)
+    drafter, drafting = _load_draft_model(arguments, loaded, target_settings)
+    daemon = assemble_daemon(prepare_target(loaded, head, drafter), settings, network)
     security = ["devices' port: " + _describe_security(network.listen[0], network.credentials, uses_tls=True)]
     if http:
         credentials = http.settings.credentials
         security.append("HTTP: " + _describe_security(http.settings.host, credentials, uses_tls=http.settings.uses_tls))
         if credentials:
             security.append(describe_pairing(credentials))
-    print(*loaded.summary, *security, sep="\n", file=sys.stderr)
+    print(*loaded.summary, drafting, *security, sep="\n", file=sys.stderr)
     log_as_json(arguments.log_level)
 
     def report_ready(address: str) -> None:
@@ -322,12 +342,11 @@ def _read_system_prompt(arguments: argparse.Namespace) -> str:
     return text
 
 
-def _load_target(arguments: argparse.Namespace) -> "LoadedTarget":
+def _target_settings(arguments: argparse.Namespace) -> "TargetSettings":
     with needs_extra("server"):
-        from edgespec.hub.pull import TARGET_QUANT, pull
-        from edgespec.server.startup import TargetSettings, load_target
+        from edgespec.server.startup import TargetSettings
 
-    settings = TargetSettings(
+    return TargetSettings(
         threads=arguments.threads or default_threads(),
         context=arguments.context,
         cache_tokens=arguments.cache_tokens,
@@ -335,12 +354,29 @@ def _load_target(arguments: argparse.Namespace) -> "LoadedTarget":
         kernel=arguments.kernel,
         gpu_layers=arguments.gpu_layers,
         chat_template=_read_chat_template(arguments.chat_template) if arguments.chat_template else None,
-        drafter=arguments.drafter,
+        drafter=arguments.drafter.devices,
         system_prompt=_read_system_prompt(arguments),
         max_tokens=arguments.max_tokens,
     )
+
+
+def _load_target(arguments: argparse.Namespace, settings: "TargetSettings") -> "LoadedTarget":
+    from edgespec.hub.pull import TARGET_QUANT, pull
+    from edgespec.server.startup import load_target
+
     path = pull(arguments.target, TARGET_QUANT)
     # Devices see the model's name, so for a local file it leaves out the server's folders.
     name = path.name if path == user_path(arguments.target) else arguments.target
     print(f"loading {name} and measuring its cost curve", file=sys.stderr)
     return load_target(path, arguments.alias or name, settings)
+
+
+def _load_draft_model(
+    arguments: argparse.Namespace, target: "LoadedTarget", settings: "TargetSettings"
+) -> tuple["TimedDrafter | None", str]:
+    """Also returns the line that tells the operator how the server drafts."""
+    from edgespec.server.draft_model import try_draft_model
+
+    if arguments.server_drafting == "off" or arguments.drafter.server == "":
+        return None, "the server drafts by prompt lookup alone"
+    return try_draft_model(arguments.drafter.server or target.known_drafter, target, settings)

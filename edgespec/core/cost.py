@@ -1,5 +1,6 @@
 """The cost curve, which predicts how long a forward pass takes from its rows and their context."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,9 +25,18 @@ class CostCurve:
         self._measured_rows = list(self.seconds_by_rows)
         self._measured_s = list(self.seconds_by_rows.values())
         self._base_s: list[float] = self._interpolate(np.arange(self.max_rows + 1)).tolist()
+        self._cheapest_row_s: dict[int, float] = {}
 
     def seconds(self, rows: int, reply_context: int = 0, row_context: int = 0) -> float:
         return self._base_s[rows] + self.per_reply_s * reply_context + self.per_row_s * row_context
+
+    def cheapest_row_s(self, rows: int) -> float:
+        """Returns the least time for each row that any number of further rows adds to a step of `rows` rows."""
+        if rows not in self._cheapest_row_s:
+            later_s = enumerate(self._base_s[rows + 1 :], 1)
+            added_s = ((seconds - self._base_s[rows]) / added for added, seconds in later_s)
+            self._cheapest_row_s[rows] = min(added_s, default=math.inf)
+        return self._cheapest_row_s[rows]
 
     def many_seconds(self, rows: NDArray[Any], reply_context: NDArray[Any], row_context: NDArray[Any]) -> NDArray[Any]:
         """Like `seconds`, for arrays. More rows than `max_rows` cost as much as the full steps that they would fill."""

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from edgespec.core.messages import Commit, FinishReason, Logprobs, ModelInfo, Open
+from edgespec.core.messages import Commit, FinishReason, Logprobs, ModelInfo, Open, Source
 from edgespec.core.prompt import ToolCall
 
 
@@ -63,6 +63,8 @@ class Totals:
     stop: str | None = None
     # How many tokens arrived at `ttft_s`. They took no time to follow the first, so `tokens_per_s` leaves them out.
     first_commit_tokens: int = 0
+    # Who drafted each of `tokens`. It is None for one that was not drafted, or if the server did not say.
+    sources: list[Source | None] = field(default_factory=list)
 
 
 class EngineReply(Protocol):
@@ -117,6 +119,8 @@ def record_commit(totals: Totals, commit: Commit, elapsed_s: float) -> Chunk:
     totals.reasoning += commit.reasoning
     totals.tool_calls += commit.tool_calls
     totals.tokens += commit.tokens
+    totals.sources += commit.sources[: len(commit.tokens)]
+    totals.sources += [None] * (len(totals.tokens) - len(totals.sources))
     totals.finish_reason = commit.finish_reason
     totals.stop = commit.stop or None
     totals.accepted += commit.accepted

@@ -7,23 +7,32 @@ reply's tokens up to it (see noise.py). So a source of hints is a draft tree tha
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from edgespec.core.messages import Plan
+from edgespec.core.messages import Source
 
 # One source's children of a node never claim more than this together, so no hint is taken for certain.
 _MAX_PROBABILITY = 0.98
+
+# The drafted tokens that lead from the committed text to a node of a draft tree.
+Path = tuple[int, ...]
 
 
 class HintSource(Protocol):
     """One drafter's hints for one reply, as the server holds them. It can change the speed, and never the text."""
 
-    def propose(self, tokens: Sequence[int], key: int, plan: Plan) -> None:
-        """Drafts from the end of `tokens`, whose key is `key`. This is called before each step, so it must be quick."""
+    @property
+    def name(self) -> Source: ...
 
-    def children(self, position: int, parent_key: int) -> Mapping[int, float]:
-        """Returns the tokens that may come at `position` after that parent, each with its chance of being accepted."""
+    def children(self, path: Path, key: int) -> Mapping[int, float]:
+        """Returns the tokens that may follow the node at `path`, each with its chance. `key` is that node's key.
 
-    def commit(self, parent_key: int, token: int) -> None:
-        """Learns that `token` followed that parent. This is called for every committed token, in order."""
+        It is called many times before each step, so it must be quick.
+        """
+
+    def commit(self, parent_key: int, token: int) -> float:
+        """Learns that `token` followed that parent, and returns the chance that this source had given it, or 0.
+
+        It is called for every committed token, in order.
+        """
 
 
 class HintTable:
@@ -32,17 +41,14 @@ class HintTable:
     def __init__(self, sources: Sequence[HintSource]) -> None:
         self._sources = sources
 
-    def propose(self, tokens: Sequence[int], key: int, plan: Plan) -> None:
-        for source in self._sources:
-            source.propose(tokens, key, plan)
-
-    def children(self, position: int, parent_key: int) -> Mapping[int, float]:
-        offers = [_capped(chances) for source in self._sources if (chances := source.children(position, parent_key))]
+    def children(self, path: Path, key: int) -> Mapping[int, float]:
+        offers = [_capped(chances) for source in self._sources if (chances := source.children(path, key))]
         return offers[0] if len(offers) == 1 else _merged(offers)
 
-    def commit(self, parent_key: int, token: int) -> None:
-        for source in self._sources:
-            source.commit(parent_key, token)
+    def commit(self, parent_key: int, token: int) -> Source:
+        """Returns the source that had been surest of `token`. A lockstep reply has none, since its device drafts."""
+        chances = {source.name: source.commit(parent_key, token) for source in self._sources}
+        return max(chances, key=chances.__getitem__, default="device")
 
 
 def _capped(chances: Mapping[int, float]) -> Mapping[int, float]:

@@ -160,6 +160,34 @@ class Drafter(Protocol):
         """Returns equally many candidates for each path, or an empty sequence if the pass only prefilled."""
 
 
+class ReplyDraft(NamedTuple):
+    """One reply's part in a pass of the server's draft model. The batch's prefix is a window of the reply's text."""
+
+    # The reply's place in the draft model's KV cache, and whether what that holds must be dropped first.
+    slot: int
+    is_new: bool
+    batch: DraftBatch
+    # How many tokens of the prefix the KV cache lacks, besides the last.
+    unread_tokens: int
+    # By these two, a recording finds the reply and the end of its committed text.
+    seed: int
+    position: int
+
+
+class ServerDrafter(Protocol):
+    """A draft model on the server."""
+
+    def run(self, drafts: Sequence[ReplyDraft]) -> Sequence[Sequence[Candidates]]:
+        """Scores the paths of all `drafts` in one batch. Returns, for each draft, the candidates after each path."""
+
+
+class TimedDrafter(NamedTuple):
+    """A server's draft model, and the cost curve of its passes."""
+
+    model: ServerDrafter
+    curve: CostCurve
+
+
 class Match(NamedTuple):
     """The token that prompt lookup predicts, and the length of the n-gram that it matched."""
 

@@ -32,6 +32,8 @@ Mode = Literal["stream", "lockstep"]
 Rule = Literal["rejection", "block", "coupled", "margin", "wisv", "wisv-full"]
 FinishReason = Literal["stop", "length", "tool_calls"]
 ToolChoice = Literal["auto", "none", "required"]
+# Who drafted an accepted token: the device, the server's prompt lookup, or the server's draft model.
+Source = Literal["device", "server_lookup", "server_model"]
 
 # Under these lockstep rules, a draft carries the distribution that each token was drawn from.
 WEIGHTED_RULES = ("rejection", "block")
@@ -123,6 +125,7 @@ class Open:
     one_call: bool = False
     # A call with the credential and reply id of an open one takes that reply over.
     reply_id: bytes = b""
+    # Stops the server from drafting, by prompt lookup and with its draft model.
     no_lookup: bool = False
     # The daemon fills in the name of the device that sent the request. This field is not on the wire.
     device: str = ""
@@ -322,6 +325,8 @@ class Plan:
     alone: bool = False
     # How much this reply's tokens count when the verifier shares out rows. This field is not on the wire.
     priority: float = 1.0
+    # Whether the server may draft for the reply. None means that it may if the device may. This is not on the wire.
+    server_drafts: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -376,6 +381,8 @@ class Commit:
     cached_tokens: int = 0
     # The stop string that ended the reply, if one did.
     stop: str = ""
+    # Who drafted each accepted token. A server of release 1 does not say.
+    sources: tuple[Source, ...] = ()
 
 
 # From the device to the server, and from the server to the device.

@@ -31,7 +31,7 @@ async def check_speedup(
 
     plain_speed = _mean_speed(plain_replies)
     drafted_speed = _mean_speed(drafted_replies)
-    accepted = sum(reply.accepted for reply in drafted_replies)
+    accepted = sum(reply.accepted - reply.sources.count("server_model") for reply in drafted_replies)
     tokens = sum(len(reply.tokens) for reply in drafted_replies)
     figures = (
         f"{drafted_speed:.1f} tokens/s, {accepted / tokens:.0%} of them drafted, "
@@ -42,7 +42,10 @@ async def check_speedup(
         checklist.next_step("run `edgespec app` with the same flags")
     else:
         checklist.note("drafting", f"does not pay here; {figures}")
-        checklist.next_step(_explain_no_speedup(target, step_s=1 / plain_speed, pass_s=pass_s, rtt_s=rtt_s))
+        if any("server_model" in reply.sources for reply in plain_replies):
+            checklist.next_step("the server runs a draft model itself; use --drafter none, unless it is often busy")
+        else:
+            checklist.next_step(_explain_no_speedup(target, step_s=1 / plain_speed, pass_s=pass_s, rtt_s=rtt_s))
 
 
 async def _generate(client: AsyncClient, prompt: str) -> Totals:

@@ -11,10 +11,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from edgespec.core.calibration import SHARED_NOISE_WIDTH
 from edgespec.core.interfaces import Candidates, DraftBatch
 from edgespec.core.messages import HEAD_RULES, WEIGHTED_RULES, Commit, Down, Mismatches, Opened, Plan, States, Up
 from edgespec.drafting.lockstep_round import LockstepRound
-from edgespec.drafting.reply_state import PREFILL_ROWS, SHARED_NOISE_WIDTH, ReplyState
+from edgespec.drafting.reply_state import PREFILL_ROWS, ReplyState
 from edgespec.drafting.tree import NODES_PER_PASS
 
 # The upload that a round costs besides its tokens: a report, and the framing of a draft.
@@ -69,7 +70,7 @@ class LockstepMode:
     def advance(self, commit: Commit, opened: Opened) -> None:
         state = self._state
         guesses = min(self._sent_length, len(commit.tokens))
-        state.stats.count_guesses(len(commit.tokens), guesses, commit.accepted)
+        state.stats.hit_rate.count(len(commit.tokens), guesses, commit.accepted)
         self._round = LockstepRound(state.history, opened.end_position, state.plan, self._rule, self._rng)
 
     def next_batch(self, opened: Opened, now: float) -> DraftBatch | None:

@@ -11,8 +11,6 @@ from edgespec.drafting.uplink import Uplink
 
 # The most tokens that the draft model prefills in one pass.
 PREFILL_ROWS = 64
-# How many candidates to score where both sides share their noise. Noise rarely promotes one that ranks lower.
-SHARED_NOISE_WIDTH = 48
 
 
 @dataclass

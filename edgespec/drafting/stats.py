@@ -3,14 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from edgespec.core.calibration import Calibration, HitRate
 from edgespec.core.messages import Report
-from edgespec.drafting.calibration import Calibration
 from edgespec.drafting.effort import Effort
 from edgespec.drafting.energy import EnergyMeter
 
-# The counts behind the acceptance rate fade with each committed token, so the prior comes back when nothing is drafted.
 # The prior is optimistic, because otherwise a drafter that a policy has switched off would never get another chance.
-_FADE = 0.995
 _PRIOR_GUESSES = 3
 _PRIOR_ACCEPTANCE = 0.9
 
@@ -26,19 +24,12 @@ class DeviceStats:
     effort: Effort = field(default_factory=Effort)
     # The entropy of the latest drafted distributions.
     entropy: float = 0.0
-    _hits: float = 0.0
-    _guesses: float = 0.0
+    hit_rate: HitRate = field(default_factory=HitRate)
 
     @property
     def acceptance(self) -> float:
         """How often the device's best guess at a token has lately been right."""
-        return (self._hits + _PRIOR_GUESSES * _PRIOR_ACCEPTANCE) / (self._guesses + _PRIOR_GUESSES)
-
-    def count_guesses(self, tokens: int, guesses: int, hits: int) -> None:
-        """Counts `tokens` committed tokens. The device had a guess at `guesses` of them, and `hits` were right."""
-        fade = _FADE**tokens
-        self._guesses = fade * self._guesses + guesses
-        self._hits = fade * self._hits + hits
+        return self.hit_rate.estimate(_PRIOR_ACCEPTANCE, _PRIOR_GUESSES)
 
     def report(self, now: float, rtt_s: float, token_bits: float, *, has_model: bool) -> Report:
         uplink_bps, snr = self.channel(now)

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from edgespec.core.calibration import SHARED_NOISE_WIDTH
 from edgespec.core.interfaces import Candidates, DraftBatch
 from edgespec.core.messages import DEFAULT_FLOOR, HINT_BYTES, Commit, Down, Hints, Opened, Plan, Up
-from edgespec.drafting.reply_state import PREFILL_ROWS, SHARED_NOISE_WIDTH, ReplyState
+from edgespec.drafting.reply_state import PREFILL_ROWS, ReplyState
 from edgespec.drafting.tree import NODES_PER_PASS, DraftTree
 
 _REPORT_PERIOD_S = 0.5

@@ -9,7 +9,7 @@ number of tokens that the server can expect to gain from verifying that node.
 
 Growing. `frontier` picks the leaves with the highest path probability, the draft model scores them all in one pass, and
 `grow` gives them children. It adds to the logits the same Gumbel noise that the target will sample with, so the best
-score predicts the target's actual sample and not only its likeliest token. Calibration (calibration.py) turns the
+score predicts the target's actual sample and not only its likeliest token. Calibration (in core/) turns the
 scores into chances. Prompt lookup needs no pass, so it adds its one guess to each node as soon as a walk reaches it.
 
 The floor. The server's plan sets a floor on path probability. A node below it is neither expanded nor sent, unless it
@@ -32,34 +32,27 @@ from typing import NamedTuple
 
 import numpy as np
 
+from edgespec.core.calibration import MIN_CHANCE, Scores, find_agreement, score_gaps
+from edgespec.core.hints import Path
 from edgespec.core.interfaces import Candidates, Lookup, Match
 from edgespec.core.messages import HORIZON, MIN_PASS_VALUE_IN_FLOORS, Hint, Plan
-from edgespec.core.noise import PROMPT_KEY, Ids, child_key, gumbel, hash32
-from edgespec.core.sampling import Floats, History, apply_penalties, entropy, filtered_indices
-from edgespec.drafting.calibration import Agreement, Scores
+from edgespec.core.noise import PROMPT_KEY, Ids, child_key
+from edgespec.core.sampling import Floats, History, entropy
 from edgespec.drafting.stats import DeviceStats
 
 # The sources of hints. The server keeps a record of how often each one is right.
 MODEL_SOURCE = 0
 LOOKUP_SOURCE = 1
 NODES_PER_PASS = 8
-# A candidate with a lower chance gets no node. The server would not give it a row even if its parent were certain.
-_MIN_CHANCE = 0.03
 # The typical chance of a best child. A leaf that is too shallow to be used is worth only what may grow from it, so it
 # is discounted by this for each level that it lacks.
 _DECAY = 0.7
-# A token that top-k, top-p or min-p cuts from the draft model's distribution may still pass the target's filters. So it
-# stays a candidate, and trails by this many more logits.
-_FILTERED_GAP = 1.5
 # The draft model skips a node where prompt lookup's guess has at least this chance.
 _SURE = 0.97
 # A hint is sent again if its chance has moved by more than this.
 _RESEND_CHANGE = 0.2
 # A message costs the server far more than a hint does. So hints wait until their path probabilities add up to this.
 _MESSAGE_WORTH = 0.2
-
-# The tokens that lead from the root to a node.
-Path = tuple[int, ...]
 
 
 @dataclass(eq=False, slots=True)
@@ -127,7 +120,7 @@ class DraftTree:
         if not surviving:
             return
         ids = np.array([path_candidates.ids for path_candidates in surviving.values()])
-        gaps = self._score_gaps(surviving, ids)
+        gaps = score_gaps(self._history, surviving, ids)
         self._expand([self._node_at(path) for path in surviving], ids, gaps)
         self._cached_survey = None
 
@@ -160,7 +153,7 @@ class DraftTree:
             self._stats.entropy = entropy(chances)
         elif node.match:
             best_guess = node.match.token
-        self._stats.count_guesses(tokens=1, guesses=best_guess is not None, hits=best_guess == token)
+        self._stats.hit_rate.count(tokens=1, guesses=best_guess is not None, hits=best_guess == token)
         if node.match:
             self._calibration.lookup.learn(node.match, token)
 
@@ -170,35 +163,18 @@ class DraftTree:
             node = node.children[token]
         return node
 
-    def _score_gaps(self, candidates: dict[Path, Candidates], ids: Ids) -> Floats:
-        """Scores candidates as the target's sampler will, and returns how far each trails the best one of its path."""
-        history = self._history
-        sampling = history.sampling
-        penalised = [apply_penalties(row.ids, row.logits, history, path) for path, row in candidates.items()]
-        scores = np.array(penalised, np.float64)
-        if not sampling.greedy:
-            if sampling.filtered:
-                for row in scores:
-                    row[filtered_indices(row, sampling)] += _FILTERED_GAP
-            positions = np.array([[len(history.tokens) + len(path)] for path in candidates], np.uint32)
-            scores += sampling.temperature * gumbel(hash32(sampling.seed, positions, ids))
-        scores -= scores.max(1, keepdims=True)
-        return scores
-
     def _expand(self, nodes: list[Node], ids: Ids, gaps: Floats) -> None:
         """Gives each node a child for each of its likely candidates. `ids` and `gaps` have one row for each node."""
         agreements = []
         for node, tokens, node_gaps in zip(nodes, ids.tolist(), gaps, strict=True):
-            agreement = None
-            if node.match and node.match.token in tokens:
-                agreement = Agreement(tokens.index(node.match.token), node.match)
+            agreement = find_agreement(tokens, node.match)
             agreements.append(agreement)
             node.scores = Scores(tokens, node_gaps, agreement)
             # The calibrated chances below replace the one that prompt lookup gave its guess.
             for child in node.children.values():
                 child.chance = 0.0
         chances = self._calibration.chances(gaps, agreements)
-        likely = (chances >= _MIN_CHANCE).nonzero()
+        likely = (chances >= MIN_CHANCE).nonzero()
         for row, token, chance in zip(likely[0].tolist(), ids[likely].tolist(), chances[likely].tolist(), strict=True):
             parent = nodes[row]
             if token in parent.children:

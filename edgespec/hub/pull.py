@@ -35,6 +35,8 @@ from edgespec.hub.split import part_name, parts
 
 TARGET_QUANT = "Q4_0"
 DRAFTER_QUANT = "Q8_0"
+# On the server, every reply waits for the draft model, so its speed counts for more than its precision.
+SERVER_DRAFTER_QUANT = "Q4_0"
 
 # Some publishers give only the number of bits, as in Phi-3-mini-4k-instruct-q4.gguf.
 _FOUR_BITS = ("Q4_K_M", "Q4_0", "Q4_K_S", "Q4_K_XL", "Q4_K", "IQ4_NL", "IQ4_XS", "Q4_1", "MXFP4", "Q4")

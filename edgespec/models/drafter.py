@@ -1,19 +1,15 @@
-"""A draft model: scores the paths of a draft tree on a decoder, and reuses the KV cache between passes.
+"""Draft models on a decoder: they score the paths of draft trees, for one reply on a device or many on a server."""
 
-The cache is laid out as a trunk and its tails. Every sequence holds the trunk, which is the start of the committed
-text. Each then holds a tail of its own, which is a path that was drafted beyond the trunk. When the target accepts
-drafted tokens, they move from the tails into the trunk and are not computed again. Tails that it rejected are dropped.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 
-from edgespec.chat.vocabulary import common_length
-from edgespec.core.interfaces import Candidates, DraftBatch
+from edgespec.core.interfaces import Candidates, DraftBatch, ReplyDraft
 from edgespec.core.messages import HORIZON
 from edgespec.core.sampling import Floats, top_indices
 from edgespec.models.decoder import Decoder
+from edgespec.models.draft_cache import DraftCache, Row, Tokens
 
 SEQUENCES = 24
 BATCH_ROWS = 128
@@ -26,8 +22,6 @@ _MASKED_LOGIT = -1e6
 # Hidden states are sent as float16, so they are clipped to its range.
 _MAX_STATE = 6e4
 
-Tokens = tuple[int, ...]
-
 
 class DecoderDrafter:
     """Implements `Drafter` on any decoder. The token ids in `padding` are never drafted.
@@ -37,143 +31,116 @@ class DecoderDrafter:
 
     def __init__(self, decoder: Decoder, context: int, padding: Sequence[int] = (), *, may_prune: bool = True) -> None:
         self.context = context
+        self._scorer = _Scorer(decoder, padding, may_prune=may_prune)
+        self._cache = DraftCache(decoder, range(SEQUENCES))
+
+    def run(self, batch: DraftBatch) -> list[Candidates]:
+        return self._scorer.run({self._cache: batch})[0]
+
+
+class DecoderServerDrafter:
+    """Implements `ServerDrafter` on a decoder. Each of its `slots` gets an equal share of the decoder's `sequences`."""
+
+    def __init__(
+        self, decoder: Decoder, slots: int, sequences: int, padding: Sequence[int] = (), *, may_prune: bool = True
+    ) -> None:
+        self._scorer = _Scorer(decoder, padding, may_prune=may_prune)
+        share = sequences // slots
+        self._caches = [DraftCache(decoder, range(slot * share, (slot + 1) * share)) for slot in range(slots)]
+
+    def run(self, drafts: Sequence[ReplyDraft]) -> list[list[Candidates]]:
+        for draft in drafts:
+            # To reuse a prefix from the slot's last reply would let timing reveal one user's prompt to another.
+            if draft.is_new:
+                self._caches[draft.slot].clear()
+        return self._scorer.run({self._caches[draft.slot]: draft.batch for draft in drafts})
+
+
+class _Scorer:
+    """Runs the batches of any number of replies together, each on its own part of the KV cache."""
+
+    def __init__(self, decoder: Decoder, padding: Sequence[int], *, may_prune: bool) -> None:
         self._decoder = decoder
         self._padding = np.array(padding, np.intp)
         self._may_prune = may_prune
-        self._pruned_for: Tokens = ()
-        self._trunk: Tokens = ()
-        # The tail of each sequence in use, least recently used first.
-        self._tails: dict[int, Tokens] = {0: ()}
+        self._pruned_for: list[Tokens] = []
 
-    def run(self, batch: DraftBatch) -> list[Candidates]:
-        if batch.states:
+    def run(self, batches: dict[DraftCache, DraftBatch]) -> list[list[Candidates]]:
+        """Returns each batch's candidates, in order."""
+        if any(batch.states for batch in batches.values()):
             self._decoder.keep_states()
-        self._prune_vocabulary(batch)
+        self._prune_vocabulary([batch.prefix for batch in batches.values() if batch.prune_vocabulary])
 
+        tails = {cache: self._catch_up(cache, batch) for cache, batch in batches.items()}
+        results: dict[DraftCache, list[Candidates]] = {cache: [] for cache in batches}
+        for group in _in_groups_that_fit(tails):
+            rows: list[Row] = []
+            last_rows: list[tuple[DraftCache, int]] = []
+            for cache, cache_tails in group.items():
+                new_rows, new_last_rows = cache.add_tails(cache_tails)
+                last_rows += [(cache, len(rows) + index) for index in new_last_rows]
+                rows += new_rows
+            outputs = sorted({index for _, index in last_rows})
+            logits = self._decode(rows, outputs)
+            for cache, index in last_rows:
+                results[cache].append(self._candidates(logits, outputs.index(index), batches[cache]))
+        return list(results.values())
+
+    def _prune_vocabulary(self, prefixes: list[Tokens]) -> None:
+        if self._may_prune and prefixes != self._pruned_for:
+            self._pruned_for = prefixes
+            self._decoder.prune_vocabulary(tuple(chain.from_iterable(prefixes)))
+
+    def _catch_up(self, cache: DraftCache, batch: DraftBatch) -> list[Tokens]:
+        """Prefills what it must of the prefix. Returns the tails to score, or none if the prefill is not complete."""
         # The prefix's last token stays out of the trunk, because its row may have to run again for its logits.
-        uncached = self._move_trunk(batch.prefix[:-1])
+        uncached = cache.move_trunk(batch.prefix[:-1])
         if len(uncached) >= batch.prefill_rows:
-            self._prefill(uncached[: batch.prefill_rows])
+            self._prefill(cache, uncached[: batch.prefill_rows])
             return []
         if len(uncached) > _MAX_CATCH_UP_ROWS:
-            self._prefill(uncached)
+            self._prefill(cache, uncached)
             uncached = ()
+        return [(*uncached, batch.prefix[-1], *path) for path in batch.paths]
 
-        tails = [(*uncached, batch.prefix[-1], *path) for path in batch.paths]
-        if sum(map(len, tails)) <= BATCH_ROWS:
-            return self._score(tails, batch)
-        # Together they might overflow a batch, so each gets its own pass.
-        return [self._score([tail], batch)[0] for tail in tails]
+    def _prefill(self, cache: DraftCache, tokens: Tokens) -> None:
+        for start in range(0, len(tokens), BATCH_ROWS):
+            self._decode(cache.extend_trunk(tokens[start : start + BATCH_ROWS]), outputs=[])
 
-    def _prune_vocabulary(self, batch: DraftBatch) -> None:
-        prefix = batch.prefix if batch.prune_vocabulary and self._may_prune else ()
-        if prefix != self._pruned_for:
-            self._pruned_for = prefix
-            self._decoder.prune_vocabulary(prefix)
-
-    def _move_trunk(self, prefix: Tokens) -> Tokens:
-        """Makes the trunk the longest cached start of `prefix`, and drops the tails that disagree with it.
-
-        Returns the rest of `prefix`, which is not cached.
-        """
-        shared = common_length(self._trunk, prefix)
-        if shared < len(self._trunk):
-            self._trunk = self._trunk[:shared]
-            self._keep_only(next(iter(self._tails)), 0)
-
-        new_tokens = prefix[shared:]
-        matched = {sequence: common_length(tail, new_tokens) for sequence, tail in self._tails.items()}
-        best_sequence = max(matched, key=matched.__getitem__)
-        accepted = matched[best_sequence]
-        if accepted < len(new_tokens):
-            self._keep_only(best_sequence, accepted)
-        for sequence in list(self._tails):
-            if matched[sequence] < accepted:
-                self._drop(sequence)
-            else:
-                self._tails[sequence] = self._tails[sequence][accepted:]
-        self._trunk += new_tokens[:accepted]
-        return new_tokens[accepted:]
-
-    def _keep_only(self, kept: int, tail_length: int) -> None:
-        """Drops every sequence but `kept`, and rolls its tail back to `tail_length`."""
-        for sequence in self._tails.keys() - {kept}:
-            self._drop(sequence)
-        self._tails[kept] = self._tails[kept][:tail_length]
-        self._decoder.remove(kept, len(self._trunk) + tail_length)
-
-    def _drop(self, sequence: int) -> None:
-        self._decoder.remove(sequence, 0)
-        del self._tails[sequence]
-
-    def _prefill(self, tokens: Tokens) -> None:
-        """Appends `tokens` to the trunk, and computes no logits."""
-        start = len(self._trunk)
-        count = len(tokens)
-        sequences = [list(self._tails)] * count
-        self._decoder.decode(self._in_vocabulary(tokens), range(start, start + count), sequences, [False] * count)
-        self._trunk += tokens
-
-    def _score(self, tails: list[Tokens], batch: DraftBatch) -> list[Candidates]:
-        """Runs the uncached tokens of `tails` in one pass, and returns the candidates that follow each tail."""
-        # llama.cpp lets sequences share a new row only if they start the pass at the same length. So a row is keyed by
-        # its sequences' cached length, as well as by the tail that leads up to it.
-        rows: dict[tuple[int, Tokens], list[int]] = {}
-        last_rows = []
-        claimed: dict[int, Tokens] = {}
-        for tail in tails:
-            sequence, cached = self._claim_sequence(tail, claimed)
-            for end in range(cached + 1, len(tail) + 1):
-                rows.setdefault((cached, tail[:end]), []).append(sequence)
-            last_rows.append((cached, tail))
-        self._tails |= claimed
-
-        logits = self._decoder.decode(
-            self._in_vocabulary([tail[-1] for _, tail in rows]),
-            [len(self._trunk) + len(tail) - 1 for _, tail in rows],
-            list(rows.values()),
-            [row in last_rows for row in rows],
-        )
-        logits[:, self._padding] = _MASKED_LOGIT
-        output_rows = [row for row in rows if row in last_rows]
-        return [self._candidates(logits, output_rows.index(row), batch) for row in last_rows]
+    def _decode(self, rows: list[Row], outputs: list[int]) -> Floats:
+        """Returns the logits of the rows whose indices are in `outputs`."""
+        # The target's added tokens, which the draft model lacks, become token 0. That only costs accuracy.
+        tokens = [row.token if row.token < self._decoder.vocabulary_size else 0 for row in rows]
+        positions = [row.position for row in rows]
+        sequences = [row.sequences for row in rows]
+        logits = self._decoder.decode(tokens, positions, sequences, [index in outputs for index in range(len(rows))])
+        if outputs:
+            logits[:, self._padding] = _MASKED_LOGIT
+        return logits
 
     def _candidates(self, logits: Floats, output: int, batch: DraftBatch) -> Candidates:
         scores = logits[output, : batch.vocabulary_size]
+        if not np.isfinite(scores.max()):
+            # A draft model that overflows on some text only makes useless guesses there.
+            scores = np.zeros_like(scores)
         ids = top_indices(scores, batch.width)
         state = b""
         if batch.states:
             state = self._decoder.state(output).clip(-_MAX_STATE, _MAX_STATE).astype("<f2").tobytes()
         return Candidates(ids.astype(np.uint32), scores[ids], state)
 
-    def _claim_sequence(self, tail: Tokens, claimed: dict[int, Tokens]) -> tuple[int, int]:
-        """Finds or forks a sequence that holds a start of `tail` and nothing else, and records it in `claimed`.
 
-        Returns the sequence, and how many tokens of `tail` it has cached.
-        """
-        # The longest match wins. Among equals, a sequence that can simply be extended beats one that must be forked.
-        matches = {}
-        for sequence, cached_tail in self._tails.items():
-            length = common_length(cached_tail, tail[:-1])
-            matches[sequence] = (length, length == len(cached_tail) and sequence not in claimed)
-        source = max(matches, key=matches.__getitem__)
-        length, can_extend = matches[source]
-        sequence = source if can_extend else self._fork(source, length, claimed)
-
-        # Inserting it again makes it the most recently used.
-        self._tails.pop(sequence, None)
-        self._tails[sequence] = tail[:length]
-        claimed[sequence] = tail
-        return sequence, length
-
-    def _fork(self, source: int, tail_length: int, claimed: dict[int, Tokens]) -> int:
-        """Copies a start of `source` into a free sequence, and evicts the least recently used one if none is free."""
-        if len(self._tails) == SEQUENCES:
-            self._drop(next(other for other in self._tails if other != source and other not in claimed))
-        sequence = min(set(range(SEQUENCES)) - self._tails.keys())
-        self._decoder.copy(source, sequence, len(self._trunk) + tail_length)
-        return sequence
-
-    def _in_vocabulary(self, tokens: Sequence[int]) -> list[int]:
-        """Replaces the target's added tokens, which the draft model lacks, with token 0. That only costs accuracy."""
-        return [token if token < self._decoder.vocabulary_size else 0 for token in tokens]
+def _in_groups_that_fit(tails: dict[DraftCache, list[Tokens]]) -> Iterator[dict[DraftCache, list[Tokens]]]:
+    """Splits the tails into groups that each fit in one batch, even if none of their tokens is cached."""
+    group: dict[DraftCache, list[Tokens]] = {}
+    rows = 0
+    for cache, cache_tails in tails.items():
+        for tail in cache_tails:
+            if group and rows + len(tail) > BATCH_ROWS:
+                yield group
+                group = {}
+                rows = 0
+            group.setdefault(cache, []).append(tail)
+            rows += len(tail)
+    if group:
+        yield group

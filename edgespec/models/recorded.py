@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgespec.core import sampling
-from edgespec.core.interfaces import Batch, Candidates, DraftBatch
+from edgespec.core.interfaces import Batch, Candidates, DraftBatch, ReplyDraft
 from edgespec.core.lockstep_rules import RULES
 from edgespec.core.messages import MAX_WEIGHT, MAX_WEIGHTS, Draft, Rule, Weights
 from edgespec.core.sampling import Floats, History, Sampling
@@ -145,6 +145,20 @@ class RecordedTarget:
 
     def keep(self, node: int) -> None:
         pass
+
+
+class RecordedServerDrafter:
+    """Replays the draft model on the server. A recording was made with the whole prompt, and knows of no window."""
+
+    def __init__(self, scripts: Mapping[int, Script]) -> None:
+        self._scripts = scripts
+
+    def run(self, drafts: Sequence[ReplyDraft]) -> list[list[Candidates]]:
+        results = []
+        for draft in drafts:
+            script = self._scripts[draft.seed]
+            results.append([_row_at(script.drafter, script, draft.position + len(path)) for path in draft.batch.paths])
+        return results
 
 
 class RecordedDrafter:

@@ -20,6 +20,9 @@ stream mode the prices add up to a *probability floor*: the device drafts and se
 It stops drafting when no hint could pay for a row, or no pass of its draft model for its energy. In lockstep mode the
 policy also picks the draft length with the most tokens per second after the prices are paid (joint_lockstep.py).
 
+A server with a draft model of its own prices its passes itself. While it finds them worth running, a device whose hints
+come several steps late adds next to nothing, so that device rests.
+
 Upload time is inversely proportional to the share of the uplink, so the best shares are proportional to the square
 root of what each device gains from a faster upload. Each call moves the shares half way there.
 """
@@ -45,6 +48,9 @@ _DELAY_LOSS_FRACTION = 0.2
 # A tree's first passes only lead to the nodes that get rows. So a device that is short of energy does better to stop
 # now and then than to draft shallow trees, and only this part of a pass's price goes into its floor.
 _PASS_PRICE_FRACTION = 0.3
+# A device rests if the server drafts before more than this share of steps, and its round trip is over this many steps.
+_SERVER_DRAFTING_SHARE = 0.5
+_MAX_USEFUL_RTT_STEPS = 3.5
 
 
 @dataclass(frozen=True)
@@ -70,6 +76,7 @@ class Joint:
 
         lengths = np.zeros(len(ids), int)
         floors = np.zeros(len(ids))
+        server_drafts = np.zeros(len(ids), bool)
         best_shares = np.zeros(len(ids))
         for mode in ("stream", "lockstep"):
             in_mode = observations.column("mode") == mode
@@ -79,7 +86,7 @@ class Joint:
             terms = DeviceTerms(*(column[in_mode] for column in devices))
             mode_observations = replace(observations, devices=observed)
             if mode == "stream":
-                choice = self._choose_stream(mode_observations, terms)
+                choice, server_drafts[in_mode] = self._choose_stream(mode_observations, terms)
             else:
                 choice = choose_lockstep(mode_observations, terms, max_length=self.max_length)
             lengths[in_mode] = choice.lengths
@@ -91,10 +98,10 @@ class Joint:
         # A little of the equal share stays in the mix, so that no device is cut off.
         shares = 0.5 * shares + 0.45 * best_shares + 0.05 * equal_shares
         shares /= shares.sum() or 1
-        columns = (lengths.tolist(), floors.clip(0, 1).tolist(), shares.tolist(), devices.weights.tolist())
+        columns = [column.tolist() for column in (lengths, floors.clip(0, 1), shares, devices.weights, server_drafts)]
         plans = {
-            id_: Plan(length, floor, share, priority=weight)
-            for id_, length, floor, share, weight in zip(ids, *columns, strict=True)
+            id_: Plan(length, floor, share, priority=weight, server_drafts=may_draft)
+            for id_, length, floor, share, weight, may_draft in zip(ids, *columns, strict=True)
         }
         return {id_: plan.uplink_share for id_, plan in plans.items()}, plans
 
@@ -108,7 +115,8 @@ class Joint:
         joule_prices = observations.column("backlog_j") / self.v / weights
         return DeviceTerms(weights, joule_prices, observations.rates_bps(shares), tokens_per_s)
 
-    def _choose_stream(self, observations: Observations, devices: DeviceTerms) -> ModeChoice:
+    def _choose_stream(self, observations: Observations, devices: DeviceTerms) -> tuple[ModeChoice, Array]:
+        """Also returns whether the server may draft for each reply."""
         column = observations.column
         count = len(devices.weights)
         step_s = observations.step_s(count)
@@ -125,10 +133,14 @@ class Joint:
         # A pass runs when it is worth a fixed multiple of the floor, so this floor makes it worth its price.
         pass_floors = _PASS_PRICE_FRACTION * pass_prices / MIN_PASS_VALUE_IN_FLOORS
         prices = _ROW_PRICE_FRACTION * row_prices + pass_floors + hint_prices
+        hints_can_pay = row_prices < _MAX_HINT_PROBABILITY
+        is_late = column("has_model") & (column("rtt_s") > _MAX_USEFUL_RTT_STEPS * step_s)
+        is_outdone = is_late & (column("server_drafting") > _SERVER_DRAFTING_SHARE)
         # One pass of the draft model can win at most one token.
-        drafting = (row_prices < _MAX_HINT_PROBABILITY) & (pass_prices + hint_prices < 1)
-        return ModeChoice(
+        drafting = hints_can_pay & (pass_prices + hint_prices < 1) & ~is_outdone
+        choice = ModeChoice(
             lengths=np.where(drafting, min(_STREAM_DRAFT_LENGTH, self.max_length), 0),
             floors=np.maximum(self.floor, prices),
             demands=np.sqrt(devices.weights) * np.where(drafting, 1, IDLE_DEMAND),
         )
+        return choice, hints_can_pay

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING
 
 from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.cost import CostCurve
-from edgespec.core.interfaces import GrammarFactory, Target
+from edgespec.core.interfaces import GrammarFactory, Target, TimedDrafter
 from edgespec.core.messages import ModelInfo, Open
 from edgespec.schedulers.policy import Policy
 from edgespec.server.daemon import Daemon, NetworkSettings
 from edgespec.server.head_file import check_fit
+from edgespec.server.step_loop import Models
 from edgespec.verifier.admission import Admission
 from edgespec.verifier.lossy import Head
 from edgespec.verifier.planner import Planner
@@ -56,9 +57,11 @@ class ServedTarget:
     cache_tokens: int
     sequences: int
     max_rollback_tokens: int | None = None
+    # The draft model that the server runs itself, if any.
+    drafter: TimedDrafter | None = None
 
 
-def prepare_target(loaded: "LoadedTarget", head: Head | None) -> ServedTarget:
+def prepare_target(loaded: "LoadedTarget", head: Head | None, drafter: TimedDrafter | None) -> ServedTarget:
     """Readies a llama.cpp model. A WISV `head` must have been trained on it, and needs its hidden states."""
     if head:
         check_fit(head, loaded.model.fingerprint, loaded.llama.state_size)
@@ -73,6 +76,7 @@ def prepare_target(loaded: "LoadedTarget", head: Head | None) -> ServedTarget:
         cache_tokens=loaded.llama.cache_tokens,
         sequences=loaded.llama.sequences,
         max_rollback_tokens=loaded.llama.max_rollback_tokens,
+        drafter=drafter,
     )
 
 
@@ -89,10 +93,12 @@ def assemble_daemon(served: ServedTarget, settings: VerifierSettings, network: N
         admission=Admission(settings.max_queued, network.device_replies),
         lossy=settings.lossy,
         head=settings.head,
+        draft_curve=served.drafter.curve if served.drafter else None,
     )
     # Without this, every full garbage collection would walk the vocabulary again, in the middle of a step.
     gc.freeze()
-    return Daemon(verifier, served.target, served.encode, network)
+    models = Models(served.target, served.drafter.model if served.drafter else None)
+    return Daemon(verifier, models, served.encode, network)
 
 
 def _log_policy_fault(fault: str) -> None:

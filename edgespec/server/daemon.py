@@ -1,6 +1,6 @@
 """Starts the daemon's servers and background tasks, and drains them when a signal comes.
 
-One event loop owns the verifier and all the calls, so they need no locks. One other thread runs the target.
+One event loop owns the verifier and all the calls, so they need no locks. One other thread runs the models.
 """
 
 import asyncio
@@ -21,7 +21,6 @@ from grpc_reflection.v1alpha import reflection
 
 from edgespec.core.engine import Engine
 from edgespec.core.errors import EdgespecError
-from edgespec.core.interfaces import Target
 from edgespec.core.messages import Open
 from edgespec.credentials.folder import Credentials
 from edgespec.credentials.serving import LiveCertificate, keep_renewed, load_for_devices
@@ -32,7 +31,7 @@ from edgespec.server.heap import release_memory_forever
 from edgespec.server.local_engine import LocalEngine
 from edgespec.server.metrics import Metrics, serve_metrics
 from edgespec.server.servicer import Servicer
-from edgespec.server.step_loop import run_steps
+from edgespec.server.step_loop import Models, run_steps
 from edgespec.verifier.verifier import Verifier
 from edgespec.wire import codec
 from edgespec.wire.address import format_address
@@ -85,10 +84,10 @@ class Daemon:
     """Serves a verifier and its target over gRPC and HTTP. `encode` tokenizes the prompt of a request."""
 
     def __init__(
-        self, verifier: Verifier, target: Target, encode: Callable[[Open], Open], network: NetworkSettings
+        self, verifier: Verifier, models: Models, encode: Callable[[Open], Open], network: NetworkSettings
     ) -> None:
         self._verifier = verifier
-        self._target = target
+        self._models = models
         self._network = network
         self._metrics = Metrics(verifier)
         # A reply that resumes has two calls for a moment.
@@ -161,7 +160,7 @@ class Daemon:
     ) -> list[asyncio.Task[None]]:
         network = self._network
         coroutines = [
-            run_steps(self._verifier, self._target, self._calls, self._metrics, target_thread),
+            run_steps(self._verifier, self._models, self._calls, self._metrics, target_thread),
             self._sweep_forever(),
             release_memory_forever(),
             self._drain_on_signal(catch_stop_signals(), health_service),

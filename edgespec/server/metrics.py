@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from http.server import ThreadingHTTPServer
 from threading import Thread
-from typing import Any
+from typing import Any, get_args
 
 from prometheus_client import CollectorRegistry, Histogram, MetricsHandler, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from edgespec.core.errors import Refusal
-from edgespec.core.messages import Commit, Down, Opened
+from edgespec.core.messages import Commit, Down, Opened, Source
 from edgespec.verifier.verifier import Verifier
 
 _BUCKETS_S = (0.001, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160)
@@ -30,6 +30,8 @@ _COUNTERS = {
     "drafted": ("vllm:spec_decode_num_draft_tokens", "Drafted tokens that the target verified"),
     "accepted": ("vllm:spec_decode_num_accepted_tokens", "Drafted tokens that were accepted"),
     "relaxed": ("edgespec_relaxed_tokens", "Tokens that a lossy rule accepted though the target picked another"),
+    "passes": ("edgespec_draft_passes", "Forward passes of the server's draft model"),
+    "pass_seconds": ("edgespec_draft_seconds", "Time that the server's draft model has taken"),
     "looked_up": ("vllm:prefix_cache_queries", "Tokens that were looked up in the prefix cache"),
     "reused": ("vllm:prefix_cache_hits", "Tokens that were found in the prefix cache"),
     "preempted": ("vllm:num_preemptions", "Times that a reply was preempted because the KV cache was full"),
@@ -111,6 +113,9 @@ class Metrics(Collector):
                 family = kind(name, help_text, labels=["model_name"])
                 family.add_metric([self._verifier.model.name], getattr(self._verifier.counts, field))
                 yield family
+        accepted = self._verifier.counts.accepted_by_source
+        by_source = Counter[str]({source: accepted[source] for source in get_args(Source)})
+        yield self._labelled_counter("edgespec_accepted_tokens", "Accepted tokens, by drafter", "source", by_source)
         yield self._labelled_counter("vllm:request_success", "Replies that ended", "finished_reason", self._finished)
         yield self._labelled_counter("edgespec_refusals", "Calls that ended in an error", "status", self._refused)
 

@@ -42,6 +42,7 @@ class TargetSettings:
     kernel: str = "auto"
     gpu_layers: int | None = None
     chat_template: str | None = None
+    # The draft model to recommend to devices, or "" for none.
     drafter: str | None = None
     system_prompt: str = ""
     max_tokens: int | None = None
@@ -56,6 +57,10 @@ class LoadedTarget:
     target: Target
     curve: CostCurve
     llama: Llama
+    # Whether the whole model is on the GPUs.
+    is_on_gpu: bool
+    # The draft model that is known to suit this target, or "".
+    known_drafter: str
     # The lines that the daemon prints for the operator when it starts.
     summary: list[str]
 
@@ -106,10 +111,8 @@ def load_target(path: Path, name: str, settings: TargetSettings) -> LoadedTarget
     rules = OperatorRules(partial(template.encode, context=context), settings.system_prompt, settings.max_tokens)
     system_prompt_tokens = _count_system_prompt(rules, context) if settings.system_prompt else 0
 
-    drafter = settings.drafter
-    if drafter is None:
-        architecture = llama.metadata("general.architecture") or ""
-        drafter = known_pairs.recommend(architecture, llama.vocabulary_size, shape.parameters)
+    architecture = llama.metadata("general.architecture") or ""
+    known_drafter = known_pairs.recommend(architecture, llama.vocabulary_size, shape.parameters)
     model = ModelInfo(
         name=name,
         fingerprint=fingerprint(path),
@@ -117,7 +120,7 @@ def load_target(path: Path, name: str, settings: TargetSettings) -> LoadedTarget
         vocabulary_size=llama.vocabulary_size,
         context=context,
         exact=llama.exact and not logit_gap,
-        drafter=drafter,
+        drafter=known_drafter if settings.drafter is None else settings.drafter,
     )
     curve = measure_curve(llama, min(BATCH_ROWS, llama.cache_tokens), llama.cache_tokens)
 
@@ -126,7 +129,7 @@ def load_target(path: Path, name: str, settings: TargetSettings) -> LoadedTarget
         _describe_placement(llama, placement, settings.threads),
         f"context {model.context}, cache {llama.cache_tokens} tokens at {settings.cache_type} "
         f"({llama.cache_tokens * token_bytes / 1e6:.0f} MB), for up to {max_replies} replies",
-        _describe_curve(curve),
+        f"a step of {describe_curve(curve)}",
         _describe_exactness(model.exact, logit_gap),
         f"recommended drafter: {model.drafter or 'ngram'}",
     ]
@@ -140,7 +143,9 @@ def load_target(path: Path, name: str, settings: TargetSettings) -> LoadedTarget
         if advice:
             summary.append(advice)
     grammars = Grammars(template.vocabulary, tokenizer.encode)
-    return LoadedTarget(model, template, rules, grammars, DecoderTarget(llama, llama.sequences), curve, llama, summary)
+    target = DecoderTarget(llama, llama.sequences)
+    is_on_gpu = placement.gpu_layers == placement.all_layers
+    return LoadedTarget(model, template, rules, grammars, target, curve, llama, is_on_gpu, known_drafter, summary)
 
 
 def fingerprint(path: Path) -> bytes:
@@ -209,10 +214,10 @@ def _describe_placement(llama: Llama, placement: _Placement, threads: int) -> st
     return line
 
 
-def _describe_curve(curve: CostCurve) -> str:
+def describe_curve(curve: CostCurve) -> str:
     row_counts = " / ".join(map(str, _SUMMARY_ROWS))
     milliseconds = " / ".join(f"{1e3 * curve.seconds(rows):.0f}" for rows in _SUMMARY_ROWS)
-    return f"a step of {row_counts} rows takes {milliseconds} ms"
+    return f"{row_counts} rows takes {milliseconds} ms"
 
 
 def _describe_exactness(exact: bool, logit_gap: float) -> str:

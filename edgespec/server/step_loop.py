@@ -1,27 +1,39 @@
-"""The daemon's main loop: ask the verifier for a batch, run it on the target, and send the commits."""
+"""The daemon's main loop: draft, ask the verifier for a batch, run it on the target, and send the commits."""
 
 import asyncio
+import logging
 import time
 from concurrent.futures import Executor
 from contextlib import suppress
+from typing import NamedTuple
 
-from edgespec.core.interfaces import Target
+from edgespec.core.errors import EdgespecError
+from edgespec.core.interfaces import ServerDrafter, Target
 from edgespec.server.calls import Calls
 from edgespec.server.metrics import Metrics
 from edgespec.verifier.verifier import Verifier
 
+log = logging.getLogger("edgespec")
 
-async def run_steps(verifier: Verifier, target: Target, calls: Calls, metrics: Metrics, thread: Executor) -> None:
+
+class Models(NamedTuple):
+    target: Target
+    drafter: ServerDrafter | None = None
+
+
+async def run_steps(verifier: Verifier, models: Models, calls: Calls, metrics: Metrics, thread: Executor) -> None:
     """Runs until it is cancelled. Each forward pass runs on `thread`, so that messages keep flowing during it."""
     loop = asyncio.get_running_loop()
     while True:
+        if models.drafter:
+            await _draft(verifier, models.drafter, thread)
         began_at = time.monotonic()
         calls.send(verifier.expire(began_at))
         calls.send(verifier.collect_masks(began_at))
         batch = verifier.begin(began_at)
         calls.send(verifier.queue_updates(began_at))
         if batch:
-            results = await loop.run_in_executor(thread, target.run, batch)
+            results = await loop.run_in_executor(thread, models.target.run, batch)
             calls.masks.renew_allowances(time.monotonic() - began_at)
             calls.send(verifier.finish(results, time.monotonic()))
             metrics.step_seconds.observe(time.monotonic() - began_at)
@@ -29,6 +41,18 @@ async def run_steps(verifier: Verifier, target: Target, calls: Calls, metrics: M
             await asyncio.sleep(0)
         else:
             await _wait_for_work(verifier, calls)
+
+
+async def _draft(verifier: Verifier, drafter: ServerDrafter, thread: Executor) -> None:
+    """Runs the passes that are worth their time before the next step."""
+    loop = asyncio.get_running_loop()
+    while drafts := verifier.begin_pass(time.monotonic()):
+        try:
+            verifier.finish_pass(await loop.run_in_executor(thread, drafter.run, drafts), time.monotonic())
+        except Exception as error:  # No reply needs the draft model, so none may end because of it.
+            cause = str(error) if isinstance(error, EdgespecError) else type(error).__name__
+            log.error("the draft model failed, and the server goes on without it", extra={"fields": {"error": cause}})
+            verifier.stop_draft_model()
 
 
 async def _wait_for_work(verifier: Verifier, calls: Calls) -> None:

@@ -53,6 +53,8 @@ class Experiment:
 
     scenario: Scenario
     server: Profile
+    # The draft model on the server's machine, if the server runs one.
+    server_drafter: Profile | None
     # These two are keyed by the name of the device group.
     profiles: dict[str, Profile]
     link_traces: dict[str, LinkTrace]
@@ -127,9 +129,11 @@ def _load_files(scenario: Scenario) -> Experiment:
         recording = read_recording(catalog.find(models.recording, "recording", "sim", ".npz"))
     prompts = load_prompts(Path(models.prompts) if models.prompts else None)
     groups = scenario.devices.items()
+    draft_profile = scenario.server.draft_profile
     return Experiment(
         scenario,
         server=catalog.read_profile(scenario.server.profile, "server"),
+        server_drafter=catalog.read_profile(draft_profile, "device") if draft_profile else None,
         profiles={name: catalog.read_profile(group.profile, "device") for name, group in groups},
         link_traces={name: trace for name, group in groups if (trace := _read_link_trace(name, group))},
         policy_source=files.read_text(Path(scenario.policy)) if scenario.policy.endswith(".py") else None,

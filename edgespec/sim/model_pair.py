@@ -14,6 +14,7 @@ from edgespec.models.llamacpp.llama import Llama
 from edgespec.models.llamacpp.tokenizer import read_tokenizer
 from edgespec.server.head_file import check_fit
 from edgespec.server.startup import SEQUENCES, fingerprint
+from edgespec.verifier import draft_passes
 from edgespec.verifier.lossy import Head
 
 
@@ -50,6 +51,14 @@ class ModelPair:
     def another_drafter(self) -> Llama:
         """Loads one more copy of the draft model, with a KV cache of its own."""
         return self._open(self._draft_model, DRAFTER_QUANT, drafter.SEQUENCES, drafter.BATCH_ROWS)
+
+    def server_drafter(self) -> drafter.DecoderServerDrafter:
+        """Loads the draft model as a server runs it. A profile times the whole vocabulary, so none of it is pruned."""
+        llama = self._open(self._draft_model, DRAFTER_QUANT, draft_passes.SEQUENCES, drafter.BATCH_ROWS)
+        llama.resize(draft_passes.CACHE_TOKENS)
+        return drafter.DecoderServerDrafter(
+            llama, draft_passes.SLOTS, draft_passes.SEQUENCES, self.padding, may_prune=False
+        )
 
     def _open(self, model: str, quant: str, sequences: int, rows: int) -> Llama:
         llama = Llama(

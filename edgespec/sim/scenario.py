@@ -27,7 +27,7 @@ MAX_USERS = 1000
 MAX_CONTEXT = 1 << 17
 _PATH_KEYS = ("trace", "prompts", "bler_table", "parameters", "wisv_head")
 # These keys take either the name of a built-in file or a path.
-_NAME_OR_PATH_KEYS = ("profile", "recording")
+_NAME_OR_PATH_KEYS = ("profile", "draft_profile", "recording")
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class ServerConfig:
     context: Annotated[int, 16, MAX_CONTEXT] = 16384
     cache_tokens: Annotated[int, 16, 1e9] = 262_144
     lookup: bool = False
+    draft_profile: str | None = None
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,7 @@ class DeviceGroup:
     """A number of similar devices."""
 
     count: Annotated[int, 0, MAX_USERS] = 1
+    drafts: bool = True
     profile: str = "iphone17-gpu"
     slowdown: Annotated[Span, 0.01, 100] = Span(1, 1)
     acceptance: Annotated[Span, 0, 1] = Span(0.7, 0.7)

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from edgespec.config import schema
+from edgespec.core.interfaces import TimedDrafter
 from edgespec.core.messages import MAX_DRAFT_LENGTH, WEIGHTED_RULES, ModelInfo
 from edgespec.drafting.energy import EnergyMeter
 from edgespec.drafting.stats import DeviceStats
@@ -43,7 +44,12 @@ def simulate(experiment: Experiment, progress: Progress = lambda done: None) -> 
     clock = Clock()
     with ExitStack() as stack:
         source = _token_source(experiment, stack)
-        phones = build(experiment, source, clock)
+        server_drafter = None
+        if experiment.server_drafter:
+            server_drafter = TimedDrafter(
+                source.server_drafter(), experiment.server_drafter.curve(scenario.server.slowdown)
+            )
+        phones = build(experiment, source, clock, server_drafter)
         workload = Workload(experiment, clock, phones, source)
         timeline = _record_timeline(clock, phones, scenario.warmup_s, scenario.duration_s, progress)
     devices = [_describe_device(experiment, device, phone) for device, phone in enumerate(phones)]
@@ -52,10 +58,12 @@ def simulate(experiment: Experiment, progress: Progress = lambda done: None) -> 
     )
 
 
-def build(experiment: Experiment, models: ModelSet, clock: Clock) -> list[Phone]:
+def build(
+    experiment: Experiment, models: ModelSet, clock: Clock, server_drafter: TimedDrafter | None = None
+) -> list[Phone]:
     """Builds one server, and returns the phones that are linked to it."""
     scenario = experiment.scenario
-    server = _build_server(experiment, models, clock)
+    server = _build_server(experiment, models, clock, server_drafter)
     network = _Network(experiment)
     phones = []
     for device, parameters in enumerate(experiment.devices):
@@ -71,9 +79,9 @@ def build(experiment: Experiment, models: ModelSet, clock: Clock) -> list[Phone]
         meter = EnergyMeter(replace(profile, radio=group.radio or profile.radio), parameters.power_budget_w)
         stats = DeviceStats(meter, group.weight)
         route = network.route(device, parameters)
-        phones.append(
-            Phone(clock, server, route, drafter, stats, lookup=scenario.models.lookup, top_k=scenario.upload_top_k)
-        )
+        model = drafter if group.drafts else None
+        lookup = scenario.models.lookup and group.drafts
+        phones.append(Phone(clock, server, route, model, stats, lookup=lookup, top_k=scenario.upload_top_k))
     return phones
 
 
@@ -87,7 +95,9 @@ def _token_source(experiment: Experiment, stack: ExitStack) -> TokenSource:
     return ReplaySource(scenario, acceptances, experiment.recording, filled=uploads_distributions)
 
 
-def _build_server(experiment: Experiment, models: ModelSet, clock: Clock) -> SimulatedServer:
+def _build_server(
+    experiment: Experiment, models: ModelSet, clock: Clock, drafter: TimedDrafter | None
+) -> SimulatedServer:
     config = experiment.scenario.server
     curve = experiment.server.curve(config.slowdown)
     context = min(config.context, models.cache_tokens)
@@ -100,8 +110,10 @@ def _build_server(experiment: Experiment, models: ModelSet, clock: Clock) -> Sim
         sequences=models.sequences,
         lossy=True,
         head=models.head,
+        lookup=config.lookup,
+        draft_curve=drafter.curve if drafter else None,
     )
-    return SimulatedServer(clock, verifier, models.target, curve, config.overhead_s, config.latency_s)
+    return SimulatedServer(clock, verifier, models.target, curve, config.overhead_s, config.latency_s, drafter)
 
 
 class _Network:

@@ -12,11 +12,11 @@ import numpy as np
 
 from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.errors import UsageError, needs_extra
-from edgespec.core.interfaces import Candidates, Drafter, Target
+from edgespec.core.interfaces import Candidates, Drafter, ServerDrafter, Target
 from edgespec.core.messages import MAX_WEIGHTS, Open
 from edgespec.core.prompt import TokensPrompt
 from edgespec.core.sampling import Sampling
-from edgespec.models.recorded import RecordedDrafter, RecordedTarget, Script
+from edgespec.models.recorded import RecordedDrafter, RecordedServerDrafter, RecordedTarget, Script
 from edgespec.sim.scenario import Scenario
 from edgespec.verifier.lossy import Head
 
@@ -44,6 +44,9 @@ class ModelSet(Protocol):
 
 class TokenSource(ModelSet, Protocol):
     """A set of models that also supplies the prompts to run them on."""
+
+    def server_drafter(self) -> ServerDrafter:
+        """Returns the draft model for a server that drafts."""
 
     def request(self, device: int, index: int, prompt_tokens: int, reply_tokens: int) -> Open:
         """Returns the device's request number `index`, and prepares its drafter for it.
@@ -99,6 +102,9 @@ class ReplaySource:
         # trained head would, but picks them at random.
         self.head: Head | None = Head(np.array([0.0, 0.0, 1.0]), np.zeros(state_size), np.array([0.0, 1.0]))
 
+    def server_drafter(self) -> ServerDrafter:
+        return RecordedServerDrafter(self._scripts)
+
     def request(self, device: int, index: int, prompt_tokens: int, reply_tokens: int) -> Open:
         if self._recording:
             script = self._recording[_shuffled_choice(self._seed, device, index, len(self._recording))]
@@ -126,6 +132,7 @@ class RealSource:
         self._seed = scenario.seed
         self._temperature = scenario.models.temperature
         pair = ModelPair(stack, scenario.models.target, scenario.models.drafter, texts, max_rows, threads=1)
+        self._pair = pair
         self._prompts = pair.prompts
         self.vocabulary = pair.vocabulary
         self.head = head
@@ -147,6 +154,9 @@ class RealSource:
         self.drafters: Sequence[Drafter] = [
             drafter.DecoderDrafter(each, context, pair.padding, may_prune=False) for each in copies
         ]
+
+    def server_drafter(self) -> ServerDrafter:
+        return self._pair.server_drafter()
 
     def request(self, device: int, index: int, prompt_tokens: int, reply_tokens: int) -> Open:
         prompt = self._prompts[_shuffled_choice(self._seed, device, index, len(self._prompts))]

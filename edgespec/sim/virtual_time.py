@@ -8,8 +8,9 @@ from itertools import count
 
 from edgespec.core.cost import CostCurve
 from edgespec.core.errors import Refusal
-from edgespec.core.interfaces import Target, TreeResult
+from edgespec.core.interfaces import Candidates, Target, TimedDrafter, TreeResult
 from edgespec.core.messages import Cancel, Down, Up
+from edgespec.verifier.draft_passes import pass_seconds
 from edgespec.verifier.verifier import Outgoing, Verifier
 
 # The two ends of a simulated call. Calling one hands a message to the server, or to the device, with no delay.
@@ -55,6 +56,7 @@ class SimulatedServer:
         curve: CostCurve,
         overhead_s: float = 0,
         latency_s: float = 0,
+        drafter: TimedDrafter | None = None,
     ) -> None:
         self._clock = clock
         self._verifier = verifier
@@ -62,6 +64,7 @@ class SimulatedServer:
         self._curve = curve
         self._overhead_s = overhead_s
         self._latency_s = latency_s
+        self._drafter = drafter
         # The device's end of each call. The index is the reply's id in the verifier.
         self._senders: list[SendDown] = []
         self._step_is_running = False
@@ -83,6 +86,12 @@ class SimulatedServer:
         now = self._clock.now
         self._send(self._verifier.expire(now))
         self._send(self._verifier.collect_masks(now))
+        if drafts := self._verifier.begin_pass(now):
+            assert self._drafter
+            self._step_is_running = True
+            candidates = self._drafter.model.run(drafts)
+            self._clock.at(now + pass_seconds(drafts, self._drafter.curve), partial(self._finish_pass, candidates))
+            return
         batch = self._verifier.begin(now)
         if not batch:
             self._schedule_wake()
@@ -91,6 +100,11 @@ class SimulatedServer:
         ends_at = now + batch.seconds(self._curve) + self._overhead_s
         results = self._target.run(batch)
         self._clock.at(ends_at, partial(self._finish_step, results))
+
+    def _finish_pass(self, candidates: Sequence[Sequence[Candidates]]) -> None:
+        self._verifier.finish_pass(candidates, self._clock.now)
+        self._step_is_running = False
+        self._begin_step()
 
     def _finish_step(self, results: Sequence[TreeResult]) -> None:
         self._send(self._verifier.finish(results, self._clock.now))

@@ -106,7 +106,8 @@ class Workload:
         reply_tokens = min(arrival.reply_tokens, self._scenario.server.context)
         request = self._source.request(user.device, user.requests_made, arrival.prompt_tokens, reply_tokens)
         user.requests_made += 1
-        request = replace(request, no_lookup=not self._scenario.server.lookup)
+        server = self._scenario.server
+        request = replace(request, no_lookup=not (server.lookup or server.draft_profile))
         if self._scenario.mode == "lockstep":
             request = replace(request, mode="lockstep", rule=self._scenario.rule)
         user.record = user.phone.ask(request, partial(self._finish_reply, user))

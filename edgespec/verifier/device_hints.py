@@ -1,9 +1,10 @@
 """The hint source that holds what a device has sent, and discounts each of its drafters by its track record."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
-from edgespec.core.messages import HORIZON, MAX_SOURCES, Hint, Plan
+from edgespec.core.hints import Path
+from edgespec.core.messages import HORIZON, MAX_SOURCES, Hint, Source
 
 MAX_HELD = 2048
 # A track record fades by this factor with each commit, so it covers about the last 50 tokens.
@@ -19,6 +20,8 @@ class DeviceHints:
     A device can claim any probability. So each claim is scaled by the drafter's *trust*, which is the ratio of its
     hints that came true to the number that it predicted would. A drafter that overclaims soon stops getting rows.
     """
+
+    name: Source = "device"
 
     def __init__(self, position: int) -> None:
         self._position = position
@@ -43,25 +46,24 @@ class DeviceHints:
                     self._held += 1
                 siblings[token, source] = probability
 
-    def propose(self, tokens: Sequence[int], key: int, plan: Plan) -> None:
-        """There is nothing to do, because the device drafts by itself."""
-
-    def children(self, position: int, parent_key: int) -> Mapping[int, float]:
+    def children(self, path: Path, key: int) -> Mapping[int, float]:
         """Where two of the device's drafters hint the same token, the higher chance counts."""
         chances: dict[int, float] = {}
-        for (token, source), claim in self._hints.get(position, {}).get(parent_key, {}).items():
+        for (token, source), claim in self._hints.get(self._position + len(path), {}).get(key, {}).items():
             chance = claim * self._trust[source]
             if chance >= chances.get(token, 0.0):
                 chances[token] = chance
         return chances
 
-    def commit(self, parent_key: int, token: int) -> None:
+    def commit(self, parent_key: int, token: int) -> float:
         """Scores the hints that followed the committed prefix, whether or not they got rows, and drops the position."""
+        chance = self.children((), parent_key).get(token, 0.0)
         expired = self._hints.pop(self._position, {})
         self._position += 1
         self._held -= sum(map(len, expired.values()))
         if siblings := expired.get(parent_key):
             self._update_trust(siblings, token)
+        return chance
 
     def _update_trust(self, siblings: _Siblings, committed: int) -> None:
         sources = {source for _, source in siblings}

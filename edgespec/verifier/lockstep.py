@@ -43,7 +43,7 @@ class LockstepReply(ServerReply):
         tokens = result.verify_draft(draft, self.request.rule, self.history, self._rng)
         return self._commit_path(tree, lambda node, _: tokens[node], result, step_s, now, max_accepted=len(tokens) - 1)
 
-    def _hint_sources(self) -> list[HintSource]:
+    def _make_hint_sources(self) -> list[HintSource]:
         return []
 
     def _after_commit(self, now: float) -> None:

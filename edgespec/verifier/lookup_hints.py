@@ -2,49 +2,47 @@
 
 from collections.abc import Mapping, Sequence
 
+from edgespec.core.hints import Path
 from edgespec.core.interfaces import Match
-from edgespec.core.messages import Plan
+from edgespec.core.messages import Source
 from edgespec.core.ngram import MatchHitRates, Ngram
-from edgespec.core.noise import child_key
-
-_MAX_DEPTH = 16
-# The chain ends once its path probability is below this.
-_PROBABILITY_FLOOR = 0.2
 
 
 class LookupHints:
-    """Drafts one chain before each step, by continuing the longest n-gram match in the prompt and the reply."""
+    """Continues any node by the longest n-gram match in `tokens`, which is the reply's own list of its text so far.
 
-    def __init__(self) -> None:
+    A node is looked up only when it is asked for. So a chain goes on for as long as its rows are worth their time, and
+    it can start from the hints of any other source.
+    """
+
+    name: Source = "server_lookup"
+
+    def __init__(self, tokens: Sequence[int]) -> None:
+        # Whether the reply's plan lets the server draft.
+        self.enabled = False
+        self._tokens = tokens
         self._ngram = Ngram()
         self._hit_rates = MatchHitRates()
-        # The chain, by parent key.
-        self._matches: dict[int, Match] = {}
-        self._enabled = False
+        # What follows each node that has been asked for, by its key, since the text had `_matched_length` tokens.
+        self._matches: dict[int, Match | None] = {}
+        self._matched_length = 0
 
-    def propose(self, tokens: Sequence[int], key: int, plan: Plan) -> None:
-        # A plan that stops the device from drafting stops the server too.
-        self._enabled = plan.draft_length > 0
-        if not self._enabled:
-            return
-        self._matches = {}
-        path: list[int] = []
-        path_probability = 1.0
-        while path_probability >= _PROBABILITY_FLOOR and len(path) < _MAX_DEPTH:
-            match = self._ngram(tokens, path)
-            if not match:
-                break
-            self._matches[key] = match
-            key = child_key(key, match.token)
-            path.append(match.token)
-            path_probability *= self._hit_rates.chance(match)
+    def match(self, path: Path, key: int) -> Match | None:
+        if self._matched_length != len(self._tokens):
+            self._matched_length = len(self._tokens)
+            self._matches = {}
+        if key not in self._matches:
+            self._matches[key] = self._ngram(self._tokens, path)
+        return self._matches[key]
 
-    def children(self, position: int, parent_key: int) -> Mapping[int, float]:
+    def children(self, path: Path, key: int) -> Mapping[int, float]:
+        match = self.match(path, key) if self.enabled else None
+        return {match.token: self._hit_rates.chance(match)} if match else {}
+
+    def commit(self, parent_key: int, token: int) -> float:
         match = self._matches.get(parent_key)
-        if not (match and self._enabled):
-            return {}
-        return {match.token: self._hit_rates.chance(match)}
-
-    def commit(self, parent_key: int, token: int) -> None:
-        if match := self._matches.get(parent_key):
-            self._hit_rates.learn(match, token)
+        if not match:
+            return 0.0
+        chance = self._hit_rates.chance(match)
+        self._hit_rates.learn(match, token)
+        return chance if match.token == token else 0.0

@@ -53,6 +53,8 @@ class Planner:
         uplink_bps: float = math.inf,
         on_fault: Callable[[str], None] = _raise_fault,
     ) -> None:
+        # The share of recent steps before which the server ran its own draft model. The verifier keeps it up to date.
+        self.server_drafting = 0.0
         self._policy = policy
         self._name = name
         self._uplink_bps = uplink_bps
@@ -108,7 +110,7 @@ class Planner:
         updates = []
         for reply_id, plan, share, rate_bps in zip(replies, plans, shares.tolist(), rates_bps.tolist(), strict=True):
             reply = replies[reply_id]
-            reply.priority = plan.priority
+            reply.follow(plan)
             pace_bps = min(plan.uplink_bps or math.inf, rate_bps) if share else plan.uplink_bps
             if reply.plan and _is_close(reply.plan, plan, share, pace_bps):
                 continue
@@ -154,6 +156,7 @@ class Planner:
             drafted=reply.drafted,
             accepted=reply.accepted,
             tokens_per_s=reply.tokens_per_s,
+            server_drafting=self.server_drafting if reply.model_hints else 0.0,
         )
 
 

@@ -22,6 +22,7 @@ from edgespec.core.messages import (
     Plan,
     Report,
     Resume,
+    Source,
     States,
 )
 from edgespec.core.noise import PROMPT_KEY, child_key
@@ -30,6 +31,7 @@ from edgespec.core.sampling import History
 from edgespec.verifier.device_hints import DeviceHints
 from edgespec.verifier.kv_cache import Slot
 from edgespec.verifier.lookup_hints import LookupHints
+from edgespec.verifier.model_hints import ModelHints, TrackRecord
 from edgespec.verifier.status import TRANSITIONS, ReplyStatus
 
 MAX_HINTS_BETWEEN_COMMITS = 4096
@@ -48,6 +50,9 @@ class TargetInfo:
     vocabulary: Vocabulary
     make_grammar: GrammarFactory
     max_rollback_tokens: int | None
+    # Whether the server drafts by prompt lookup, and the record of its draft model if it has one.
+    lookup: bool
+    draft_record: TrackRecord | None
 
 
 class Verdict(NamedTuple):
@@ -92,8 +97,10 @@ class ServerReply:
         # How many of the prompt's tokens were in the prefix cache when the reply first got a slot.
         self._cached_tokens: int | None = None
 
-        self._device_hints = DeviceHints(len(prompt))
-        self.hints = HintTable(self._hint_sources())
+        self.device_hints = DeviceHints(len(prompt))
+        self._lookup_hints: LookupHints | None = None
+        self.model_hints: ModelHints | None = None
+        self.hints = HintTable(self._make_hint_sources())
 
         # What the policy observes, and what it last decided.
         self.report = request.report or Report()
@@ -102,6 +109,7 @@ class ServerReply:
         self.tokens_per_s = 0.0
         self.plan: Plan | None = None
         self.priority = 1.0
+        self.server_may_draft = False
         # The time of the first commit, and the position after it.
         self._first_commit: tuple[float, int] | None = None
 
@@ -175,10 +183,12 @@ class ServerReply:
         assert self.grammar
         self.history.allowed = self.grammar.allowed()
 
-    def propose_hints(self) -> None:
-        """Lets the server's own hint sources draft from the reply's current end."""
-        assert self.plan
-        self.hints.propose(self.history.tokens, self.key, self.plan)
+    def follow(self, plan: Plan) -> None:
+        """Takes the parts of a plan that are for the server. They hold at once, even if the plan is not sent."""
+        self.priority = plan.priority
+        self.server_may_draft = plan.draft_length > 0 if plan.server_drafts is None else bool(plan.server_drafts)
+        if self._lookup_hints:
+            self._lookup_hints.enabled = self.server_may_draft
 
     def verify(self, tree: TokenTree, result: TreeResult, step_s: float, now: float) -> Verdict:
         """Commits the target's next token, and one more for each hint in `tree` that is accepted."""
@@ -195,17 +205,24 @@ class ServerReply:
             tool_calls=self._tool_calls,
         )
 
-    def _hint_sources(self) -> list[HintSource]:
-        """Returns the reply's hint sources. A new source on the server is added here."""
+    def _make_hint_sources(self) -> list[HintSource]:
+        """A new source on the server is added here."""
+        sources: list[HintSource] = [self.device_hints]
         if self.request.no_lookup:
-            return [self._device_hints]
-        return [self._device_hints, LookupHints()]
+            return sources
+        if self._target.lookup:
+            self._lookup_hints = LookupHints(self.history.tokens)
+            sources.append(self._lookup_hints)
+        if self._target.draft_record:
+            self.model_hints = ModelHints(self.history, self._target.draft_record, self._lookup_hints)
+            sources.append(self.model_hints)
+        return sources
 
     def _receive_drafted(self, message: Hints | Draft | States, now: float) -> Verdict | None:
         if not isinstance(message, Hints):
             raise wrong_mode_refusal()
         self._check_token_ids([hint.token for hint in message.hints])
-        self._device_hints.add(message.hints)
+        self.device_hints.add(message.hints)
         return None
 
     def _commit_path(
@@ -226,7 +243,8 @@ class ServerReply:
         start = self.position
         nodes_by_branch = {branch: node for node, branch in enumerate(tree.branches, 1)}
         node = 0
-        accepted = 0
+        # Who drafted each token that has been accepted.
+        sources: list[Source] = []
         text = self._undelivered_text
         accepted_text = ""
         reasoning = ""
@@ -235,14 +253,15 @@ class ServerReply:
             token = pick(node, self.history)
             if result and self.request.logprobs is not None:
                 logprobs.append(self._logprobs(result, node, token))
+            source = self.hints.commit(self.key, token)
             delta = self._append(token)
             text += delta.text
             reasoning += delta.reasoning
             child = nodes_by_branch.get(Branch(token, node))
-            if child is None or accepted == max_accepted or self.awaits_mask:
+            if child is None or len(sources) == max_accepted or self.awaits_mask:
                 break
             node = child
-            accepted += 1
+            sources.append(source)
             accepted_text = text
             if self.finish_reason or self.failure:
                 break
@@ -251,13 +270,13 @@ class ServerReply:
         self._last_mask_was_late = self.awaits_mask
         self._hint_allowance = MAX_HINTS_BETWEEN_COMMITS
         cached_tokens = self._cached_tokens if self._first_commit is None else None
-        self._update_speed(len(tree.branches), accepted, now)
+        self._update_speed(len(tree.branches), len(sources), now)
         self._after_commit(now)
         commit = Commit(
             position=start,
             tokens=tuple(self.history.tokens[start:]),
             text=text,
-            accepted=accepted,
+            accepted=len(sources),
             accepted_bytes=len(accepted_text.encode()),
             finish_reason=self.finish_reason,
             stop=self._stop_string,
@@ -268,6 +287,7 @@ class ServerReply:
             reasoning=reasoning,
             cached_tokens=cached_tokens or 0,
             tool_calls=self._tool_calls,
+            sources=tuple(sources),
         )
         return Verdict(commit, node, len(tree.branches))
 
@@ -276,7 +296,6 @@ class ServerReply:
 
     def _append(self, token: int, *, replayed: bool = False) -> TextDelta:
         """Makes one token final, and returns the text that it releases. A replayed token needs no grammar mask."""
-        self.hints.commit(self.key, token)
         self.key = child_key(self.key, token)
         self.history.tokens.append(token)
         delta = self._detokenizer.follow(token, last=self.position >= self.end_position)
@@ -321,6 +340,7 @@ class ServerReply:
             if self.finish_reason:
                 raise Refusal("the resumed tokens go past the reply's end; send the first request's settings again")
             self._check_token_ids([token])
+            self.hints.commit(self.key, token)
             texts.append(self._append(token, replayed=True).text)
             if self.failure:
                 raise self.failure

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from edgespec.core.cost import CostCurve
 from edgespec.core.interfaces import Branch, TokenTree
-from edgespec.schedulers.rows import Root, StepLoad, choose_branches, choose_prefill_rows
+from edgespec.schedulers.rows import Root, RowChoice, StepLoad, choose_prefill_rows, choose_rows
 from edgespec.verifier.kv_cache import KVCacheManager
 from edgespec.verifier.reply import ServerReply
 from edgespec.verifier.status import ReplyStatus
@@ -28,6 +28,10 @@ class StepBuilder:
         self._drafted_rows = 0
 
     @property
+    def has_decodes(self) -> bool:
+        return bool(self._decoding)
+
+    @property
     def free_rows(self) -> int:
         """The rows that drafted tokens may still take. One is kept back for prefill, so that prompts always advance."""
         reserved = 1 if self._prefilling else 0
@@ -45,18 +49,16 @@ class StepBuilder:
         self._load = self._load.plus_reply(1 + len(branches), self._running[reply_id].slot.cached)
         self._drafted_rows += len(branches)
 
-    def add_decodes(self, overrun_s: float) -> None:
-        """Adds each decoding reply's last token, with the hints that raise the step's expected tokens per second.
+    def choose_hints(self, overrun_s: float) -> RowChoice:
+        """Chooses the hints that raise the step's expected tokens per second. At least one reply must be decoding.
 
         `overrun_s` is how much longer than the cost curve any step is expected to take.
         """
-        if not self._decoding:
-            return
-        roots = []
-        for reply in self._decoding.values():
-            reply.propose_hints()
-            roots.append(Root(reply.hints, reply.position, reply.key, reply.step_end_position, reply.priority))
-        chosen = choose_branches(
+        roots = {
+            reply_id: Root(reply.hints, reply.position, reply.key, reply.step_end_position, reply.priority)
+            for reply_id, reply in self._decoding.items()
+        }
+        return choose_rows(
             roots,
             self._curve,
             self._load,
@@ -65,7 +67,14 @@ class StepBuilder:
             max_forks=self._kv_cache.free_forks,
             overrun_s=overrun_s,
         )
-        for (reply_id, reply), branches in zip(self._decoding.items(), chosen, strict=True):
+
+    def add_decodes(self, overrun_s: float) -> None:
+        """Adds each decoding reply's last token, with its chosen hints."""
+        if not self._decoding:
+            return
+        choice = self.choose_hints(overrun_s)
+        for reply_id, reply in self._decoding.items():
+            branches = choice.branches(reply_id)
             self._add_tree(reply_id, 1, branches)
             self._load = self._load.plus_rows(len(branches), reply.slot.cached)
 
@@ -78,7 +87,8 @@ class StepBuilder:
             # The others await a lockstep draft or a grammar's mask. They will have to wait for this step too.
             load = StepLoad(rows=1)
         context = max(reply.slot.cached for reply in self._prefilling.values())
-        rows = choose_prefill_rows(self._curve, load, context, self._curve.max_rows - load.rows)
+        longest = max(reply.slot.uncached for reply in self._prefilling.values())
+        rows = choose_prefill_rows(self._curve, load, context, self._curve.max_rows - load.rows, longest)
 
         # Shares are equal. The shortest prompt goes first, so that what it does not need is left for the longer ones.
         shortest_first = sorted(self._prefilling.items(), key=lambda item: item[1].slot.uncached)

@@ -6,6 +6,8 @@ Theory of operation
 The verifier serves many replies from one target model by continuous batching. Its shell (the daemon, or the simulator)
 runs this loop, and calls `receive` whenever a message arrives, even between `begin` and `finish`:
 
+    while drafts := verifier.begin_pass(now):   # only on a server that has a draft model
+        verifier.finish_pass(drafter.run(drafts), now)
     batch = verifier.begin(now)                 # schedule
     results = target.run(batch)                 # one forward pass of the target model, called a step
     outgoing = verifier.finish(results, now)    # accept or reject drafted tokens, and commit
@@ -15,8 +17,8 @@ The daemon also sends what `queue_updates` and `expire` return. When there is no
 `begin` first manages the KV cache. It frees the slots of finished replies, preempts while the cache is overfull, and
 admits waiting replies, in orders that are fair between devices (fair_share.py). Then it fills the batch
 (step_builder.py). A *row* is one token in the batch. Each decoding reply gets a row for its last token. More rows go to
-*hints*: drafted tokens that came from the device or from the server's own prompt lookup. Chunks of prompts take the
-rest.
+*hints*: drafted tokens that came from the device, from the server's prompt lookup, or from the passes of the server's
+draft model (draft_passes.py). Chunks of prompts take the rest.
 
 The hints that got rows form a tree under the reply's last token. `finish` walks down that tree (reply.py). At each
 node it samples the target's next token. If a child holds that token, the hint is accepted and the walk goes on, since
@@ -35,16 +37,18 @@ lockstep.py, and its lossy rules are in lossy.py.
 """
 
 import hmac
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 
 from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.cost import CostCurve
 from edgespec.core.errors import Refusal
-from edgespec.core.interfaces import Batch, Grammar, GrammarFactory, TokenTree, TreeResult
-from edgespec.core.messages import LOSSY_RULES, Cancel, Commit, Down, ModelInfo, Open, Opened, Plan, Up
+from edgespec.core.interfaces import Batch, Candidates, Grammar, GrammarFactory, ReplyDraft, TokenTree, TreeResult
+from edgespec.core.messages import LOSSY_RULES, Cancel, Commit, Down, ModelInfo, Open, Opened, Plan, Source, Up
 from edgespec.verifier.admission import Admission
+from edgespec.verifier.draft_passes import DraftPasses
 from edgespec.verifier.fair_share import admission_order, preemption_order
 from edgespec.verifier.kv_cache import KVCacheManager
 from edgespec.verifier.lockstep import LockstepReply, LockstepRounds
@@ -59,6 +63,7 @@ Outgoing = tuple[int, Down | Refusal]
 
 # The weight of the latest step in the running mean of how far steps overrun the cost curve.
 _OVERRUN_SMOOTHING = 0.1
+_AWAITING_STEP = (ReplyStatus.NEW, ReplyStatus.PREFILLING, ReplyStatus.DRAFT_READY)
 
 
 @dataclass
@@ -74,7 +79,11 @@ class Counts:
     drafts: int = 0
     drafted: int = 0
     accepted: int = 0
+    accepted_by_source: Counter[Source] = field(default_factory=Counter)
     relaxed: int = 0
+    # The passes of the server's draft model, and the time that they took.
+    passes: int = 0
+    pass_seconds: float = 0.0
     # The tokens that were looked for in the prefix cache, and those that were found.
     looked_up: int = 0
     reused: int = 0
@@ -92,6 +101,7 @@ class Verifier:
 
     The KV cache holds `cache_tokens` tokens in up to `sequences` sequences. `max_rollback_tokens` is None for a
     transformer, which can roll back any number. `lossy` allows the lossy lockstep rules, and two of them need a `head`.
+    The server drafts by prompt `lookup`, and with a draft model if that has a `draft_curve`.
     """
 
     def __init__(
@@ -108,11 +118,15 @@ class Verifier:
         admission: Admission | None = None,
         lossy: bool = False,
         head: Head | None = None,
+        lookup: bool = True,
+        draft_curve: CostCurve | None = None,
     ) -> None:
         self.model = model
         self.vocabulary = vocabulary
         self.counts = Counts()
-        self._target = TargetInfo(model, vocabulary, grammars, max_rollback_tokens)
+        self._passes = DraftPasses(draft_curve, model.vocabulary_size) if draft_curve else None
+        draft_record = self._passes.record if self._passes else None
+        self._target = TargetInfo(model, vocabulary, grammars, max_rollback_tokens, lookup, draft_record)
         self._curve = curve
         self._planner = planner
         self._admission = admission or Admission()
@@ -129,6 +143,9 @@ class Verifier:
         # The step in flight, between `begin` and `finish`.
         self._step: dict[int, TokenTree] = {}
         self._step_began_at = 0.0
+        # When the pass in flight began, and the time of all passes since the last step.
+        self._pass_began_at = 0.0
+        self._drafting_s = 0.0
         # What the cost curve predicted for the step that has just finished, if that was a step with no prefill.
         self._expected_s: float | None = None
         self._overrun_s = 0.0
@@ -172,6 +189,30 @@ class Verifier:
                 outgoing += self._fail(reply_id, error, now)
         return outgoing
 
+    def begin_pass(self, now: float) -> list[ReplyDraft]:
+        """Schedules a pass of the server's draft model. Returns nothing once it is time to `begin` the step."""
+        # Nobody's first token waits for drafting, and nor does a lockstep round.
+        if not self._passes or any(reply.status in _AWAITING_STEP for reply in self._replies.values()):
+            return []
+        step = StepBuilder(self._running, self._curve, self._kv_cache)
+        if not step.has_decodes:
+            return []
+        self._pass_began_at = now
+        return self._passes.begin(self._running, step.choose_hints(max(0.0, self._overrun_s)), now)
+
+    def finish_pass(self, results: Sequence[Sequence[Candidates]], now: float) -> None:
+        """Takes the draft model's results for what `begin_pass` returned."""
+        assert self._passes
+        self._passes.finish(results)
+        self._drafting_s += now - self._pass_began_at
+        self.counts.passes += 1
+        self.counts.pass_seconds += now - self._pass_began_at
+
+    def stop_draft_model(self) -> None:
+        """Schedules no more passes. A shell calls this in place of `finish_pass` if the draft model has failed."""
+        self._passes = None
+        self._planner.server_drafting = 0.0
+
     def begin(self, now: float) -> Batch | None:
         """Schedules the next step. Returns None if there is nothing to run until a message comes, or `wake_at`."""
         self._measure_overrun(now)
@@ -192,7 +233,11 @@ class Verifier:
 
     def finish(self, results: Sequence[TreeResult], now: float) -> list[Outgoing]:
         """Takes the target's results for the batch from `begin`. Returns the commits, and any new plans."""
-        step_s = now - self._step_began_at
+        step_s = self._drafting_s + now - self._step_began_at
+        self._drafting_s = 0.0
+        if self._passes:
+            self._passes.count_step()
+            self._planner.server_drafting = self._passes.step_share
         replan = self._planner.due(now) or self._rounds.passed_barrier(self._replies)
         commits: list[Outgoing] = []
         for (reply_id, tree), result in zip(self._step.items(), results, strict=True):
@@ -283,6 +328,8 @@ class Verifier:
             reply.set_status(ReplyStatus.FINISHED)
             if reply_id in self._running:
                 self._send_to_back(reply.request.device)
+                if self._passes:
+                    self._passes.count_reply(reply.position - reply.history.prompt_length)
 
     def _send_to_back(self, device: str) -> None:
         """Puts the waiting replies of a device that has had its turn behind all others of their rank."""
@@ -389,6 +436,7 @@ class Verifier:
             self.counts.drafts += 1 if verdict.drafted else 0
             self.counts.drafted += verdict.drafted
             self.counts.accepted += message.accepted
+            self.counts.accepted_by_source.update(message.sources)
             self.counts.relaxed += message.relaxed
         if reply.failure:
             outgoing.append((reply_id, reply.failure))
@@ -406,8 +454,8 @@ class Verifier:
     def _measure_overrun(self, now: float) -> None:
         """Tracks how much longer decode steps take than the cost curve says, from one `begin` to the next.
 
-        The curve has only the forward pass. A step also samples, plans and sends, and is slower while something else
-        loads the memory bus. Extra rows are then cheaper by comparison, and more hints deserve one.
+        The curve has only the forward pass. A step also drafts, samples, plans and sends, and is slower while something
+        else loads the memory bus. Extra rows are then cheaper by comparison, and more hints deserve one.
         """
         if self._expected_s is not None:
             overrun_s = min(now - self._step_began_at - self._expected_s, self._expected_s)

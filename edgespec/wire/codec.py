@@ -59,6 +59,7 @@ _HTTP2_FRAME_HEADER_BYTES = 9
 _MODES: tuple[m.Mode, ...] = get_args(m.Mode)
 _RULES: tuple[m.Rule, ...] = get_args(m.Rule)
 _TOOL_CHOICES: tuple[m.ToolChoice, ...] = get_args(m.ToolChoice)
+_SOURCES: tuple[m.Source, ...] = get_args(m.Source)
 _FINISH_REASONS: tuple[m.FinishReason | None, ...] = (None, *get_args(m.FinishReason))
 
 _T = TypeVar("_T")
@@ -100,6 +101,7 @@ def encode_down(message: m.Down) -> pb.Down:
             "finish_reason": _FINISH_REASONS.index(message.finish_reason),
             "logprobs": [pb.Logprobs(chosen=chosen._asdict(), top=_to_dicts(top)) for chosen, top in message.logprobs],
             "tool_calls": _to_dicts(message.tool_calls),
+            "sources": map(_SOURCES.index, message.sources),
         }
         return pb.Down(commit=vars(message) | converted)
     if isinstance(message, m.Queued):
@@ -360,17 +362,18 @@ def _decode_opened(opened: pb.Opened) -> m.Opened:
 
 def _encode_plan(plan: m.Plan) -> dict[str, Any]:
     fields = dict(vars(plan))
-    del fields["priority"]  # It is not on the wire.
+    del fields["priority"], fields["server_drafts"]  # They are not on the wire.
     return fields
 
 
 def _decode_plan(plan: pb.Plan) -> m.Plan:
-    return _from_fields(m.Plan, plan, priority=m.Plan.priority)
+    return _from_fields(m.Plan, plan, priority=m.Plan.priority, server_drafts=m.Plan.server_drafts)
 
 
 def _decode_commit(commit: pb.Commit) -> m.Commit:
     # A finish reason from a later version must still end the reply.
     is_known = 0 <= commit.finish_reason < len(_FINISH_REASONS)
+    sources_are_known = all(0 <= source < len(_SOURCES) for source in commit.sources)
     return _from_fields(
         m.Commit,
         commit,
@@ -378,6 +381,7 @@ def _decode_commit(commit: pb.Commit) -> m.Commit:
         finish_reason=_FINISH_REASONS[commit.finish_reason] if is_known else "stop",
         logprobs=tuple(map(_decode_logprobs, commit.logprobs)),
         tool_calls=tuple(map(_decode_tool_call, commit.tool_calls)),
+        sources=tuple(_SOURCES[source] for source in commit.sources) if sources_are_known else (),
     )
 
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from edgespec.core.interfaces import Batch, Candidates, DraftBatch, Drafter
 from edgespec.core.sampling import Floats
-from edgespec.models.drafter import BATCH_ROWS, SEQUENCES, Tokens
+from edgespec.models.draft_cache import Tokens
+from edgespec.models.drafter import BATCH_ROWS, SEQUENCES
 from edgespec.models.target import Logits
 
 _PATHS_PER_PASS = SEQUENCES // 2

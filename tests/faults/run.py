@@ -36,6 +36,7 @@ from tests.fakes import (
     guesser,
     plain,
     request,
+    server_guesser,
     text,
 )
 from tests.faults.network import Address, Call, Daemon, StallingPipe
@@ -44,6 +45,7 @@ from tests.faults.network import Address, Call, Daemon, StallingPipe
 PIECES = [*LETTERS[:11], b"ab", b"bca", b"\xc3", b"\xa9", b""]
 VOCABULARY = Vocabulary(PIECES, PIECES, frozenset())
 VOCABULARY_WITH_END = replace(VOCABULARY, ends=frozenset({15}))
+QUICK_DRAFTER_CURVE = CostCurve({1: 0.001, 128: 0.004})
 CURVES = [TARGET_CURVE, FLAT_CURVE, CostCurve({1: 0.03, 8: 0.031})]
 # Only a few passes fit in a step, which keeps a seed cheap.
 DRAFTER_CURVE = CostCurve({1: 0.013, 128: 0.03})
@@ -251,6 +253,8 @@ class Run:
         self.policy = rng.choice([Joint(), Fixed(), Fixed(8), Fixed(barrier_s=0.05)])
         self.admission_limits = rng.choice([(1, 2), (2, 8), (64, 64), (64, 64)])
         self.allows_offline = rng.random() < 0.25
+        # How far the server's own draft model errs, or None if it has none.
+        self.server_drafter_error = rng.choice([None, 0, 1.2, 9])
         vars(self).update(settings)
         self.replies = []
         self.daemons = []
@@ -296,7 +300,7 @@ class Run:
         self.clock.run(END_S)
         counts = Counter(reply.outcome() for reply in self.replies)
         counts.update({f"fault: {name}": count for name, count in self.faults.items()})
-        for name in ("preempted", "reused", "drafted", "accepted"):
+        for name in ("preempted", "reused", "drafted", "accepted", "passes"):
             counts[f"server: {name}"] = sum(getattr(daemon.verifier.counts, name) for daemon in self.daemons)
         self._check_for_leaks()
         return counts
@@ -319,6 +323,9 @@ class Run:
             admission=Admission(*self.admission_limits),
             lossy=True,
             head=STRICT_HEAD,
+            draft_model=None if self.server_drafter_error is None else server_guesser(self.server_drafter_error),
+            # This is so quick that passes pay even in these short replies.
+            draft_curve=None if self.server_drafter_error is None else QUICK_DRAFTER_CURVE,
             grammars=lambda _: PickyGrammar(daemon, partial(self.rng.choice, MASK_DELAYS_S)),
         )
         self.daemons.append(daemon)

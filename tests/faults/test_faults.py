@@ -25,7 +25,7 @@ def test_every_reply_is_plain_decodings_or_ends_in_a_stated_error_and_nothing_le
     # Each of these must occur, or the runs have become too gentle to show anything.
     faults = "cut", "fall_silent", "stall", "mislead", "misbehave", "cancel", "restart"
     assert all(counts[f"fault: {name}"] for name in faults)
-    assert all(counts[f"server: {name}"] for name in ("preempted", "reused", "accepted"))
+    assert all(counts[f"server: {name}"] for name in ("preempted", "reused", "accepted", "passes"))
     endings = "whole: stop", "whole: length", "whole: offline", "refused: full", "gave up", "cancelled"
     assert all(counts[name] for name in endings)
 

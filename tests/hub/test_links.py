@@ -71,4 +71,6 @@ def test_an_onnx_graphs_address_gives_its_stem_as_the_tag():
 
 
 def test_a_daemon_recommends_an_address_to_devices_by_its_short_name():
-    assert make_parser().parse_args(["serve", "--drafter", "hf.co/owner/tiny:Q8_0"]).drafter == "owner/tiny:Q8_0"
+    assert (
+        make_parser().parse_args(["serve", "--drafter", "hf.co/owner/tiny:Q8_0"]).drafter.devices == "owner/tiny:Q8_0"
+    )

@@ -7,7 +7,7 @@ from edgespec.core.cost import CostCurve
 from edgespec.core.hints import HintTable
 from edgespec.core.messages import Hint
 from edgespec.core.noise import child_key
-from edgespec.schedulers.rows import Root, StepLoad, choose_branches
+from edgespec.schedulers.rows import Root, StepLoad, choose_rows
 from edgespec.verifier.device_hints import MAX_HELD, DeviceHints
 
 SAWTOOTH = CostCurve({1: 55, 2: 103, 3: 148, 4: 100, 6: 197, 8: 196, 12: 280})
@@ -30,7 +30,7 @@ def test_the_chosen_rows_are_the_best_by_brute_force(curve, seed):
 
     subsets = (each for size in range(10) for each in combinations(list(worth)[1:], size))
     best = max(rate(each) for each in subsets if all(len(path) == 1 or path[:-1] in each for path in each))
-    (branches,) = choose_branches([Root(HintTable([table]), 0, 0, 99)], curve, StepLoad(1), 1, 11, 11)
+    branches = choose_rows({0: Root(HintTable([table]), 0, 0, 99)}, curve, StepLoad(1), 1, 11, 11).branches(0)
     paths = [()]
     for token, parent in branches:
         paths.append((*paths[parent], token))
@@ -44,7 +44,7 @@ def test_a_source_earns_its_rows_by_its_own_record():
         table.add([Hint(position, 0, 2, 0.45, source=1)])
         if position < 30:
             table.commit(0, 1)
-    chances = table.children(30, 0)
+    chances = table.children((), 0)
     assert chances[1] == pytest.approx(0.45)
     assert chances[2] < 0.05
 

@@ -20,7 +20,7 @@ from edgespec.server.callers import Caller, Identity
 from edgespec.server.calls import Calls
 from edgespec.server.local_engine import LocalEngine
 from edgespec.server.metrics import Metrics
-from edgespec.server.step_loop import run_steps
+from edgespec.server.step_loop import Models, run_steps
 from edgespec.server.workers import BackgroundGrammar, MaskWorkers
 from edgespec.verifier.admission import Admission
 from tests.fakes import Hashing, World, picky_mask, plain, request
@@ -79,7 +79,9 @@ async def running_calls(credentials=None, max_calls=4, tokenize=lambda request: 
     metrics = Metrics(world.verifier)
     calls = Calls(world.verifier, tokenize, metrics, credentials, max_calls)
     with ThreadPoolExecutor(1) as thread:
-        steps = asyncio.create_task(run_steps(world.verifier, world.target, calls, metrics, thread))
+        steps = asyncio.create_task(
+            run_steps(world.verifier, Models(world.target, world.drafter), calls, metrics, thread)
+        )
         yield calls, world.verifier
         steps.cancel()
     assert not calls.open

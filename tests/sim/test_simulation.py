@@ -83,3 +83,14 @@ def test_a_reply_survives_an_outage_that_outlasts_the_servers_timeout():
     changes = {"cell.outage_rate": "3/min", "cell.outage": "70s", "duration": "4min", "warmup": "0s"}
     finished = [reply for reply in sim.run("gelato", changes).replies if reply["latency_s"]]
     assert any(reply["longest_gap_s"] > 70 and reply["tokens"] >= 400 for reply in finished)
+
+
+def test_a_server_that_drafts_for_a_plain_client_takes_the_time_of_its_passes(one_phone):
+    # With a perfect draft model, n passes of 10 ms and a step of 40 ms give n + 1 tokens, which tends to 100 a second.
+    changes = {"devices.one.drafts": False, "devices.one.acceptance": 1, "policy": "joint", "mode": "stream"}
+    profile = sim.run(one_phone, SHORT).scenario["devices"]["one"]["profile"]
+    plain = sim.run(one_phone, SHORT | changes)
+    drafted = sim.run(one_phone, SHORT | changes | {"server.draft_profile": profile})
+    assert plain.goodput_tokens_per_s == pytest.approx(1 / 0.04, rel=0.01)
+    assert 3 / 0.06 < drafted.goodput_tokens_per_s < 9 / 0.12
+    assert drafted.devices[0]["busy_s"] == 0

@@ -7,16 +7,19 @@ from pathlib import Path
 import pytest
 
 from edgespec.chat.template import ChatTemplate
+from edgespec.core.cost import CostCurve
 from edgespec.core.messages import Commit, Hint, Hints, Open
 from edgespec.core.noise import PROMPT_KEY, child_key
 from edgespec.core.prompt import ChatPrompt, Message
+from edgespec.draft_models.llamacpp import open_draft_model
 from edgespec.hub.pull import pull
 from edgespec.models import drafter
 from edgespec.models.llamacpp.llama import Llama
 from edgespec.models.llamacpp.tokenizer import read_tokenizer
 from edgespec.sim.prompts import load_prompts
+from edgespec.verifier import draft_passes
 from tests.conftest import SMALL
-from tests.fakes import World, plain, request
+from tests.fakes import FLAT_CURVE, World, plain, request
 
 CACHE_TOKENS, SEQUENCES = 2048, 24
 LICENCE = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())
@@ -57,9 +60,9 @@ class Pair:
             seed, self.template.encode(Open(ChatPrompt(tuple(chat)))).prompt_token_ids, max_tokens, **settings
         )
 
-    def world(self):
+    def world(self, **options):
         self.clear()
-        return World(self.target, self.vocabulary, cache_tokens=CACHE_TOKENS, sequences=SEQUENCES)
+        return World(self.target, self.vocabulary, cache_tokens=CACHE_TOKENS, sequences=SEQUENCES, **options)
 
     def plain(self, asked):
         self.clear()
@@ -213,3 +216,18 @@ def test_a_message_that_spells_a_control_token_stays_text(one):
     )
     assert [token for token in tokens if token < 17] == [token for token in harmless if token < 17] == [1, 2, 1, 2, 1]
     assert hostile.encode() in b"".join(one.vocabulary.pieces[token] for token in tokens)
+
+
+def test_the_servers_own_drafts_leave_every_reply_of_a_batch_unchanged(one):
+    requests = [
+        one.request(text, seed, max_tokens=24, temperature=0.8 * (seed % 2), no_lookup=False)
+        for seed, text in enumerate([*PROMPTS[:2], f"Summarise this: {LICENCE[:700]}"])
+    ]
+    expected = [one.plain(asked) for asked in requests]
+    path = pull(SMALL.replace("Q8", "Q4"), "")
+    with closing(open_draft_model(path, draft_passes.CACHE_TOKENS, draft_passes.SEQUENCES, threads=1)) as model:
+        world = one.world(draft_model=model, curve=FLAT_CURVE, draft_curve=CostCurve({1: 0.001, 128: 0.01}))
+        records = [world.phone().ask(asked) for asked in requests]
+        world.clock.run()
+    assert [record.tokens for record in records] == expected
+    assert all(any("server_model" in commit.sources for _, commit in record.commits) for record in records)

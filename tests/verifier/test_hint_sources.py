@@ -18,7 +18,7 @@ def merged(*offers):
     sources = [DeviceHints(0) for _ in offers]
     for source, chances in zip(sources, offers, strict=True):
         source.add(Hint(0, PROMPT_KEY, token, chance) for token, chance in chances.items())
-    return HintTable(sources).children(0, PROMPT_KEY)
+    return HintTable(sources).children((), PROMPT_KEY)
 
 
 def test_sources_that_disagree_share_the_chance_as_if_only_one_could_be_right():

@@ -32,6 +32,7 @@ _RECURRENT_ROLLBACK_TOKENS = 4
 _LOG_LEVEL_ERROR = 4
 _STATUS_CACHE_FULL = 1
 _POSITION_LIMIT = 2**31
+_NO_ROTATION_VARIABLE = "LLAMA_ATTN_ROT_DISABLE"
 
 _errors: deque[str] = deque(maxlen=16)
 # The kernel is attached to the whole process, and a model uses whichever is attached while it loads.
@@ -94,6 +95,7 @@ class Llama:
     """A model with a KV cache of `cache_tokens` tokens, which `sequences` sequences share. It is not thread-safe.
 
     `kernel` is "auto", "stock" or the name of an instruction set. With `gpu_layers`, stock llama.cpp always runs.
+    llama.cpp rotates what goes into a quantised KV cache, which lessens its error, unless `rotate_cache` is false.
 
     After loading, these attributes say what the caller got:
 
@@ -114,6 +116,7 @@ class Llama:
         kernel: str = "auto",
         gpu_layers: int = 0,
         cache_type: str = "f16",
+        rotate_cache: bool = True,
     ) -> None:
         if not 1 <= sequences <= MAX_SEQUENCES:
             raise UsageError(f"a model has 1 to {MAX_SEQUENCES} sequences, not {sequences}")
@@ -143,6 +146,7 @@ class Llama:
         self._id_offsets = (0, sequences) if needs_twins else (0,)
 
         self._max_batch_rows = batch_rows
+        self._rotate_cache = rotate_cache
         self._params = _context_params(self.sequences * len(self._id_offsets), threads, gpu_layers, cache_type)
         self._context: lib.llama_context_p | None = None
         self.resize(cache_tokens)
@@ -175,7 +179,7 @@ class Llama:
         params.n_ubatch = params.n_batch
         params.n_ctx = max(cache_tokens, params.n_batch)
         coverage_before = self._total_coverage()
-        with self._kernel_attached():
+        with self._kernel_attached(), nullcontext() if self._rotate_cache else _cache_rotation_disabled():
             context = lib.llama_init_from_model(self._model, params)
         coverage = self._total_coverage() - coverage_before
         if not context:
@@ -344,6 +348,18 @@ class Llama:
 
     def _total_coverage(self) -> Coverage:
         return self._kernel.coverage() if self._kernel else Coverage()
+
+
+@contextmanager
+def _cache_rotation_disabled() -> Iterator[None]:
+    """llama.cpp takes this setting only from the environment, when it makes a context. Other models must not get it."""
+    was_set = _NO_ROTATION_VARIABLE in os.environ
+    os.environ.setdefault(_NO_ROTATION_VARIABLE, "1")
+    try:
+        yield
+    finally:
+        if not was_set:
+            del os.environ[_NO_ROTATION_VARIABLE]
 
 
 def _context_params(sequence_ids: int, threads: int, gpu_layers: int, cache_type: str) -> lib.llama_context_params:

@@ -27,6 +27,12 @@ class Rule(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     RULE_WISV: _ClassVar[Rule]
     RULE_WISV_FULL: _ClassVar[Rule]
 
+class Source(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    SOURCE_DEVICE: _ClassVar[Source]
+    SOURCE_SERVER_LOOKUP: _ClassVar[Source]
+    SOURCE_SERVER_MODEL: _ClassVar[Source]
+
 class FinishReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     FINISH_REASON_NONE: _ClassVar[FinishReason]
@@ -44,6 +50,9 @@ RULE_COUPLED: Rule
 RULE_MARGIN: Rule
 RULE_WISV: Rule
 RULE_WISV_FULL: Rule
+SOURCE_DEVICE: Source
+SOURCE_SERVER_LOOKUP: Source
+SOURCE_SERVER_MODEL: Source
 FINISH_REASON_NONE: FinishReason
 FINISH_REASON_STOP: FinishReason
 FINISH_REASON_LENGTH: FinishReason
@@ -366,7 +375,7 @@ class Plan(_message.Message):
     def __init__(self, draft_length: _Optional[int] = ..., probability_floor: _Optional[float] = ..., uplink_bps: _Optional[float] = ..., entropy_threshold: _Optional[float] = ..., entropy_limit: _Optional[float] = ..., uplink_share: _Optional[float] = ..., alone: bool = ...) -> None: ...
 
 class Commit(_message.Message):
-    __slots__ = ("position", "tokens", "text", "accepted", "accepted_bytes", "finish_reason", "logprobs", "received", "received_ago_s", "step_s", "reasoning", "tool_calls", "relaxed", "cached_tokens", "stop")
+    __slots__ = ("position", "tokens", "text", "accepted", "accepted_bytes", "finish_reason", "logprobs", "received", "received_ago_s", "step_s", "reasoning", "tool_calls", "relaxed", "cached_tokens", "stop", "sources")
     POSITION_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
@@ -382,6 +391,7 @@ class Commit(_message.Message):
     RELAXED_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
     position: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
     text: str
@@ -397,7 +407,8 @@ class Commit(_message.Message):
     relaxed: int
     cached_tokens: int
     stop: str
-    def __init__(self, position: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., text: _Optional[str] = ..., accepted: _Optional[int] = ..., accepted_bytes: _Optional[int] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., received: _Optional[int] = ..., received_ago_s: _Optional[float] = ..., step_s: _Optional[float] = ..., reasoning: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., relaxed: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., stop: _Optional[str] = ...) -> None: ...
+    sources: _containers.RepeatedScalarFieldContainer[Source]
+    def __init__(self, position: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., text: _Optional[str] = ..., accepted: _Optional[int] = ..., accepted_bytes: _Optional[int] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., received: _Optional[int] = ..., received_ago_s: _Optional[float] = ..., step_s: _Optional[float] = ..., reasoning: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., relaxed: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., stop: _Optional[str] = ..., sources: _Optional[_Iterable[_Union[Source, str]]] = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("chosen", "top")

@@ -1,15 +1,26 @@
 """Turns a draft model's scores into the chance that the target picks each token, and learns that from commits."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from edgespec.core.interfaces import Match
+from edgespec.core.hints import Path
+from edgespec.core.interfaces import Candidates, Match
 from edgespec.core.ngram import MatchHitRates, match_kind
-from edgespec.core.sampling import Floats
+from edgespec.core.noise import Ids, gumbel, hash32
+from edgespec.core.sampling import Floats, History, apply_penalties, filtered_indices
 
+# How many candidates to score where both sides share their noise. Noise rarely promotes one that ranks lower.
+SHARED_NOISE_WIDTH = 48
+# A candidate with a lower chance gets no node. The server would not give it a row even if its parent were certain.
+MIN_CHANCE = 0.03
+# A token that top-k, top-p or min-p cuts from the draft model's distribution may still pass the target's filters. So it
+# stays a candidate, and trails by this many more logits.
+_FILTERED_GAP = 1.5
+# The counts behind a hit rate fade by this factor with each committed token.
+_FADE = 0.995
 # The starting values were fitted on SmolLM2-135M drafting for SmolLM2-1.7B. There is one bonus for each kind of match.
 _SHARPNESS = 1.05
 _MISS_LOGIT = -2.95
@@ -30,6 +41,47 @@ class Scores(NamedTuple):
     ids: list[int]
     gaps: Floats
     agreement: Agreement | None
+
+
+def score_gaps(history: History, candidates: Mapping[Path, Candidates], ids: Ids) -> Floats:
+    """Scores candidates as the target's sampler will, and returns how far each trails the best one of its path.
+
+    `ids` is the ids of `candidates` as one array, with a row for each path.
+    """
+    sampling = history.sampling
+    penalised = [apply_penalties(row.ids, row.logits, history, path) for path, row in candidates.items()]
+    scores = np.array(penalised, np.float64)
+    if not sampling.greedy:
+        if sampling.filtered:
+            for row in scores:
+                row[filtered_indices(row, sampling)] += _FILTERED_GAP
+        positions = np.array([[len(history.tokens) + len(path)] for path in candidates], np.uint32)
+        scores += sampling.temperature * gumbel(hash32(sampling.seed, positions, ids))
+    scores -= scores.max(1, keepdims=True)
+    return scores
+
+
+def find_agreement(tokens: list[int], match: Match | None) -> Agreement | None:
+    if match and match.token in tokens:
+        return Agreement(tokens.index(match.token), match)
+    return None
+
+
+class HitRate:
+    """How often a drafter's best guess has lately been right. While it makes no guesses, the prior comes back."""
+
+    def __init__(self) -> None:
+        self._hits = 0.0
+        self._guesses = 0.0
+
+    def count(self, tokens: int, guesses: int, hits: int) -> None:
+        """Counts `tokens` committed tokens. The drafter had a guess at `guesses` of them, and `hits` were right."""
+        fade = _FADE**tokens
+        self._guesses = fade * self._guesses + guesses
+        self._hits = fade * self._hits + hits
+
+    def estimate(self, prior: float, prior_guesses: int) -> float:
+        return (self._hits + prior_guesses * prior) / (self._guesses + prior_guesses)
 
 
 class Calibration:

@@ -1,0 +1,245 @@
+"""Decides when the server runs its own draft model, and on which nodes of which replies.
+
+Theory of operation
+-------------------
+The draft model runs between steps, on the target's cores, so each pass delays every reply. A pass therefore runs only
+if the tokens that it should add are worth more than the tokens that the server would commit in its time.
+
+Before each pass, the rows of the next step are chosen as if it began now, from the hints of all sources. The nodes that
+would get rows are the only ones whose children could. Scoring such a node gains something only if a child turns out
+likelier than the *row price*, which is the path probability at which a hint just pays for its row. So:
+
+- With one user, rows are cheap, and two or three passes deepen the tree before most steps.
+- Under load, a row costs nearly a token, and no pass runs.
+- Where a device's hints have come in time, or prompt lookup is sure, little is left to gain. Passes then only extend
+  that tree at its leaves.
+- A draft model that is seldom right stops running. Its record fades, so it is tried again now and then.
+
+The draft model reads only a *window* of the text: its first few tokens, and the latest ones. To prefill a long prompt
+would cost more than drafting gains in a short reply, and prompt lookup covers what the reply copies from further back.
+That prefill comes after the reply's first token, and only if enough of the reply is likely to be left to repay it.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from edgespec.core.calibration import SHARED_NOISE_WIDTH
+from edgespec.core.cost import CostCurve
+from edgespec.core.interfaces import Candidates, DraftBatch, ReplyDraft
+from edgespec.schedulers.rows import RowChoice, TreeNode
+from edgespec.verifier.model_hints import ModelHints, TrackRecord
+from edgespec.verifier.reply import ServerReply
+
+# The draft model's KV cache has a slot for each of this many replies. Further replies do without it.
+SLOTS = 16
+# A new window holds this many tokens. It grows with the reply, and starts afresh at _MAX_WINDOW_TOKENS.
+_NEW_WINDOW_TOKENS = 128
+_MAX_WINDOW_TOKENS = 512
+# Every window starts with this many of the prompt's first tokens, on which a transformer's attention rests.
+_FIRST_TOKENS = 4
+_MAX_DEPTH = 16
+_MAX_NODES_PER_REPLY = 4
+_MAX_PASSES_PER_STEP = 8
+_TYPICAL_ROWS = 6
+_TOKENS_PER_STEP = 2
+# Hints whose chances add up to c leave 1 - c^this of a pass's gain, which is half of it at 0.93.
+_CERTAINTY_POWER = 10
+# A pass pays by itself for reading up to this many committed tokens. More are an investment, which later passes repay.
+_MAX_SMALL_BACKLOG = 8
+# What the draft model's KV cache must hold: a whole window in every slot, and a deep path in each of its sequences.
+# A path is held together with the last few tokens of the window.
+SEQUENCES = 2 * _MAX_NODES_PER_REPLY * SLOTS
+CACHE_TOKENS = SLOTS * _MAX_WINDOW_TOKENS + SEQUENCES * 2 * _MAX_DEPTH
+# The length that a reply is expected to have before any has ended.
+_PRIOR_REPLY_TOKENS = 128
+# The weight of the latest value in the running means of reply lengths, and of what is measured at each pass or step.
+_LENGTH_SMOOTHING = 0.25
+_SMOOTHING = 0.1
+
+
+@dataclass
+class _Window:
+    slot: int
+    # The number of tokens that are left out, after the first ones.
+    skipped: int
+
+
+class _Offer(NamedTuple):
+    """The nodes of one reply that are worth their rows in a pass, and the tokens that they gain beyond that."""
+
+    reply_id: int
+    reply: ServerReply
+    hints: ModelHints
+    nodes: list[TreeNode]
+    net_tokens: float
+
+
+class DraftPasses:
+    """Schedules the passes of a draft model whose cost curve is `curve`."""
+
+    def __init__(self, curve: CostCurve, vocabulary_size: int) -> None:
+        self.record = TrackRecord()
+        # The share of recent steps that had a pass, among those that could have had one.
+        self.step_share = 0.0
+        self._curve = curve
+        # A small pass has a cost for each row, and a fixed one, which is that of reading the weights.
+        self._row_s = max(0.0, curve.seconds(_TYPICAL_ROWS) - curve.seconds(1)) / (_TYPICAL_ROWS - 1)
+        self._fixed_s = curve.seconds(1) - self._row_s
+        self._prefill_row_s = curve.seconds(curve.max_rows) / curve.max_rows
+        self._vocabulary_size = vocabulary_size
+        self._windows: dict[int, _Window] = {}
+        self._reply_tokens = float(_PRIOR_REPLY_TOKENS)
+        # How much longer than the curve says a pass takes, with the work of choosing it and of scoring its result.
+        self._overrun_s = 0.0
+        # The passes since the last step, or None if none has been considered.
+        self._passes: int | None = None
+        # The pass in flight.
+        self._offers: list[_Offer] = []
+        self._expected_s: float | None = None
+        self._began_at = 0.0
+
+    def begin(self, running: Mapping[int, ServerReply], choice: RowChoice, now: float) -> list[ReplyDraft]:
+        """Returns the next pass, or nothing if the step should begin. `choice` has the rows that the step would run."""
+        self._measure_overrun(now)
+        self._passes = self._passes or 0
+        if self._passes == _MAX_PASSES_PER_STEP:
+            return []
+        self._windows = {reply_id: window for reply_id, window in self._windows.items() if reply_id in running}
+
+        offers = []
+        free_slots = SLOTS - len(self._windows)
+        for reply_id, nodes in choice.nodes.items():
+            has_slot = reply_id in self._windows
+            offer = self._offer(reply_id, running[reply_id], nodes, choice) if has_slot or free_slots else None
+            if offer:
+                offers.append(offer)
+                free_slots -= not has_slot
+        if sum(offer.net_tokens for offer in offers) <= self._pass_cost(choice):
+            return []
+
+        self._passes += 1
+        self._offers = offers
+        self._began_at = now
+        drafts = [self._draft(offer) for offer in offers]
+        is_small = all(draft.unread_tokens < _MAX_DEPTH for draft in drafts)
+        self._expected_s = pass_seconds(drafts, self._curve) if is_small else None
+        return drafts
+
+    def finish(self, results: Sequence[Sequence[Candidates]]) -> None:
+        for offer, candidates in zip(self._offers, results, strict=True):
+            offer.hints.add([node.path for node in offer.nodes], [node.key for node in offer.nodes], candidates)
+        self._offers = []
+
+    def count_step(self) -> None:
+        if self._passes is not None:
+            self.step_share += _SMOOTHING * (min(1, self._passes) - self.step_share)
+        self._passes = None
+        self._expected_s = None
+
+    def count_reply(self, tokens: int) -> None:
+        """Learns how long replies are on this server, from one that has ended."""
+        self._reply_tokens += _LENGTH_SMOOTHING * (tokens - self._reply_tokens)
+
+    def _offer(self, reply_id: int, reply: ServerReply, nodes: list[TreeNode], choice: RowChoice) -> _Offer | None:
+        hints = reply.model_hints
+        if not (hints and reply.server_may_draft):
+            return None
+        hit_rate = hints.hit_rate
+        attention_s = self._curve.per_row_s * min(reply.position, _NEW_WINDOW_TOKENS)
+        row_cost = choice.tokens_per_s * (self._row_s + attention_s)
+        gains = {}
+        for node in nodes:
+            if node.may_have_children and len(node.path) < _MAX_DEPTH and not hints.has_scored(node.key):
+                gain = _novelty(reply, node) * _expected_gain(node.worth, choice.row_price, hit_rate)
+                if gain > row_cost:
+                    gains[node] = gain - row_cost
+        best = sorted(gains, key=gains.__getitem__, reverse=True)[:_MAX_NODES_PER_REPLY]
+        net_tokens = sum(gains[node] for node in best)
+        if not self._passes:
+            self._track_surplus(reply, hints, net_tokens - self._pass_cost(choice) / len(choice.nodes))
+
+        backlog = min(hints.unread_tokens if reply_id in self._windows else reply.position, _NEW_WINDOW_TOKENS)
+        backlog_cost = choice.tokens_per_s * backlog * self._prefill_row_s
+        if backlog <= _MAX_SMALL_BACKLOG:
+            net_tokens -= backlog_cost
+        elif backlog_cost > (hints.mean_surplus or 0.0) * self._steps_left(reply):
+            return None
+        return _Offer(reply_id, reply, hints, best, net_tokens) if net_tokens > 0 else None
+
+    def _pass_cost(self, choice: RowChoice) -> float:
+        """Returns the tokens that the server would commit in the fixed part of a pass's time."""
+        return choice.tokens_per_s * (self._fixed_s + max(0.0, self._overrun_s))
+
+    def _track_surplus(self, reply: ServerReply, hints: ModelHints, surplus: float) -> None:
+        """Keeps the mean of what a step's first pass would gain this reply, whether or not that pass runs."""
+        surplus = max(0.0, surplus)
+        if hints.mean_surplus is None:
+            # A device that drafts is taken to cover the reply, until its hints have been missed for some steps.
+            device_drafts = reply.report.has_model and reply.plan is not None and reply.plan.draft_length > 0
+            hints.mean_surplus = 0.0 if device_drafts else surplus
+        hints.mean_surplus += _SMOOTHING * (surplus - hints.mean_surplus)
+
+    def _steps_left(self, reply: ServerReply) -> float:
+        written = reply.position - reply.history.prompt_length
+        # A reply that has outlasted the others is expected to go on for as long again.
+        tokens_left = min(reply.end_position - reply.position, max(self._reply_tokens - written, written))
+        return tokens_left / _TOKENS_PER_STEP
+
+    def _draft(self, offer: _Offer) -> ReplyDraft:
+        tokens = offer.reply.history.tokens
+        unread = offer.hints.unread_tokens
+        window = self._windows.get(offer.reply_id)
+        is_new = window is None or unread > _NEW_WINDOW_TOKENS or len(tokens) - window.skipped > _MAX_WINDOW_TOKENS
+        if window is None or is_new:
+            taken = {other.slot for other in self._windows.values()}
+            slot = window.slot if window else min(set(range(SLOTS)) - taken)
+            window = self._windows[offer.reply_id] = _Window(slot, max(0, len(tokens) - _NEW_WINDOW_TOKENS))
+            unread = len(tokens) - window.skipped - 1
+        batch = DraftBatch(
+            prefix=(*tokens[:_FIRST_TOKENS], *tokens[_FIRST_TOKENS + window.skipped :]),
+            paths=tuple(node.path for node in offer.nodes),
+            width=SHARED_NOISE_WIDTH,
+            vocabulary_size=self._vocabulary_size,
+            prefill_rows=_MAX_WINDOW_TOKENS,
+            prune_vocabulary=True,
+        )
+        return ReplyDraft(window.slot, is_new, batch, unread, offer.reply.request.sampling.seed, len(tokens))
+
+    def _measure_overrun(self, now: float) -> None:
+        if self._expected_s is not None:
+            overrun_s = min(now - self._began_at - self._expected_s, self._expected_s)
+            self._overrun_s += _SMOOTHING * (overrun_s - self._overrun_s)
+            self._expected_s = None
+
+
+def pass_seconds(drafts: Sequence[ReplyDraft], curve: CostCurve) -> float:
+    """Returns how long a pass should take on a draft model with this cost curve."""
+    rows = [draft.unread_tokens + len(draft.batch.paths) for draft in drafts]
+    contexts = [len(draft.batch.prefix) - draft.unread_tokens for draft in drafts]
+    row_context = sum(count * context for count, context in zip(rows, contexts, strict=True))
+    full_batches, rest = divmod(sum(rows) - 1, curve.max_rows)
+    return full_batches * curve.seconds(curve.max_rows) + curve.seconds(rest + 1, sum(contexts), row_context)
+
+
+def _novelty(reply: ServerReply, node: TreeNode) -> float:
+    """Returns the share of a pass's gain at `node` that the hints which are already there leave to be won.
+
+    A device mostly runs the same draft model, so its hints leave only what they miss. On prompt lookup's guess, the
+    draft model is a second opinion, which is of use unless that guess is nearly certain.
+    """
+    device_chance = min(1.0, sum(reply.device_hints.children(node.path, node.key).values()))
+    return (1 - device_chance) * (1 - node.children_chance**_CERTAINTY_POWER)
+
+
+def _expected_gain(worth: float, row_price: float, hit_rate: float) -> float:
+    """Returns the mean of max(0, worth * c - row_price), where c is the chance of a node's best child.
+
+    c is not known before the pass. It is taken to have the distribution P(c < x) = x^k, whose mean is `hit_rate`.
+    """
+    least_chance = row_price / worth
+    if least_chance >= 1:
+        return 0.0
+    power = 1 / (1 - min(hit_rate, 0.99))  # This is k + 1.
+    gain: float = worth * (1 - least_chance - (1 - least_chance**power) / power)
+    return gain
