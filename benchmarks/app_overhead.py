@@ -69,9 +69,9 @@ def main() -> None:
     prompts = load_prompts(None)[: arguments.count]
     cases = [Case(prompt.text, seed, DEFAULT_TEMPERATURE, MAX_TOKENS) for seed, prompt in enumerate(prompts)]
     with Testbed() as testbed:
-        server = testbed.serve(DEFAULT_TARGET)
+        server = testbed.serve(DEFAULT_TARGET, "--server-drafting=off")
         flags = [f"--server={server.address}", "--listen=127.0.0.1:0", f"--drafter={arguments.drafter}"]
-        app = testbed.enter_context(listening([*EDGESPEC, "app", *flags], testbed.device_core))
+        app = testbed.enter_context(listening([*EDGESPEC, "app", *flags], testbed.device_cores))
         client = testbed.connect(server, arguments.drafter, link=None)
         overheads = [measure_overhead(client, app, case) for case in cases]
         pids = [app.pid, *(child.pid for child in psutil.Process(app.pid).children())]

@@ -150,7 +150,7 @@ def measure_live(replies: list[RecordedReply], seconds: float, work: Path) -> di
     server_profiles = []
     device_profiles = []
     with Testbed() as testbed:
-        server = testbed.serve(DEFAULT_TARGET, cache_tokens=None)
+        server = testbed.serve(DEFAULT_TARGET, "--server-drafting=off", cache_tokens=None)
         for turn, setup in enumerate(SETUPS * ROUNDS):
             if turn % RUNS_BETWEEN_PROFILES == 0:
                 server_profiles.append(measure_profile(DEFAULT_TARGET, TARGET_QUANT))

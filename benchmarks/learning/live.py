@@ -1,4 +1,4 @@
-"""Measures the live speed on the editing and quoting prompts, with a daemon on one core and a device on another."""
+"""Measures the live speed on the editing and quoting prompts."""
 
 import argparse
 from collections.abc import Callable, Iterator, Mapping
@@ -10,7 +10,7 @@ from benchmarks.learning.tasks import DATA_HELP, MAX_TOKENS, REPORTED_SAMPLE, ma
 from edgespec.bench.runs import BenchRun, Case
 from edgespec.bench.tables import print_table
 from edgespec.bench.testbed import Testbed
-from edgespec.bench.timing import DEFAULT_TEMPERATURE, speed_ratios, take_turns, time_reply
+from edgespec.bench.timing import DEFAULT_TEMPERATURE, speed_ratios, take_turns, time_http_reply, time_reply
 from edgespec.hub import DEFAULT_DRAFTER, DEFAULT_TARGET
 
 TASKS = ("edit", "quote")
@@ -32,18 +32,21 @@ def measure_tasks(contenders: Mapping[str, Callable[[Case], BenchRun]], data: Pa
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.learning.live", description=__doc__)
     parser.add_argument("data", type=Path, help=DATA_HELP)
-    parser.add_argument("--link", default="rtt=20ms", help="the link to emulate (default: %(default)s)")
+    parser.add_argument("--one-core", action="store_true", help="pin the daemon to one core, and add a device")
+    parser.add_argument("--link", default="rtt=20ms", help="the device's link (default: %(default)s)")
     arguments = parser.parse_args()
 
-    with Testbed() as testbed:
+    with Testbed(all_cores=not arguments.one_core) as testbed:
         server = testbed.serve(DEFAULT_TARGET)
-        plain_client = testbed.connect(server, "none", arguments.link)
-        drafting_client = testbed.connect(server, f"{DEFAULT_DRAFTER}+ngram", arguments.link)
+        lookup_server = testbed.serve(DEFAULT_TARGET, "--server-drafting=off")
         contenders = {
-            BASELINE: partial(time_reply, plain_client, server_lookup=False),
-            "the server's lookup": partial(time_reply, plain_client),
-            "model+ngram": partial(time_reply, drafting_client),
+            BASELINE: partial(time_reply, testbed.connect(lookup_server, "none", None), server_lookup=False),
+            "the server's lookup": partial(time_http_reply, lookup_server.http_url),
+            "its lookup and draft model": partial(time_http_reply, server.http_url),
         }
+        if arguments.one_core:
+            device = testbed.connect(server, f"{DEFAULT_DRAFTER}+ngram", arguments.link)
+            contenders["those and a device"] = partial(time_reply, device)
         columns = ("task", "drafter", "tokens/s", "against no drafter (range)")
         print_table(columns, measure_tasks(contenders, arguments.data))
 

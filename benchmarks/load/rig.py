@@ -81,7 +81,7 @@ def running_daemon(pace: str) -> Iterator[Rig]:
     command = [sys.executable, "-m", "benchmarks.load.server", pace]
     with tempfile.TemporaryFile() as log:
         try:
-            with Testbed() as testbed, listening(command, testbed.server_core, log) as daemon:
+            with Testbed() as testbed, listening(command, testbed.server_cores, log) as daemon:
                 yield Rig(daemon)
         finally:
             log.seek(0)

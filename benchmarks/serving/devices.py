@@ -1,4 +1,7 @@
-"""The speedup from several kinds of device and settings, against the time that each spends on drafting."""
+"""The speedup from several kinds of device and settings, against the time that each spends on drafting.
+
+The server does not run its own draft model here, so that the devices alone make the difference.
+"""
 
 import asyncio
 import time
@@ -48,7 +51,7 @@ def idle_during_prefill() -> AbstractContextManager[object]:
 
 
 def run(testbed: Testbed, prompts: Sequence[TaskPrompt]) -> None:
-    default_server = testbed.serve(DEFAULT_TARGET)
+    default_server = testbed.serve(DEFAULT_TARGET, "--server-drafting=off")
 
     def device(
         drafter: str = DRAFTER,
@@ -67,8 +70,8 @@ def run(testbed: Testbed, prompts: Sequence[TaskPrompt]) -> None:
     contenders = {
         BASELINE: device("none", server_lookup=False),
         "the default": device(),
-        "`--set floor=0.04`": device(server=testbed.serve(DEFAULT_TARGET, "--set=floor=0.04")),
-        "width 4": device(patched=patch("edgespec.drafting.proposer.NODES_PER_PASS", 4)),
+        "`--set floor=0.04`": device(server=testbed.serve(DEFAULT_TARGET, "--server-drafting=off", "--set=floor=0.04")),
+        "width 4": device(patched=patch("edgespec.drafting.stream.NODES_PER_PASS", 4)),
         "the drafter at half speed": device(patched=half_speed()),
         "the drafter at Q4_0": device(DRAFTER.replace("+", ":Q4_0+")),
         "SmolLM2-360M drafting": device(DRAFTER.replace("135M", "360M")),

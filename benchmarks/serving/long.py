@@ -10,9 +10,19 @@ from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
-from benchmarks.serving.streams import DRAFTER, LINK, MAX_TOKENS, User, edgespec_user, peer_users
-from edgespec.bench.peer import LOOKUP
-from edgespec.bench.runs import NO_DRAFTER, Case
+from benchmarks.serving.streams import (
+    DRAFTER,
+    DRAFTING_OFF,
+    LINK,
+    MAX_TOKENS,
+    PLAIN_CLIENTS,
+    User,
+    device_user,
+    http_user,
+    peer_users,
+)
+from edgespec.bench.peer import Peer
+from edgespec.bench.runs import Case
 from edgespec.bench.tables import print_table
 from edgespec.bench.testbed import Testbed
 from edgespec.bench.timing import DEFAULT_TEMPERATURE, TEMPERATURES, take_turns
@@ -26,8 +36,8 @@ from edgespec.models.llamacpp.tokenizer import read_tokenizer
 from edgespec.sim.prompts import TaskPrompt
 
 CONTEXT = 2304
-# The lengths in tokens of the documents: three for the time to the first token, and a long one for the rest.
-DOCUMENT_TOKENS = (1000, 1000, 1000, 2000)
+# The lengths in tokens of the documents: three and one for the time to the first token, and one for the rest.
+DOCUMENT_TOKENS = (1000, 1000, 1000, 2000, 2000)
 ARTICLES_PER_DOCUMENT = 10
 STORY = Case("Write a long story about a lighthouse keeper.", 0, DEFAULT_TEMPERATURE, 2000)
 UNRELATED_QUESTIONS = 4
@@ -35,9 +45,11 @@ DOCUMENT_QUESTIONS = ["Summarize the first article above.", "Who is the last art
 COLUMNS = (
     "",
     "first token at 1,000 (s)",
+    "at 2,000 (s)",
     "tokens/s at 2,000",
-    "another's longest gap during a prefill of 2,000 (s)",
-    "that prefill (s)",
+    "first token at 2,000 beside a reader (s)",
+    "the reader's tokens/s",
+    "the reader's longest gap (s)",
 )
 
 
@@ -48,8 +60,10 @@ class Timing(NamedTuple):
 
 
 class Stall(NamedTuple):
-    longest_gap_s: float
     prefill_s: float
+    # The bystander's pace during that prefill.
+    tokens_per_s: float
+    longest_gap_s: float
 
 
 def time_stream(user: User, case: Case) -> Timing:
@@ -64,22 +78,24 @@ def time_stream(user: User, case: Case) -> Timing:
 
 
 def measure_stall(newcomer: User, bystander: User, case: Case) -> Stall:
-    """Finds the longest gap between the bystander's tokens while the server prefills the newcomer's prompt."""
+    """Measures the bystander's pace while the server prefills the newcomer's prompt."""
     gaps_s = []
+    tokens = 0
     newcomer_timing: Future[Timing] | None = None
     with ThreadPoolExecutor(1) as pool:
         # If the bystander's story ends too soon, it asks for the story again.
         while not (newcomer_timing and newcomer_timing.done()):
             arrivals = []
             with closing(bystander(STORY)) as chunks:
-                for _ in chunks:
+                for count in chunks:
+                    tokens += count if arrivals else 0
                     arrivals.append(time.monotonic())
                     if newcomer_timing is None:
                         newcomer_timing = pool.submit(time_stream, newcomer, case)
                     if newcomer_timing.done():
                         break
             gaps_s += [later - earlier for earlier, later in pairwise(arrivals)]
-    return Stall(max(gaps_s), newcomer_timing.result().first_token_s)
+    return Stall(newcomer_timing.result().first_token_s, tokens / sum(gaps_s), max(gaps_s))
 
 
 def make_documents(prompts: Sequence[TaskPrompt]) -> list[str]:
@@ -101,27 +117,31 @@ def make_documents(prompts: Sequence[TaskPrompt]) -> list[str]:
     return documents
 
 
-def start_user_pairs(testbed: Testbed, peer_program: str) -> dict[str, list[User]]:
+def start_user_pairs(testbed: Testbed, peers: list[Peer]) -> dict[str, list[User]]:
     """Starts the servers, and returns two users for each row: the one that is timed, and a bystander."""
-    server = testbed.serve(DEFAULT_TARGET, cache_tokens=4 * CONTEXT)
     pairs = {}
-    for state in ("on", "off"):
-        users = peer_users(testbed, peer_program, f"{LOOKUP} --flash-attn {state}", slots=2, context=CONTEXT)
-        pairs[f"llama-server, flash attention {state}"] = testbed.enter_context(users)
-    pairs[NO_DRAFTER] = [edgespec_user(testbed.connect(server, "none", LINK), server_lookup=False) for _ in range(2)]
-    pairs["edgespec, stream"] = [edgespec_user(testbed.connect(server, name, LINK)) for name in (DRAFTER, "ngram")]
+    for peer in peers:
+        for setting in peer.kind.long_settings:
+            users = peer_users(testbed, peer, setting, slots=2, context=CONTEXT)
+            pairs[f"{peer.name} `{setting.label}`"] = testbed.enter_context(users)
+    lookup_server = testbed.serve(DEFAULT_TARGET, "--server-drafting=off", cache_tokens=2 * CONTEXT)
+    server = testbed.serve(DEFAULT_TARGET, cache_tokens=3 * CONTEXT)
+    pairs[DRAFTING_OFF] = [http_user(lookup_server)] * 2
+    pairs[PLAIN_CLIENTS] = [http_user(server)] * 2
+    if not testbed.all_cores:
+        pairs["edgespec, with a device"] = [device_user(testbed.connect(server, DRAFTER, LINK)), http_user(server)]
     return pairs
 
 
-def run(testbed: Testbed, prompts: Sequence[TaskPrompt], peer_program: str) -> None:
-    *short_documents, long_document = make_documents(prompts)
+def run(testbed: Testbed, prompts: Sequence[TaskPrompt], peers: list[Peer]) -> None:
+    *prefill_documents, long_document = make_documents(prompts)
     unrelated = [prompt.text for prompt in prompts if prompt.task not in ("summarization", "rag")]
     questions = unrelated[:UNRELATED_QUESTIONS] + DOCUMENT_QUESTIONS
-    pairs = start_user_pairs(testbed, peer_program)
+    pairs = start_user_pairs(testbed, peers)
     timers = {row: partial(time_stream, user) for row, (user, _) in pairs.items()}
     stall_meters = {row: partial(measure_stall, user, bystander) for row, (user, bystander) in pairs.items()}
 
-    prefills = take_turns(timers, [Case(document, 0, 0.0, 1) for document in short_documents])
+    prefills = take_turns(timers, [Case(document, 0, 0.0, 1) for document in prefill_documents])
     stalls = take_turns(stall_meters, [Case(long_document, 0, 0.0, 1)])
     # By now the long document is in each server's prefix cache.
     question_cases = [
@@ -132,8 +152,8 @@ def run(testbed: Testbed, prompts: Sequence[TaskPrompt], peer_program: str) -> N
 
     rows = []
     for row in pairs:
-        first_token_s = median(timing.first_token_s for timing in prefills[row])
+        *short_waits_s, long_wait_s = (timing.first_token_s for timing in prefills[row])
         tokens_per_s = median(timing.tokens_per_s for timing in answers[row])
         (stall,) = stalls[row]
-        rows.append([row, *(f"{figure:.2f}" for figure in (first_token_s, tokens_per_s, *stall))])
+        rows.append([row, *(f"{figure:.2f}" for figure in (median(short_waits_s), long_wait_s, tokens_per_s, *stall))])
     print_table(COLUMNS, rows)

@@ -1,4 +1,4 @@
-"""The goodput of 1 to 8 concurrent users, against llama-server with eight slots."""
+"""The goodput of 1 to 8 concurrent users, against peers with eight slots."""
 
 import sys
 import time
@@ -9,9 +9,18 @@ from contextlib import closing
 from statistics import geometric_mean, median
 
 from benchmarks.replay import attach_recorded_drafter
-from benchmarks.serving.streams import LINK, MAX_TOKENS, User, edgespec_user, peer_users
-from edgespec.bench.peer import LOOKUP
-from edgespec.bench.runs import NO_DRAFTER, PEER, Case
+from benchmarks.serving.streams import (
+    DRAFTING_OFF,
+    LINK,
+    MAX_TOKENS,
+    PLAIN_CLIENTS,
+    User,
+    device_user,
+    http_user,
+    peer_users,
+)
+from edgespec.bench.peer import Peer
+from edgespec.bench.runs import Case
 from edgespec.bench.tables import print_table
 from edgespec.bench.testbed import Testbed
 from edgespec.bench.timing import TEMPERATURES
@@ -30,13 +39,8 @@ CONTEXT = 1536
 USER_COUNTS = (1, 2, 4, 8)
 # The column in which no prompt is in the prefix cache yet.
 COLD = "8, with prefill"
-# llama-server's candidate flags, each with the numbers of users at which it may be the best.
-PEER_SETTINGS = {
-    f"{LOOKUP} --flash-attn off": (1, 2, 8),
-    f"{LOOKUP} --flash-attn on": (1, 2),
-    "--flash-attn off": (2, 4, 8),
-    "--flash-attn on": (2, 4, 8),
-}
+# edgespec's figures are the medians of this many runs, which are spread among those of the peers.
+REPEATS = 3
 
 
 def cold_goodput(users: list[User], cases: list[Case]) -> float:
@@ -77,17 +81,22 @@ def warm_goodput(users: list[User], cases: list[Case], count: int) -> float:
     return geometric_mean(group_goodput(users[group], cases[group]) for group in groups)
 
 
-def record_cases(prompts: Sequence[TaskPrompt]) -> tuple[list[Case], list[Script]]:
-    """Returns a case for each user, half of them greedy, and the recorded logits of each case's reply."""
+def make_cases(prompts: Sequence[TaskPrompt]) -> list[Case]:
+    """Returns a case for each user. The first half are greedy."""
     cases = []
-    scripts = []
     for half, temperature in enumerate(TEMPERATURES):
         texts = [prompt.text for prompt in prompts[half:USERS:2]]
-        first_seed = half * USERS
-        cases += [Case(text, seed, temperature, MAX_TOKENS) for seed, text in enumerate(texts, first_seed)]
-        sampling = Sampling(first_seed, temperature)
-        scripts += make_scripts(DEFAULT_TARGET, DEFAULT_DRAFTER, texts, sampling, MAX_TOKENS, 1)
-    return cases, scripts
+        cases += [Case(text, seed, temperature, MAX_TOKENS) for seed, text in enumerate(texts, half * USERS)]
+    return cases
+
+
+def record(cases: list[Case]) -> list[Script]:
+    """Returns the recorded logits of each case's reply."""
+    scripts = []
+    for half in (cases[: USERS // 2], cases[USERS // 2 :]):
+        sampling = Sampling(half[0].seed, half[0].temperature)
+        scripts += make_scripts(DEFAULT_TARGET, DEFAULT_DRAFTER, [case.text for case in half], sampling, MAX_TOKENS, 1)
+    return scripts
 
 
 def measure_draft_curve() -> CostCurve:
@@ -96,42 +105,43 @@ def measure_draft_curve() -> CostCurve:
         return measure_curve(llama, 64, CONTEXT, 9, median)
 
 
-def start_edgespec_users(testbed: Testbed, scripts: list[Script]) -> dict[str, list[User]]:
-    curve = measure_draft_curve()
+def start_edgespec_users(testbed: Testbed, cases: list[Case]) -> dict[str, list[User]]:
     server = testbed.serve(DEFAULT_TARGET, cache_tokens=USERS * CONTEXT)
-    plain_users = []
-    drafting_users = []
-    for script in scripts:
-        plain_users.append(edgespec_user(testbed.connect(server, "none", LINK), server_lookup=False))
-        client = testbed.connect(server, "ngram", LINK)
-        attach_recorded_drafter(client._client, curve).start(script)
-        drafting_users.append(edgespec_user(client))
-    return {NO_DRAFTER: plain_users, "edgespec, replayed drafts": drafting_users}
+    lookup_server = testbed.serve(DEFAULT_TARGET, "--server-drafting=off", cache_tokens=USERS * CONTEXT)
+    rows = {DRAFTING_OFF: [http_user(lookup_server)] * USERS, PLAIN_CLIENTS: [http_user(server)] * USERS}
+    if not testbed.all_cores:
+        curve = measure_draft_curve()
+        devices = rows["edgespec, with replayed devices"] = []
+        for script in record(cases):
+            client = testbed.connect(server, "ngram", LINK)
+            attach_recorded_drafter(client._client, curve).start(script)
+            devices.append(device_user(client))
+    return rows
 
 
-def run(testbed: Testbed, prompts: Sequence[TaskPrompt], peer_program: str) -> None:
-    cases, scripts = record_cases(prompts)
-    edgespec_rows = start_edgespec_users(testbed, scripts)
+def run(testbed: Testbed, prompts: Sequence[TaskPrompt], peers: list[Peer]) -> None:
+    cases = make_cases(prompts)
+    edgespec_rows = start_edgespec_users(testbed, cases)
     goodputs: dict[tuple[str, int | str], list[float]] = defaultdict(list)
 
-    def save(row: str, column: int | str, goodput: float) -> None:
-        goodputs[row, column].append(goodput)
-        print(f"{row}, users {column}: {goodput:.1f}", file=sys.stderr)
-
-    for setting, counts in PEER_SETTINGS.items():
-        print(f"{PEER} now runs with {setting}", file=sys.stderr)
-        with peer_users(testbed, peer_program, setting, USERS, CONTEXT) as peers:
-            rows = {PEER: peers} | edgespec_rows
+    def measure(rows: dict[str, list[User]], *, cold: bool) -> None:
+        for column in (COLD, *USER_COUNTS) if cold else USER_COUNTS:
             for row, users in rows.items():
-                # llama-server restarts for each setting. The daemon stays up, so it is cold only the first time.
-                if row == PEER or not goodputs[row, COLD]:
-                    save(row, COLD, cold_goodput(users, cases))
-            for count in counts:
-                for row, users in rows.items():
-                    save(row, count, warm_goodput(users, cases, count))
+                goodput = cold_goodput(users, cases) if column == COLD else warm_goodput(users, cases, column)
+                goodputs[row, column].append(goodput)
+                print(f"{row}, users {column}: {goodput:.1f}", file=sys.stderr)
 
-    # llama-server is given its best setting in each column, and edgespec the median of its repeats.
-    summaries = {PEER: max} | dict.fromkeys(edgespec_rows, median)
+    for repeat in range(REPEATS):
+        # A peer restarts for each setting. The daemons stay up, so they are cold only the first time.
+        measure(edgespec_rows, cold=repeat == 0)
+        for peer in peers:
+            for setting in peer.kind.batch_settings[repeat::REPEATS]:
+                print(f"{peer.name} now runs with {setting.label}", file=sys.stderr)
+                with peer_users(testbed, peer, setting, USERS, CONTEXT) as users:
+                    measure({peer.name: users}, cold=True)
+
+    # A peer is given its best setting in each column, and edgespec the median of its repeats.
+    summaries = {peer.name: max for peer in peers} | dict.fromkeys(edgespec_rows, median)
     columns = (*USER_COUNTS, COLD)
     table = [
         [row, *(f"{summarise(goodputs[row, column]):.1f}" for column in columns)]

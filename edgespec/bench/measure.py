@@ -1,8 +1,7 @@
-"""`edgespec bench`: one user's decoding speed on edgespec and on llama-server, with each server on one core."""
+"""`edgespec bench`: one user's decoding speed on edgespec and on its peers, with all cores and with one."""
 
 import hashlib
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
@@ -11,13 +10,15 @@ from typing import Any
 
 from edgespec.bench import peer
 from edgespec.bench.machine import cores, cpu_name, peak_memory_bytes
+from edgespec.bench.peer import Peer, PeerModels
+from edgespec.bench.peer_settings import PLAIN, Setting
 from edgespec.bench.processes import ServerProcess
-from edgespec.bench.runs import NO_DRAFTER, PEER, PEER_BEST, TUNING, BenchRun, Case, Results
-from edgespec.bench.testbed import CACHE_TOKENS, Testbed
-from edgespec.bench.timing import TEMPERATURES, take_turns, time_reply
+from edgespec.bench.runs import BEST, BenchRun, Case, Results, row_name, tuning_prefix
+from edgespec.bench.testbed import CACHE_TOKENS, Testbed, drafter_flags
+from edgespec.bench.timing import TEMPERATURES, take_turns, time_http_reply, time_reply
 from edgespec.core.errors import UsageError
 from edgespec.draft_models.loading import parse_drafter
-from edgespec.hub.pull import DRAFTER_QUANT, TARGET_QUANT, pull
+from edgespec.hub.pull import TARGET_QUANT, pull
 from edgespec.sim.prompts import load_prompts
 from edgespec.wire.link import parse_link
 
@@ -27,6 +28,8 @@ _QUICK_PROMPTS = 6
 _TUNING_PROMPTS = 6
 # Spec-Bench's prompts are loaded so that each run of this many has one from every task.
 _TASKS = 6
+# On one core, a peer tries only this many of its settings, if it has tried them all on all cores.
+_FINALISTS = 3
 
 Contender = Callable[[Case], BenchRun]
 
@@ -37,7 +40,8 @@ class BenchSettings:
 
     target: str
     drafter: str
-    peer: str | None
+    peers: Sequence[str]
+    cores: str
     links: Sequence[str]
     prompts: Path | None
     count: int | None
@@ -47,30 +51,33 @@ class BenchSettings:
 
 
 def measure(settings: BenchSettings) -> Results:
-    """Runs every case that `settings.out` does not hold yet. All servers stay up, so that they can take turns."""
+    """Runs every case that `settings.out` does not hold yet.
+
+    The servers that get all cores are up together, so that they can take turns. Those that get one core follow.
+    """
     links = list(dict.fromkeys(settings.links or _DEFAULT_LINKS))
     for link in links:
         parse_link(link)
-    if len(cores()) < 2:
-        raise UsageError("the benchmark needs a core for the server and one for the device; run it where there are two")
-    if settings.peer:
-        peer.check(settings.peer)
+    if len(cores()) < 2 and settings.cores != "all":
+        raise UsageError(
+            "the benchmark needs a core for the server and one for the device; run it where there are two, "
+            "or give --cores all"
+        )
+    peers = peer.identify_all(settings.peers)
     cases, tuning_cases = _choose_cases(settings)
-    draft_model_name = parse_drafter(settings.drafter).gguf
-    target = pull(settings.target, TARGET_QUANT)
-    draft_model = pull(draft_model_name, DRAFTER_QUANT) if draft_model_name else None
+    models = PeerModels(pull(settings.target, TARGET_QUANT), parse_drafter(settings.drafter).gguf)
     results = Results(settings.out, _describe_setup(settings, cases))
 
-    with Testbed() as testbed:
-        contenders: dict[str, Contender] = {}
-        if settings.peer and peer.is_url(settings.peer):
-            contenders[PEER] = partial(peer.time_reply, settings.peer)
-        elif settings.peer:
-            program = _PeerProgram(settings.peer, target, draft_model)
-            _tune_peer(testbed, program, tuning_cases, results, quick=settings.quick)
-            contenders |= _peer_contenders(testbed, program, results.best_setting() or "")
-        contenders |= _edgespec_contenders(testbed, settings, links)
-        take_turns(contenders, cases, skip=results.has, on_result=results.add)
+    for all_cores in {"all": [True], "one": [False], "both": [True, False]}[settings.cores]:
+        with Testbed(all_cores=all_cores) as testbed:
+            best_settings = [
+                _tune(testbed, each, models, tuning_cases, results, quick=settings.quick) for each in peers
+            ]
+            contenders: dict[str, Contender] = {}
+            for each, best_setting in zip(peers, best_settings, strict=True):
+                contenders |= _peer_contenders(testbed, each, models, best_setting)
+            contenders |= _edgespec_contenders(testbed, settings, links)
+            take_turns(contenders, cases, skip=results.has, on_result=results.add)
     return results
 
 
@@ -110,65 +117,74 @@ def _describe_setup(settings: BenchSettings, cases: list[Case]) -> dict[str, Any
     }
 
 
-@dataclass(frozen=True)
-class _PeerProgram:
-    """A llama-server executable, and the models that it loads."""
-
-    path: str
-    target: Path
-    draft_model: Path | None
-
-    def serving(self, setting: str, on_cores: Sequence[int]) -> AbstractContextManager[ServerProcess]:
-        return peer.serving(
-            self.path, self.target, setting, cores=on_cores, cache_tokens=CACHE_TOKENS, draft_model=self.draft_model
-        )
-
-
-def _tune_peer(testbed: Testbed, program: _PeerProgram, cases: list[Case], results: Results, *, quick: bool) -> None:
-    """Times llama-server with each of its candidate settings in turn, and saves the runs in `results`."""
-    candidates = [setting for setting in peer.SETTINGS if program.draft_model or not peer.needs_draft_model(setting)]
+def _tune(
+    testbed: Testbed, rival: Peer, models: PeerModels, cases: list[Case], results: Results, *, quick: bool
+) -> Setting | None:
+    """Times a peer with each of its candidate settings in turn. Returns the best, or None if it is running already."""
+    if rival.url:
+        return None
+    candidates = [setting for setting in rival.kind.settings if models.draft_model or not setting.draft_quant]
     if quick:
         candidates = candidates[:1]
         cases = cases[:1]
+
+    def ranked(prefix: str) -> list[Setting]:
+        return sorted(candidates, key=lambda setting: -results.mean_speed(prefix + setting.label))
+
+    all_cores_prefix = tuning_prefix(row_name(rival.name, all_cores=True))
+    if not testbed.all_cores and all(results.rows.get(all_cores_prefix + setting.label) for setting in candidates):
+        candidates = ranked(all_cores_prefix)[:_FINALISTS]
+    prefix = tuning_prefix(row_name(rival.name, all_cores=testbed.all_cores))
     for setting in candidates:
-        row = TUNING + setting
+        row = prefix + setting.label
         if all(results.has(row, case) for case in cases):
             continue
-        with program.serving(setting, testbed.server_core) as server:
+        with peer.serving(rival, models, setting, cores=testbed.server_cores, cache_tokens=CACHE_TOKENS) as server:
             contender = _with_memory(server, partial(peer.time_reply, server.address))
             take_turns({row: contender}, cases, skip=results.has, on_result=results.add)
+    return ranked(prefix)[0]
 
 
-def _peer_contenders(testbed: Testbed, program: _PeerProgram, best_setting: str) -> dict[str, Contender]:
-    def start(setting: str, on_cores: Sequence[int]) -> Contender:
-        server = testbed.enter_context(program.serving(setting, on_cores))
+def _peer_contenders(
+    testbed: Testbed, rival: Peer, models: PeerModels, best_setting: Setting | None
+) -> dict[str, Contender]:
+    if not best_setting:
+        return {rival.name: partial(peer.time_reply, rival.url)}
+
+    def start(setting: Setting) -> Contender:
+        serving = peer.serving(rival, models, setting, cores=testbed.server_cores, cache_tokens=CACHE_TOKENS)
+        server = testbed.enter_context(serving)
         return _with_memory(server, partial(peer.time_reply, server.address))
 
-    return {
-        PEER: start("", testbed.server_core),
-        PEER_BEST: start(best_setting, testbed.server_core),
-        "llama-server, both cores": start("", testbed.server_core + testbed.device_core),
-    }
+    row = row_name(rival.name, all_cores=testbed.all_cores)
+    return {row: start(PLAIN), f"{row}, {BEST}": start(best_setting)}
 
 
 def _edgespec_contenders(testbed: Testbed, settings: BenchSettings, links: list[str]) -> dict[str, Contender]:
-    """Starts one daemon, and connects a device to it for each row."""
-    server = testbed.serve(settings.target)
+    """Starts a daemon that runs the draft model and one that does not, and connects a client for each row."""
+    drafting = testbed.serve(settings.target, *drafter_flags(settings.drafter))
+    not_drafting = testbed.serve(settings.target, "--server-drafting=off")
 
-    def device(drafter: str, link: str | None, on_cores: Sequence[int] | None = None, **options: Any) -> Contender:
-        client = testbed.connect(server, drafter, link, on_cores)
-        return _with_memory(server, partial(time_reply, client, **options))
+    def http_client(server: ServerProcess) -> Contender:
+        return _with_memory(server, partial(time_http_reply, server.http_url))
 
-    drafter = settings.drafter
+    def device(server: ServerProcess, drafter: str, link: str | None, **options: Any) -> Contender:
+        return _with_memory(server, partial(time_reply, testbed.connect(server, drafter, link), **options))
+
     contenders = {
-        NO_DRAFTER: device("none", links[0], server_lookup=False),
-        "edgespec, only the server's lookup": device("none", links[0]),
-        "edgespec, lockstep on the server's core": device(drafter, None, testbed.server_core, mode="lockstep"),
-        f"edgespec, lockstep over {links[0]}": device(drafter, links[0], mode="lockstep"),
+        "no drafter": device(not_drafting, "none", None, server_lookup=False),
+        "only the server's lookup": http_client(not_drafting),
+        "plain HTTP client": http_client(drafting),
     }
-    for link in links:
-        contenders[f"edgespec, stream over {link}"] = device(drafter, link)
-    return contenders
+    # A device needs a core of its own.
+    if not testbed.all_cores:
+        drafter = settings.drafter
+        contenders[f"lockstep over {links[0]}"] = device(not_drafting, drafter, links[0], mode="lockstep")
+        contenders[f"stream over {links[0]}, server drafting off"] = device(not_drafting, drafter, links[0])
+        for link in links:
+            contenders[f"stream over {link}"] = device(drafting, drafter, link)
+    name = row_name("edgespec", all_cores=testbed.all_cores)
+    return {f"{name}, {client}": contender for client, contender in contenders.items()}
 
 
 def _with_memory(server: ServerProcess, contender: Contender) -> Contender:

@@ -1,86 +1,94 @@
-"""Starts llama-server and times its replies. It is the *peer*: the baseline that edgespec is compared with."""
+"""Starts the *peers* and times their replies. A peer is a baseline: llama-server, or that of ik_llama.cpp."""
 
 import json
 import os
 import socket
+import subprocess
 import tempfile
 import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from http.client import HTTPException
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from edgespec.bench.chat_api import is_healthy, post_chat, read_events
+from edgespec.bench.peer_settings import IK_LLAMA, LLAMA_SERVER, PeerKind, Setting
 from edgespec.bench.processes import ServerProcess, child
 from edgespec.bench.runs import BenchRun, Case
 from edgespec.core.errors import EdgespecError, UsageError
+from edgespec.hub.pull import pull
 
-LOOKUP = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 3"
-_DRAFT_MODEL = "--spec-type draft-simple --spec-draft-sampling probabilistic --spec-draft-n-max"
-# The flags among which the benchmark looks for llama-server's best. `--quick` tries only the first.
-# On a CPU, its matmul works on four rows at a time, so it does best with 3 or 7 drafted tokens.
-# Its flash attention is faster on short prompts and slower on long ones.
-SETTINGS = (
-    f"{LOOKUP} --flash-attn off",
-    LOOKUP,
-    "--flash-attn off",
-    f"{_DRAFT_MODEL} 3",
-    f"{_DRAFT_MODEL} 3 --flash-attn off",
-    f"{_DRAFT_MODEL} 7 --spec-draft-p-min 0.6 --flash-attn off",
-)
 # llama-server filters the distribution by default, and edgespec does not.
 _NO_FILTERS = {"top_k": 0, "top_p": 1, "min_p": 0}
 _START_TIMEOUT_S = 300
 _POLL_PERIOD_S = 0.2
 
 
-def is_url(peer: str) -> bool:
-    return peer.startswith(("http://", "https://"))
+class Peer(NamedTuple):
+    """A program to start, or else the URL of a server that is running. `name` is unique within a benchmark."""
+
+    name: str
+    kind: PeerKind
+    program: str = ""
+    url: str = ""
 
 
-def needs_draft_model(setting: str) -> bool:
-    return "draft-simple" in setting
+class PeerModels(NamedTuple):
+    target: Path
+    # The name of the draft model, if there is one. Each setting picks its quantisation.
+    draft_model: str | None
 
 
-def check(peer: str) -> None:
-    """Raises an error unless `peer` is the URL of a running llama-server, or the path of a program."""
-    if is_url(peer):
-        if not is_healthy(peer):
-            raise EdgespecError(f"no llama-server answers at {peer}; start it, or give the program's path")
-    elif not (Path(peer).is_file() and os.access(peer, os.X_OK)):
-        raise UsageError(f"the peer {peer} is not a program; give the path of llama-server, or its http:// address")
+def identify_all(texts: Sequence[str]) -> list[Peer]:
+    """Takes the values of --peer. A second peer of one kind gets a number after its name."""
+    peers: list[Peer] = []
+    for text in dict.fromkeys(texts):
+        found = _identify(text)
+        earlier = sum(other.kind == found.kind for other in peers)
+        peers.append(found._replace(name=f"{found.name} {earlier + 1}") if earlier else found)
+    return peers
+
+
+def _identify(text: str) -> Peer:
+    """Raises an error unless `text` is the URL of a running llama-server, or the path of a program."""
+    if text.startswith(("http://", "https://")):
+        if not is_healthy(text):
+            raise EdgespecError(f"no llama-server answers at {text}; start it, or give the program's path")
+        return Peer(LLAMA_SERVER.name, LLAMA_SERVER, url=text)
+    if not (Path(text).is_file() and os.access(text, os.X_OK)):
+        raise UsageError(f"the peer {text} is not a program; give the path of llama-server, or its http:// address")
+    program = str(Path(text).absolute())
+    # Both projects call their program llama-server, but only one of them has this flag.
+    usage = subprocess.run([program, "--help"], stdin=subprocess.DEVNULL, capture_output=True).stdout
+    kind = IK_LLAMA if IK_LLAMA.flags.encode() in usage else LLAMA_SERVER
+    return Peer(kind.name, kind, program=program)
 
 
 @contextmanager
 def serving(
-    program: str,
-    target: Path,
-    setting: str,
-    *,
-    cores: Sequence[int],
-    cache_tokens: int,
-    draft_model: Path | None = None,
-    slots: int = 1,
+    peer: Peer, models: PeerModels, setting: Setting, *, cores: Sequence[int], cache_tokens: int, slots: int = 1
 ) -> Iterator[ServerProcess]:
-    """Runs llama-server on a free port, with the flags in `setting` and a thread for each core."""
+    """Runs the peer on a free port, with the flags of `setting` and a thread for each core."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [str(Path(program).absolute()), "--model", str(target), "--host", "127.0.0.1", "--port", str(port)]
-    command += f"--threads {len(cores)} --ctx-size {cache_tokens} --parallel {slots} --cache-ram 0 {setting}".split()
-    if needs_draft_model(setting):
-        command += ["--model-draft", str(draft_model)]
+    command = [peer.program, "--model", str(models.target), "--host", "127.0.0.1", "--port", str(port)]
+    command += f"--threads {len(cores)} --ctx-size {cache_tokens} --parallel {slots} --cache-ram 0".split()
+    command += f"{peer.kind.flags} {setting.flags}".split()
+    if setting.draft_quant:
+        assert models.draft_model
+        command += ["--model-draft", str(pull(models.draft_model, setting.draft_quant))]
     url = f"http://127.0.0.1:{port}"
     deadline = time.monotonic() + _START_TIMEOUT_S
     with tempfile.TemporaryFile() as log, child(command, cores, log, log) as process:
         while not is_healthy(url):
             if process.poll() is not None or time.monotonic() > deadline:
                 raise EdgespecError(
-                    f"{program} did not start ({_last_line(log)}); "
+                    f"{peer.program} did not start ({_last_line(log)}); "
                     "use the build that docs/reference/performance.md names"
                 )
             time.sleep(_POLL_PERIOD_S)
-        yield ServerProcess(url, process.pid)
+        yield ServerProcess(url, process.pid, url)
 
 
 def time_reply(url: str, case: Case) -> BenchRun:

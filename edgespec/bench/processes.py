@@ -21,6 +21,8 @@ _STOP_TIMEOUT_S = 30
 class ServerProcess(NamedTuple):
     address: str
     pid: int
+    # Where it serves OpenAI's API, if it does.
+    http_url: str = ""
 
 
 def _clean_environment() -> dict[str, str]:
@@ -56,11 +58,15 @@ def child(
 
 @contextmanager
 def listening(command: Sequence[str], cores: Sequence[int], stderr: IO[bytes] | None = None) -> Iterator[ServerProcess]:
-    """Runs a server whose first line of output is READY and its address, and waits for that line."""
+    """Runs a server whose first line of output is READY and its address, and waits for that line.
+
+    With --http, a second such line has the HTTP server's URL.
+    """
     with child(command, cores, subprocess.PIPE, stderr) as process:
         assert process.stdout
         line = process.stdout.readline()
         if not line.startswith(READY):
             error_type = UsageError if process.wait() == 2 else EdgespecError
             raise error_type("the daemon did not start; see its error above")
-        yield ServerProcess(line.removeprefix(READY).strip(), process.pid)
+        http_line = process.stdout.readline() if any(flag.startswith("--http=") for flag in command) else ""
+        yield ServerProcess(line.removeprefix(READY).strip(), process.pid, http_line.removeprefix(READY).strip())

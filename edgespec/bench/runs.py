@@ -1,4 +1,4 @@
-"""The results of `edgespec bench`: the file in which its runs are saved, and the table that sums them up.
+"""The file in which `edgespec bench` saves its runs.
 
 The file holds JSON lines. The first describes the set-up, and each later one is one timed reply. A line is appended as
 soon as its reply ends, so a benchmark that was interrupted can resume.
@@ -10,30 +10,17 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from edgespec.bench.tables import markdown_header, markdown_row
+from edgespec.bench.peer_settings import LLAMA_SERVER
 from edgespec.config.files import read_text, write_whole
 from edgespec.core.errors import UsageError
 
 FORMAT = 1
-# The names of rows, which the file stores too.
+# A row's name is its server's, then ALL_CORES if it had them, and then its setting or client. The file stores it.
+ALL_CORES = "all cores"
+BEST = "best drafter setting"
 NO_DRAFTER = "edgespec, no drafter"
-PEER = "llama-server"
-PEER_BEST = "llama-server, best drafter setting"
-# The prefix of the rows that try one of llama-server's settings. The table leaves them out.
-TUNING = "tuning: "
-
-_COLUMNS = (
-    "",
-    "tokens/s (quartiles)",
-    "against llama-server",
-    "against no drafter",
-    "drafted",
-    "uplink per token",
-    "drafter per token",
-    "server memory",
-)
+# The rows that try one of a peer's settings start with this. The table leaves them out.
+TUNING = "tuning"
 
 # A case's seed and temperature, which identify it within one set-up.
 CaseKey = tuple[int, float]
@@ -58,6 +45,15 @@ class BenchRun(NamedTuple):
     drafter_busy_s: float = 0.0
     # The server's peak resident size, or 0 if that is not known.
     memory_bytes: int = 0
+
+
+def row_name(server: str, *, all_cores: bool) -> str:
+    return f"{server}, {ALL_CORES}" if all_cores else server
+
+
+def tuning_prefix(peer_row: str) -> str:
+    """Returns what comes before a setting's label in its row's name. Release 1 tuned only llama-server on one core."""
+    return f"{TUNING}: " if peer_row == LLAMA_SERVER.name else f"{TUNING} {peer_row}: "
 
 
 class Results:
@@ -87,7 +83,7 @@ class Results:
         write_whole(path, "".join(f"{line}\n" for line in lines).encode())
 
     def has(self, row: str, case: Case) -> bool:
-        return (case.seed, case.temperature) in self.rows[row]
+        return (case.seed, case.temperature) in self.rows.get(row, {})
 
     def add(self, row: str, case: Case, run: BenchRun) -> None:
         self.rows[row][case.seed, case.temperature] = run
@@ -100,18 +96,11 @@ class Results:
 
     def speeds(self, row: str) -> dict[CaseKey, float]:
         """Returns the row's tokens per second by case. It leaves out replies of one token, which have no speed."""
-        return {case: run.tokens_per_s for case, run in self.rows[row].items() if run.tokens_per_s}
+        return {case: run.tokens_per_s for case, run in self.rows.get(row, {}).items() if run.tokens_per_s}
 
     def mean_speed(self, row: str) -> float:
         """Returns the geometric mean, in which slow cases with long prompts count as much as quick ones."""
         return geometric_mean(self.speeds(row).values() or [1e-9])
-
-    def best_setting(self) -> str | None:
-        """Returns the flags with which llama-server was fastest in tuning, or None if it was not tuned."""
-        tuning_rows = [row for row in self.rows if row.startswith(TUNING)]
-        if not tuning_rows:
-            return None
-        return max(tuning_rows, key=self.mean_speed).removeprefix(TUNING)
 
     def _load(self, lines: list[str]) -> None:
         advice = "delete it, or give another file with --out"
@@ -132,53 +121,3 @@ class Results:
             saved = saved_setup.get(name)
             if saved != value and name != "version":
                 raise UsageError(f"{self._path} has runs with {name} {saved!r}, not {value!r}; {advice}")
-
-
-def table(results: Results) -> str:
-    """Returns the results as a Markdown table, with notes on how to read it."""
-    peer_rows = [row for row in (PEER, PEER_BEST) if results.rows.get(row)]
-    fastest_peer = max(peer_rows, key=results.mean_speed, default=None)
-    rows = [row for row in results.rows if not row.startswith(TUNING) and results.speeds(row)]
-
-    lines = [markdown_header(_COLUMNS)]
-    lines += [markdown_row(_row_values(results, row, fastest_peer)) for row in rows]
-    lines.append(f"\nMeasured on {results.setup['cpu']}: medians of {len(results.rows[NO_DRAFTER])} replies a row.")
-    if results.versions - {results.setup.get("version")}:
-        versions = " and ".join(sorted(results.versions))
-        lines.append(
-            f"The runs are from edgespec {versions}. To measure only this version, give a new file with --out."
-        )
-    if setting := results.best_setting():
-        lines.append(f"llama-server's best drafter setting, found on other prompts: {setting}")
-    if fastest_peer:
-        lines.append(f"Ratios are against its faster one-core row: {fastest_peer}.")
-    return "\n".join(lines)
-
-
-def _row_values(results: Results, row: str, fastest_peer: str | None) -> list[str]:
-    runs = results.rows[row].values()
-    tokens = sum(run.tokens for run in runs)
-
-    def per_token(total: float, template: str) -> str:
-        return template.format(total / tokens) if total and row != NO_DRAFTER else ""
-
-    low, median, high = np.percentile(list(results.speeds(row).values()), [25, 50, 75])
-    memory_bytes = max(run.memory_bytes for run in runs)
-    return [
-        row,
-        f"{median:.1f} ({low:.1f} to {high:.1f})",
-        _speedup(results, row, fastest_peer) if fastest_peer else "",
-        _speedup(results, row, NO_DRAFTER),
-        per_token(sum(run.accepted for run in runs), "{:.0%}"),
-        per_token(sum(run.uplink_bytes for run in runs), "{:.0f} B"),
-        per_token(sum(1e3 * run.drafter_busy_s for run in runs), "{:.1f} ms"),
-        f"{memory_bytes / 1e9:.2f} GB" if memory_bytes else "",
-    ]
-
-
-def _speedup(results: Results, row: str, baseline: str) -> str:
-    """Returns the median ratio of two rows' speeds, over the cases that both of them ran."""
-    speeds = results.speeds(row)
-    baseline_speeds = results.speeds(baseline)
-    ratios = [speeds[case] / baseline_speeds[case] for case in speeds.keys() & baseline_speeds.keys()]
-    return f"{np.median(ratios):.2f}x" if ratios else ""

@@ -1,11 +1,13 @@
 """Times replies, and lets several contenders take turns on the same cases."""
 
 import sys
+import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from tqdm import tqdm
 
+from edgespec.bench.chat_api import post_chat, read_events
 from edgespec.bench.runs import BenchRun, Case
 from edgespec.device.sync import Client, Reply
 
@@ -35,6 +37,34 @@ def stream_token_counts(client: Client, case: Case, **settings: Any) -> Generato
     for chunk in _generate(client, case, **settings):
         if chunk.tokens:
             yield len(chunk.tokens)
+
+
+def time_http_reply(url: str, case: Case) -> BenchRun:
+    """Streams one whole reply from edgespec's chat completions route, and times its decoding as the client sees it."""
+    arrivals = [(time.monotonic(), totals) for totals in _stream_http_totals(url, case)]
+    first_at, first = arrivals[0]
+    last_at, last = arrivals[-1]
+    tokens_per_s = (last["tokens"] - first["tokens"]) / (last_at - first_at) if len(arrivals) > 1 else 0.0
+    return BenchRun(last["tokens"], tokens_per_s, last["accepted"])
+
+
+def stream_http_token_counts(url: str, case: Case) -> Generator[int, None, None]:
+    """Like `stream_token_counts`, for a plain HTTP client."""
+    received = 0
+    for totals in _stream_http_totals(url, case):
+        yield totals["tokens"] - received
+        received = totals["tokens"]
+
+
+def _stream_http_totals(url: str, case: Case) -> Generator[dict[str, Any], None, None]:
+    """Yields the reply's totals so far, with each event that brings tokens."""
+    received = 0
+    with post_chat(url, case, stream=True, edgespec=True) as response:
+        for event in read_events(response):
+            totals = event.get("edgespec", {})
+            if totals.get("tokens", 0) > received:
+                received = totals["tokens"]
+                yield totals
 
 
 def speed_ratios(runs: Sequence[BenchRun], baseline: Sequence[BenchRun]) -> list[float]:

@@ -1,4 +1,4 @@
-"""Stream a reply from a local daemon over an emulated link, and compare its speed with and without drafting."""
+"""Stream a reply from a local daemon and compare no drafting, the server's and a device's."""
 
 import argparse
 from typing import TYPE_CHECKING
@@ -33,20 +33,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     check_server_extra()
-    from edgespec.bench.testbed import Testbed
+    from edgespec.bench.testbed import Testbed, drafter_flags
     from edgespec.wire.link import parse_link
 
     prompt = read_prompt(arguments.prompt)
     parse_link(arguments.link)  # A mistake in it shows before any download.
     _download_models(arguments)
     with Testbed() as testbed:
-        server = testbed.serve(arguments.target)
-        drafted = _reply_with_drafter(server.address, prompt, arguments)
-        plain = _reply_without_drafter(server.address, prompt, drafted.seed, arguments)
-    comparison = "the same text" if plain.text == drafted.text else "another text"
-    print(f"without the device: {plain.tokens_per_s:5.1f} tokens/s, {comparison}")
-    if plain.tokens_per_s:
-        print(f"{drafted.tokens_per_s / plain.tokens_per_s:.2f}x, measured on one server core over {arguments.link}")
+        server = testbed.serve(arguments.target, *drafter_flags(arguments.drafter))
+        with_device = _reply_with_drafter(server.address, prompt, arguments)
+        replies = {"with the device": with_device}
+        for title, server_drafts in (("without the device", True), ("with no drafting", False)):
+            replies[title] = _plain_reply(server.address, prompt, with_device.seed, arguments, drafted=server_drafts)
+    print()
+    for title, totals in replies.items():
+        print(_describe(title, totals, replies["with no drafting"]))
+    comparison = "the same text" if len({totals.text for totals in replies.values()}) == 1 else "different texts"
+    print(f"The three replies have {comparison}. They were measured on one server core, over {arguments.link}.")
+
+
+def _describe(title: str, totals: "Totals", baseline: "Totals") -> str:
+    line = f"{title + ':':20}{totals.tokens_per_s:5.1f} tokens/s"
+    if totals is baseline or not baseline.tokens_per_s:
+        return line
+    by_device = totals.sources.count("device") / len(totals.tokens)
+    by_server = totals.accepted / len(totals.tokens) - by_device
+    speedup = totals.tokens_per_s / baseline.tokens_per_s
+    return f"{line}, {speedup:.2f}x; the device drafted {by_device:.0%} of them, and the server {by_server:.0%}"
 
 
 def _download_models(arguments: argparse.Namespace) -> None:
@@ -59,7 +72,7 @@ def _download_models(arguments: argparse.Namespace) -> None:
 
 
 def _reply_with_drafter(address: str, prompt: str, arguments: argparse.Namespace) -> "Totals":
-    """Prints the reply as it streams in, and then its speed."""
+    """Prints the reply as it streams in."""
     from edgespec import connect
 
     with connect(address, drafter=arguments.drafter, link=arguments.link) as client:
@@ -69,17 +82,15 @@ def _reply_with_drafter(address: str, prompt: str, arguments: argparse.Namespace
         print()
         reply = client.generate(prompt, max_tokens=arguments.max_tokens)
         print_reply(reply)
-    totals = reply.totals
-    drafted_share = totals.accepted / len(totals.tokens)
-    print(f"\nwith the device:    {totals.tokens_per_s:5.1f} tokens/s, {drafted_share:.0%} of them drafted", flush=True)
-    return totals
+    return reply.totals
 
 
-def _reply_without_drafter(address: str, prompt: str, seed: int, arguments: argparse.Namespace) -> "Totals":
+def _plain_reply(address: str, prompt: str, seed: int, arguments: argparse.Namespace, *, drafted: bool) -> "Totals":
+    """Generates the same reply for a client that does not draft. The server does if the reply is to be `drafted`."""
     from edgespec import connect
 
     with connect(address, drafter="none", link=arguments.link) as client:
-        reply = client.generate(prompt, max_tokens=arguments.max_tokens, seed=seed)
+        reply = client.generate(prompt, max_tokens=arguments.max_tokens, seed=seed, server_lookup=drafted)
         for _ in reply:
             pass
     return reply.totals

@@ -11,14 +11,18 @@ from pathlib import Path
 import pytest
 
 from edgespec.bench.machine import cores
+from edgespec.bench.peer import identify_all
 from edgespec.bench.processes import child
-from edgespec.bench.runs import NO_DRAFTER, PEER, PEER_BEST, BenchRun, Case, Results, table
+from edgespec.bench.runs import NO_DRAFTER, BenchRun, Case, Results
+from edgespec.bench.summary import table
 from edgespec.bench.timing import take_turns
 from edgespec.core.errors import UsageError
 from edgespec.sim.prompts import load_prompts
 from tests.cli.running import edgespec
 from tests.conftest import SMALL, tiny_target
 
+PEER = "llama-server"
+PEER_BEST = "llama-server, best drafter setting"
 PUBLIC = Path(__file__).parents[3] / "shared/data/prompts"
 
 
@@ -55,6 +59,39 @@ def test_speedups_are_paired_by_case_and_taken_against_the_peers_faster_row(tmp_
             results.add(row, Case("", seed, 0.0, 8), BenchRun(8, speed))
     reopened = Results(tmp_path / "runs", setup)
     assert f"| {NO_DRAFTER} | 40.0 (40.0 to 65.0) | 2.00x | 1.00x |" in table(reopened)
+
+
+def test_each_row_is_compared_with_every_peer_on_the_same_cores(tmp_path):
+    results = Results(tmp_path / "runs", {"cpu": "some CPU"})
+    speeds = {
+        "tuning ik_llama.cpp, all cores: slow flags": 1,
+        "tuning ik_llama.cpp, all cores: quick flags": 99,
+        "llama-server, all cores": 20,
+        "ik_llama.cpp, all cores": 25,
+        "ik_llama.cpp, all cores, best drafter setting": 30,
+        "edgespec, all cores, no drafter": 40,
+        "edgespec, all cores, plain HTTP client": 60,
+        "llama-server": 10,
+        "ik_llama.cpp": 16,
+        "edgespec, no drafter": 32,
+        "edgespec, plain HTTP client": 40,
+    }
+    for row, speed in speeds.items():
+        results.add(row, Case("", 0, 0.0, 8), BenchRun(8, speed))
+    printed = table(results)
+    assert "| against llama-server | against ik_llama.cpp | against no drafter |" in printed
+    assert "all cores, plain HTTP client | 60.0 (60.0 to 60.0) | 3.00x | 2.00x | 1.50x |" in printed
+    assert "edgespec, plain HTTP client | 40.0 (40.0 to 40.0) | 4.00x | 2.50x | 1.25x |" in printed
+    assert "quick flags" in printed
+    assert "slow flags" not in printed
+
+
+def test_peers_are_told_apart_by_their_flags_and_get_distinct_names(tmp_path):
+    for name, usage in {"a": "--flash-attn", "b": "-rtr, --run-time-repack", "c": "--flash-attn"}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\necho '{usage}'\n")
+        (tmp_path / name).chmod(0o755)
+    peers = identify_all([str(tmp_path / name) for name in "abca"])
+    assert [peer.name for peer in peers] == ["llama-server", "ik_llama.cpp", "llama-server 2"]
 
 
 def test_runs_from_release_1_are_resumed_by_a_later_version_and_the_table_says_so(tmp_path):
@@ -119,7 +156,7 @@ def test_bench_saves_its_runs_and_resumes_after_a_kill(tmp_path):
     assert edgespec(*bench, "--max-tokens=4", cwd=tmp_path).status == 0
     resumed = saved.read_text().splitlines(keepends=True)
     assert resumed[:5] == lines[:5]
-    assert len(resumed) == 1 + 2 * 5  # The set-up, and two cases for each of five rows.
+    assert len(resumed) == 1 + 2 * (3 + 6)  # The set-up, and two cases for each row on all cores and on one.
 
     refused = edgespec(*bench, "--max-tokens=5", cwd=tmp_path)
     assert refused.status == 2
@@ -136,5 +173,5 @@ def test_bench_starts_and_times_a_real_llama_server(tmp_path, search):
     flags = ["--peer", program, "--target", SMALL, "--count=1", "--max-tokens=8", *search]
     done = edgespec("bench", *flags, cwd=tmp_path)
     assert done.status == 0, done.err
-    for row in (PEER, PEER_BEST, "llama-server, both cores"):
+    for row in (PEER, PEER_BEST, "llama-server, all cores", "edgespec, all cores, plain HTTP client"):
         assert f"| {row} | " in done.out

@@ -102,4 +102,6 @@ def test_the_demo_streams_a_reply_and_compares_speeds():
     done = edgespec("demo", "Say hello.", *flags, env=os.environ | {"FORCE_COLOR": "1", "NO_COLOR": ""})
     assert done.status == 0
     speed = r": +[\d.]+ tokens/s"
-    assert re.search(rf"green.*with the device{speed}.*without the device{speed}", done.out, re.DOTALL)
+    assert re.search(
+        rf"green.*with the device{speed}.*without the device{speed}.*no drafting{speed}", done.out, re.DOTALL
+    )
