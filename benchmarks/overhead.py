@@ -13,13 +13,11 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from itertools import pairwise
 from statistics import fmean, median
 from typing import Any, NamedTuple
 from unittest.mock import patch
-
-from llama_cpp import llama_cpp
 
 from edgespec import cli
 from edgespec.bench.machine import cores, pinned
@@ -49,17 +47,21 @@ class ForwardPass(NamedTuple):
 
 
 class PassTimer:
-    """Stands in for `llama_decode`, and records each call, whether it is for the target or for the draft model."""
+    """Wraps the call to llama.cpp, and records each pass, whether it is for the target or for the draft model."""
 
     def __init__(self) -> None:
         self.passes: list[ForwardPass] = []
-        self._decode = llama_cpp.llama_decode
 
-    def __call__(self, context: Any, batch: Any) -> int:
-        began_at = time.perf_counter()
-        status = self._decode(context, batch)
-        self.passes.append(ForwardPass(began_at, time.perf_counter()))
-        return status
+    def patched(self) -> AbstractContextManager[object]:
+        forward = Llama._forward
+
+        def timed(llama: Llama, context: Any) -> int:
+            began_at = time.perf_counter()
+            status = forward(llama, context)
+            self.passes.append(ForwardPass(began_at, time.perf_counter()))
+            return status
+
+        return patch.object(Llama, "_forward", timed)
 
 
 def best_bare_pass_s(timer: PassTimer, server_cores: list[int]) -> float:
@@ -122,7 +124,7 @@ def main() -> None:
 
     with (
         pinned(server_cores),
-        patch.object(llama_cpp, "llama_decode", timer),
+        timer.patched(),
         patch.object(Daemon, "serve", lambda daemon, _on_ready: serve(daemon, start_clients)),
         patch.object(sys, "argv", ["edgespec", *serve_arguments(DEFAULT_TARGET)]),
     ):

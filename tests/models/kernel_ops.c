@@ -34,13 +34,18 @@ static bool run_matmul(struct workspace *workspace, tensor *op) {
     return true;
 }
 
+static void run_op(void *argument) {
+    tensor *op = argument;
+    struct workspace workspace = {0};
+    bool is_matmul = !op->src[2];
+    if (!(is_matmul ? run_matmul(&workspace, op) : attention(&workspace, op))) exit(1);
+    if (!is_matmul) write_tensor(op);
+}
+
 // Arguments: THREADS for a matmul, or THREADS SCALE SOFTCAP for attention.
 int main(int count, char **arguments) {
-    struct workspace workspace = {.threads = atoi(arguments[1])};
     tensor *op = read_tensor();
     for (int i = 0; (op->src[i] = read_tensor()); i++) continue;
-    if (count == 2) return !run_matmul(&workspace, op);
-    memcpy(op->op_params, (float[]){atof(arguments[2]), 0, atof(arguments[3])}, 3 * sizeof(float));
-    if (!attention(&workspace, op)) return 1;
-    write_tensor(op);
+    if (count > 2) memcpy(op->op_params, (float[]){atof(arguments[2]), 0, atof(arguments[3])}, 3 * sizeof(float));
+    with_team(atoi(arguments[1]), run_op, op);
 }

@@ -29,6 +29,8 @@ CACHE_TYPES = {"f16": lib.GGML_TYPE_F16, "q8_0": lib.GGML_TYPE_Q8_0}
 # A recurrent state takes tens of megabytes, for each sequence and for each token that can be rolled back.
 _MAX_RECURRENT_SEQUENCES = 4
 _RECURRENT_ROLLBACK_TOKENS = 4
+# In a smaller batch, llama.cpp keeps some small ops of every layer for stock, which need no more than one thread.
+_SMALL_BATCH_ROWS = 32
 _LOG_LEVEL_ERROR = 4
 _STATUS_CACHE_FULL = 1
 _POSITION_LIMIT = 2**31
@@ -231,7 +233,7 @@ class Llama:
         self._fill_batch(tokens, positions, sequences, outputs)
         _errors.clear()
         with self._vocabulary_pruned():
-            status = lib.llama_decode(context, self._batch)
+            status = self._forward(context)
         if status:
             cause = "the cache is full" if status == _STATUS_CACHE_FULL else last_error()
             raise EdgespecError(f"the forward pass failed: {cause}")
@@ -275,6 +277,12 @@ class Llama:
         if self._context:
             self._close_context()
             lib.llama_model_free(self._model)
+
+    def _forward(self, context: lib.llama_context_p) -> int:
+        if self._kernel and self.exact and self._batch.n_tokens < _SMALL_BATCH_ROWS:
+            return self._kernel.decode(context, self._batch, self._params.n_threads)
+        status: int = lib.llama_decode(context, self._batch)
+        return status
 
     def _close_context(self) -> None:
         if self._context:

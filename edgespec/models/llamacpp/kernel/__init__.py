@@ -26,10 +26,14 @@ summation depends on the batch. So a drafted row would change the logits of the 
 matmul's output is a sum of exact integer dots, in an order that depends on neither the tile nor the thread. Attention
 sums in fixed point, so the order of the KV cache does not matter either. A row's logits are the same bits in any batch.
 
+Threads (team.c). The threads take an op's work from each other, and the leader waits only for work that is under way.
+So a thread that loses its core to something else does not hold up every op of the pass.
+
 Plugging into ggml (backend.c, ggml_private.h). llama.cpp is not patched. While a model loads, the kernel is registered
 as an accelerator device. llama.cpp offers it each weight and each op. It accepts the MUL_MAT, MUL_MAT_ID, GET_ROWS and
-FLASH_ATTN_EXT ops that it supports, and ggml's scheduler leaves the rest to the CPU backend, which we call stock. If
-any matmul or attention falls back to stock, the model still runs, but is not batch-invariant.
+FLASH_ATTN_EXT ops that it supports, and the small ops between them (row_ops.c). ggml's scheduler leaves the rest to the
+CPU backend, which we call stock. If any matmul or attention falls back to stock, the model still runs, but is not
+batch-invariant.
 
 simd.h holds everything that depends on the instruction set. check.c compares each op with stock at every load.
 """
@@ -108,6 +112,13 @@ class Kernel:
             yield
         finally:
             self.library.edgespec_prune_vocabulary(None, ctypes.c_int64(0))
+
+    def decode(self, context: int, batch: llama_cpp.llama_batch, threads: int) -> int:
+        """Calls llama_decode with one team of threads for the whole pass. Whatever is left to stock gets one thread."""
+        status: int = self.library.edgespec_decode(
+            llama_cpp.llama_decode, ctypes.c_void_p(context), ctypes.byref(batch), threads
+        )
+        return status
 
     def coverage(self) -> Coverage:
         """Returns the running totals of this thread."""

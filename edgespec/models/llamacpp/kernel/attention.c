@@ -38,6 +38,7 @@ struct job {
     int64_t head_size, gqa_ratio;  // gqa_ratio is the number of query heads for each KV head.
     char *scratch;
     size_t thread_bytes;
+    int64_t shares;
 };
 
 // One head of one row.
@@ -345,18 +346,19 @@ static uintptr_t lay_out(const struct job *job, struct group *group, uintptr_t a
     return address;
 }
 
-// Every thread forms the same groups, and the threads take turns at each group's KV heads.
-static void attend_groups(const void *argument, int thread, int threads) {
+// The work has a share for each thread. Every share forms the same groups, and they take turns at each one's KV heads.
+static void attend_groups(const void *argument, int64_t first_share, int64_t end_share, int thread) {
     const struct job *job = argument;
     struct group group;
     lay_out(job, &group, (uintptr_t)job->scratch + thread * job->thread_bytes);
-    int64_t heads = job->k->ne[2], step = MIN(GROUP_HEADS, CEIL_DIV(heads, threads)), turn = 0;
+    int64_t heads = job->k->ne[2], step = MIN(GROUP_HEADS, CEIL_DIV(heads, job->shares)), turn = 0;
     for (group.slice = 0; group.slice < job->q->ne[3]; group.slice++)
         for (group.first = 0; group.first < job->q->ne[1]; group.first += group.rows) {
             choose_rows(job, &group);
             gather_entries(job, &group);
             for (int64_t head = 0; head < heads; head += step) {
-                if (turn++ % threads != thread) continue;
+                int64_t share = turn++ % job->shares;
+                if (share < first_share || share >= end_share) continue;
                 if (job->head_size == SPAN) attend(job, &group, head, MIN(step, heads - head), SPAN);
                 else attend(job, &group, head, MIN(step, heads - head), job->head_size);
             }
@@ -391,8 +393,9 @@ bool attention(struct workspace *workspace, tensor *op) {
     job.head_size = job.k->ne[0];
     job.gqa_ratio = job.q->ne[2] / job.k->ne[2];
     job.thread_bytes = lay_out(&job, &(struct group){0}, 0);
-    if (!reserve_scratch(workspace, workspace->threads * job.thread_bytes)) return false;
+    job.shares = team_size();
+    if (!reserve_scratch(workspace, team_size() * job.thread_bytes)) return false;
     job.scratch = workspace->scratch;
-    in_parallel(workspace, attend_groups, &job);
+    in_parallel(attend_groups, &job, job.shares, 1);
     return true;
 }

@@ -1,6 +1,6 @@
 // The ggml backend: how llama.cpp finds the kernel, which ops the kernel accepts, and their dispatch.
 
-#include <omp.h>
+#include <llama.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 
@@ -14,16 +14,6 @@ bool reserve_scratch(struct workspace *workspace, size_t bytes) {
         workspace->scratch_bytes = workspace->scratch ? bytes : 0;
     }
     return workspace->scratch;
-}
-
-// Stock ops use OpenMP too, so they share one thread pool with the kernel.
-void in_parallel(const struct workspace *workspace, void (*work)(const void *, int, int), const void *job) {
-    if (workspace->threads == 1) {
-        work(job, 0, 1);
-        return;
-    }
-#pragma omp parallel num_threads(workspace->threads)
-    work(job, omp_get_thread_num(), omp_get_num_threads());
 }
 
 #define HUGE_PAGE ((uintptr_t)2 << 20)
@@ -49,23 +39,55 @@ static bool compute_op(struct workspace *workspace, tensor *op) {
         return true;
     case GGML_OP_MUL_MAT:
         if (is_packed(op->src[0])) return matmul(workspace, op);
-        router_matmul(workspace, op);
+        router_matmul(op);
         return true;
     case GGML_OP_MUL_MAT_ID: return expert_matmul(workspace, op);
     case GGML_OP_FLASH_ATTN_EXT:
         use_huge_pages(workspace, op->src[1]->buffer);
         return attention(workspace, op);
-    default: return true;
+    default: return !supports_row_op(op) || row_op(workspace, op);  // The others are views.
+    }
+}
+
+struct graph_run {
+    struct workspace *workspace;
+    struct ggml_cgraph *graph;
+    bool ok;
+};
+
+static void compute_ops(void *argument) {
+    struct graph_run *run = argument;
+    for (int i = 0, count = ggml_graph_n_nodes(run->graph); run->ok && i < count; i++) {
+        tensor *op = ggml_graph_node(run->graph, i);
+        if (op->flags & GGML_TENSOR_FLAG_COMPUTE && !ggml_is_empty(op)) run->ok = compute_op(run->workspace, op);
     }
 }
 
 static enum ggml_status compute(ggml_backend_t backend, struct ggml_cgraph *graph) {
-    for (int i = 0, count = ggml_graph_n_nodes(graph); i < count; i++) {
-        tensor *op = ggml_graph_node(graph, i);
-        if (op->flags & GGML_TENSOR_FLAG_COMPUTE && !ggml_is_empty(op) && !compute_op(backend->context, op))
-            return GGML_STATUS_ALLOC_FAILED;
-    }
-    return GGML_STATUS_SUCCESS;
+    struct graph_run run = {backend->context, graph, true};
+    with_team(run.workspace->threads, compute_ops, &run);
+    return run.ok ? GGML_STATUS_SUCCESS : GGML_STATUS_ALLOC_FAILED;
+}
+
+struct decode_call {
+    __typeof__(llama_decode) *decode;
+    struct llama_context *context;
+    const struct llama_batch *batch;
+    int32_t status;
+};
+
+static void call_decode(void *argument) {
+    struct decode_call *call = argument;
+    call->status = call->decode(call->context, *call->batch);
+}
+
+// Calls `decode`, which is llama_decode, with one team for the whole pass. For a small batch, llama.cpp gives a few ops
+// of each layer to stock whatever the kernel offers. Inside a team, OpenMP runs those on the leader alone.
+EXPORT int32_t edgespec_decode(__typeof__(llama_decode) *decode, struct llama_context *context,
+                               const struct llama_batch *batch, int threads) {
+    struct decode_call call = {decode, context, batch};
+    with_team(threads, call_decode, &call);
+    return call.status;
 }
 
 // Counts what runs on the kernel and what falls back to stock. `Coverage` in __init__.py describes the fields.
@@ -106,7 +128,7 @@ static bool supports_op(ggml_backend_dev_t device, const tensor *op) {
     case GGML_OP_RESHAPE:
     case GGML_OP_PERMUTE:
     case GGML_OP_TRANSPOSE: return is_packed(op->view_src);
-    default: return false;
+    default: return device != &loading_device && supports_row_op(op);  // Their weights are not packed.
     }
 }
 

@@ -5,6 +5,7 @@
 #include "kernel.h"
 
 #define MAX_EXPERTS 512
+#define EXPERTS_AT_ONCE 8
 #define ACCUMULATORS 4  // Independent accumulators hide the latency of a multiply-add.
 
 // A router's weights are small, and stay as F32 in the CPU backend's buffer. The kernel runs it only because stock's
@@ -16,10 +17,10 @@ bool supports_router(const tensor *op) {
            ggml_is_contiguous(op->src[1]);
 }
 
-static void score_experts(const void *argument, int thread, int threads) {
+static void score_experts(const void *argument, int64_t first, int64_t end, int thread) {
     const tensor *op = argument;
     int64_t vectors = op->src[0]->ne[0] / LANES, experts = op->ne[0], rows = ggml_nrows(op);
-    for (int64_t expert = experts * thread / threads; expert < experts * (thread + 1) / threads; expert++)
+    for (int64_t expert = first; expert < end; expert++)
         for (int64_t row = 0; row < rows; row++) {
             const floats *weights = (const floats *)op->src[0]->data + expert * vectors;
             const floats *x = (const floats *)op->src[1]->data + row * vectors;
@@ -33,7 +34,7 @@ static void score_experts(const void *argument, int thread, int threads) {
         }
 }
 
-void router_matmul(const struct workspace *workspace, tensor *op) { in_parallel(workspace, score_experts, op); }
+void router_matmul(tensor *op) { in_parallel(score_experts, op, op->ne[0], EXPERTS_AT_ONCE); }
 
 bool supports_experts(const tensor *op) { return is_packed(op->src[0]) && has_f32_activations(op); }
 

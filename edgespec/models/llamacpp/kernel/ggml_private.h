@@ -74,3 +74,12 @@ struct ggml_backend_reg {
     void *(*function)(ggml_backend_reg_t, const char *);
     void *context;
 };
+
+// The argument of stock's function for one op. The call computes part `ith` of `nth`, and `wdata` is scratch memory.
+struct ggml_compute_params {
+    int ith, nth;
+    size_t wsize;
+    void *wdata;
+    void *unused_a;
+    bool unused_b;
+};

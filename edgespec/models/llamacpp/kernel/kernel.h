@@ -26,9 +26,17 @@ struct workspace {
 
 // Grows `scratch` to at least `bytes`.
 bool reserve_scratch(struct workspace *, size_t bytes);
-// Calls `work` once on each thread, and waits for them all.
-void in_parallel(const struct workspace *, void (*work)(const void *job, int thread, int threads), const void *job);
 extern struct ggml_backend_device loading_device;
+
+// team.c
+
+// Does the items from `first` to before `end`. `thread` is below `team_size()`, and serves to pick scratch memory.
+typedef void work_function(const void *job, int64_t first, int64_t end, int thread);
+// Calls `lead` on this thread, with a team of `threads` for `in_parallel`. A thread that leads a team already keeps it.
+void with_team(int threads, void (*lead)(void *), void *argument);
+int team_size(void);
+// Has the team do `items` items, about `grain` at a time, and returns when all are done.
+void in_parallel(work_function *, const void *job, int64_t items, int64_t grain);
 
 // weights.c
 
@@ -49,7 +57,7 @@ bool matmul_rows(struct workspace *, tensor *op, int64_t matrix, const int32_t *
 // experts.c
 
 bool supports_router(const tensor *op);
-void router_matmul(const struct workspace *, tensor *op);
+void router_matmul(tensor *op);
 bool supports_experts(const tensor *op);
 bool expert_matmul(struct workspace *, tensor *op);
 
@@ -57,3 +65,8 @@ bool expert_matmul(struct workspace *, tensor *op);
 
 bool supports_attention(const tensor *op);
 bool attention(struct workspace *, tensor *op);
+
+// row_ops.c
+
+bool supports_row_op(const tensor *op);
+bool row_op(struct workspace *, tensor *op);

@@ -16,6 +16,9 @@
 
 #define PREFETCH_BYTES 2048  // How far ahead each stream is prefetched.
 #define VOCAB_BLOCK 32  // Columns that are pruned together. It must equal BLOCK in vocab_pruning.py.
+// A thread takes about this much work at a time, which is a few microseconds' worth.
+#define SUBBLOCKS_AT_ONCE 256
+#define WEIGHTS_AT_ONCE 32768
 #define PRUNED_LOGIT -1e6f
 _Static_assert(VOCAB_BLOCK % PANEL == 0, "a panel lies in one block");
 
@@ -92,11 +95,10 @@ INLINE void quantize_subblock(struct format f, int quads, const floats *x, struc
     if (f.has_min) to->sum = reduce_sum(sum) * to->scale;
 }
 
-// Quantises this thread's share of the sub-blocks, for every row.
-static void quantize_activations(const void *argument, int thread, int threads) {
+// Quantises a range of the sub-blocks, for every row.
+static void quantize_activations(const void *argument, int64_t start, int64_t end, int thread) {
     const struct job *job = argument;
     struct format f = job->format;
-    int64_t start = job->subblocks * thread / threads, end = job->subblocks * (thread + 1) / threads;
     for (int64_t tile = 0; tile < job->tiles; tile++) {
         int64_t first = first_row(job, tile), rows = first_row(job, tile + 1) - first;
         for (int64_t row = 0; row < rows; row++) {
@@ -210,11 +212,11 @@ EACH_FORMAT(TILES)
 #define ENTRY(name, ...) [GGML_TYPE_##name] = matmul_##name,
 static void (*const MATMUL_TILE[])(int, const struct job *, int64_t, int64_t, floats *) = {EACH_FORMAT(ENTRY)};
 
-// Multiplies this thread's share of the panels by every tile, and stores the outputs.
-static void matmul_panels(const void *argument, int thread, int threads) {
+// Multiplies a range of the panels by every tile, and stores the outputs.
+static void matmul_panels(const void *argument, int64_t start, int64_t end, int thread) {
     const struct job *job = argument;
-    int64_t columns = job->output->ne[0], panels = CEIL_DIV(columns, PANEL);
-    for (int64_t panel = panels * thread / threads; panel < panels * (thread + 1) / threads; panel++)
+    int64_t columns = job->output->ne[0];
+    for (int64_t panel = start; panel < end; panel++)
         for (int64_t tile = 0; tile < job->tiles; tile++) {
             int64_t first = first_row(job, tile), rows = first_row(job, tile + 1) - first;
             int64_t columns_left = columns - panel * PANEL;
@@ -261,7 +263,8 @@ bool matmul_rows(struct workspace *workspace, tensor *op, int64_t matrix, const 
     job.subblocks = job.weights->ne[0] / subblock_size(job.format);
     if (!reserve_scratch(workspace, job.rows * job.subblocks * activation_bytes(job.format))) return false;
     job.activations = workspace->scratch;
-    in_parallel(workspace, quantize_activations, &job);
-    in_parallel(workspace, matmul_panels, &job);
+    in_parallel(quantize_activations, &job, job.subblocks, CEIL_DIV(SUBBLOCKS_AT_ONCE, job.rows));
+    int64_t panels_at_once = CEIL_DIV(WEIGHTS_AT_ONCE, PANEL * job.weights->ne[0] * job.tiles);
+    in_parallel(matmul_panels, &job, CEIL_DIV(op->ne[0], PANEL), panels_at_once);
     return true;
 }
