@@ -7,12 +7,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+_MAX_DEFAULT_THREADS = 16
+
 
 def cores() -> list[int]:
     """Returns the cores that this thread may run on."""
     if hasattr(os, "sched_getaffinity"):
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))
+
+
+def threads_for(allowed: Sequence[int]) -> int:
+    """Returns the threads that a server gets on the `allowed` cores, whether it is the daemon or a peer."""
+    return min(_MAX_DEFAULT_THREADS, len(allowed))
 
 
 @contextmanager

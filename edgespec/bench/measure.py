@@ -162,7 +162,8 @@ def _peer_contenders(
 
 def _edgespec_contenders(testbed: Testbed, settings: BenchSettings, links: list[str]) -> dict[str, Contender]:
     """Starts a daemon that runs the draft model and one that does not, and connects a client for each row."""
-    drafting = testbed.serve(settings.target, *drafter_flags(settings.drafter))
+    # Where the peers get no draft model, nor does the daemon.
+    drafting = testbed.serve(settings.target, *(drafter_flags(settings.drafter) or ["--server-drafting=off"]))
     not_drafting = testbed.serve(settings.target, "--server-drafting=off")
 
     def http_client(server: ServerProcess) -> Contender:
@@ -180,9 +181,9 @@ def _edgespec_contenders(testbed: Testbed, settings: BenchSettings, links: list[
     if not testbed.all_cores:
         drafter = settings.drafter
         contenders[f"lockstep over {links[0]}"] = device(not_drafting, drafter, links[0], mode="lockstep")
-        contenders[f"stream over {links[0]}, server drafting off"] = device(not_drafting, drafter, links[0])
+        contenders[f"stream over {links[0]}"] = device(not_drafting, drafter, links[0])
         for link in links:
-            contenders[f"stream over {link}"] = device(drafting, drafter, link)
+            contenders[f"both draft over {link}"] = device(drafting, drafter, link)
     name = row_name("edgespec", all_cores=testbed.all_cores)
     return {f"{name}, {client}": contender for client, contender in contenders.items()}
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from edgespec.bench.chat_api import is_healthy, post_chat, read_events
+from edgespec.bench.machine import threads_for
 from edgespec.bench.peer_settings import IK_LLAMA, LLAMA_SERVER, PeerKind, Setting
 from edgespec.bench.processes import ServerProcess, child
 from edgespec.bench.runs import BenchRun, Case
@@ -69,11 +70,11 @@ def _identify(text: str) -> Peer:
 def serving(
     peer: Peer, models: PeerModels, setting: Setting, *, cores: Sequence[int], cache_tokens: int, slots: int = 1
 ) -> Iterator[ServerProcess]:
-    """Runs the peer on a free port, with the flags of `setting` and a thread for each core."""
+    """Runs the peer on a free port, with the flags of `setting` and as many threads as the daemon would have."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [peer.program, "--model", str(models.target), "--host", "127.0.0.1", "--port", str(port)]
-    command += f"--threads {len(cores)} --ctx-size {cache_tokens} --parallel {slots} --cache-ram 0".split()
+    command += f"--threads {threads_for(cores)} --ctx-size {cache_tokens} --parallel {slots} --cache-ram 0".split()
     command += f"{peer.kind.flags} {setting.flags}".split()
     if setting.draft_quant:
         assert models.draft_model

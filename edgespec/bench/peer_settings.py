@@ -32,6 +32,10 @@ PLAIN = Setting("")
 _LOOKUP = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 3"
 _HASH_LOOKUP = "--spec-type ngram-mod --spec-ngram-mod-n-match 3 --spec-ngram-mod-n-min 3 --spec-ngram-mod-n-max 3"
 _DRAFT_MODEL = "--spec-type draft-simple --spec-draft-sampling probabilistic --spec-draft-n-max"
+_BOTH = (
+    "--spec-type ngram-simple,draft-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 3 "
+    "--spec-draft-sampling probabilistic --spec-draft-n-max 3"
+)
 LLAMA_SERVER = PeerKind(
     name="llama-server",
     flags="",
@@ -44,10 +48,20 @@ LLAMA_SERVER = PeerKind(
         Setting(f"{_DRAFT_MODEL} 3", "Q8_0"),
         Setting(f"{_DRAFT_MODEL} 3 --flash-attn off", "Q8_0"),
         Setting(f"{_DRAFT_MODEL} 3 --flash-attn off", "Q4_0"),
+        Setting(f"{_BOTH} --flash-attn off", "Q4_0"),
         Setting(f"{_DRAFT_MODEL} 7 --spec-draft-p-min 0.6 --flash-attn off", "Q8_0"),
     ),
-    batch_settings=(Setting(f"{_LOOKUP} --flash-attn off"), Setting("--flash-attn off"), Setting("--flash-attn on")),
-    long_settings=(Setting(f"{_LOOKUP} --flash-attn off"), Setting(f"{_LOOKUP} --flash-attn on")),
+    batch_settings=(
+        Setting(f"{_LOOKUP} --flash-attn off"),
+        Setting(f"{_BOTH} --flash-attn off", "Q4_0"),
+        Setting("--flash-attn off"),
+        Setting("--flash-attn on"),
+    ),
+    long_settings=(
+        Setting(f"{_LOOKUP} --flash-attn off"),
+        Setting(f"{_BOTH} --flash-attn off", "Q4_0"),
+        Setting(f"{_LOOKUP} --flash-attn on"),
+    ),
 )
 
 _IK_LOOKUP = "--spec-type ngram-mod:n_max=4,n_min=1,ngram_size_n=3"

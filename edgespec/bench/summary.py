@@ -25,7 +25,7 @@ def table(results: Results) -> str:
             f"The runs are from edgespec {versions}. To measure only this version, give a new file with --out."
         )
     if peers:
-        lines.append("Each ratio is against the peer's faster row with the same cores.")
+        lines.append("Each ratio is against the peer's faster row with the same cores, or a URL's one row.")
     for peer_row in (row_name(peer, all_cores=all_cores) for all_cores in (True, False) for peer in peers):
         prefix = tuning_prefix(peer_row)
         if tuning_rows := [row for row in results.rows if row.startswith(prefix)]:

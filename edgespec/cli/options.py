@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from edgespec.bench.machine import cores
+from edgespec.bench.machine import cores, threads_for
 from edgespec.config.units import SECONDS, WATTS, parse_quantity
 from edgespec.core.errors import UsageError, needs_extra
 from edgespec.draft_models.kinds import KINDS
@@ -28,7 +28,6 @@ POLICY_HELP = "joint, multi-spin, multi-spin-uniform, gelato, fixed, server-only
 PROMPTS_HELP = "JSON lines with `turns` (as in Spec-Bench), `question` or `prompt` (default: a dozen built-in prompts)"
 PROMPT_HELP = "one user message, or - to read it from standard input"
 
-_MAX_DEFAULT_THREADS = 16
 # More digits than any limit has. Python refuses to convert a number with thousands of them.
 _MAX_DIGITS = 29
 # The flags whose values pass unchanged to `connect`, as options of the same names.
@@ -137,7 +136,7 @@ def client_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def default_threads() -> int:
-    return min(_MAX_DEFAULT_THREADS, len(cores()))
+    return threads_for(cores())
 
 
 def check_server_extra() -> None:

@@ -184,10 +184,10 @@ def _parse_drafter(text: str) -> _Drafter:
     name = short_name(text)
     if name.startswith("onnx:") and is_repository(name):
         return _Drafter(None, name)
-    if name.endswith(".gguf") and ":" not in name:
-        return _Drafter(text, None)
-    if is_repository(name):
+    if is_repository(name) and not user_path(text).is_file():
         return _Drafter(name, name)
+    if text.endswith(".gguf"):
+        return _Drafter(text, None)
     raise argparse.ArgumentTypeError(f"{text!r} is no draft model: give owner/repo[:QUANT], a .gguf file, or ngram")
 
 

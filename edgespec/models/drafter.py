@@ -1,7 +1,6 @@
 """Draft models on a decoder: they score the paths of draft trees, for one reply on a device or many on a server."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
 
 import numpy as np
 
@@ -63,13 +62,13 @@ class _Scorer:
         self._decoder = decoder
         self._padding = np.array(padding, np.intp)
         self._may_prune = may_prune
-        self._pruned_for: list[Tokens] = []
+        self._pruned_for: Tokens = ()
 
     def run(self, batches: dict[DraftCache, DraftBatch]) -> list[list[Candidates]]:
         """Returns each batch's candidates, in order."""
         if any(batch.states for batch in batches.values()):
             self._decoder.keep_states()
-        self._prune_vocabulary([batch.prefix for batch in batches.values() if batch.prune_vocabulary])
+        self._prune_vocabulary(list(batches.values()))
 
         tails = {cache: self._catch_up(cache, batch) for cache, batch in batches.items()}
         results: dict[DraftCache, list[Candidates]] = {cache: [] for cache in batches}
@@ -86,10 +85,13 @@ class _Scorer:
                 results[cache].append(self._candidates(logits, outputs.index(index), batches[cache]))
         return list(results.values())
 
-    def _prune_vocabulary(self, prefixes: list[Tokens]) -> None:
-        if self._may_prune and prefixes != self._pruned_for:
-            self._pruned_for = prefixes
-            self._decoder.prune_vocabulary(tuple(chain.from_iterable(prefixes)))
+    def _prune_vocabulary(self, batches: list[DraftBatch]) -> None:
+        # Several replies get the whole vocabulary, so that one user's text has no effect on another's guesses.
+        prunes = self._may_prune and len(batches) == 1 and batches[0].prune_vocabulary
+        prefix = batches[0].prefix if prunes else ()
+        if prefix != self._pruned_for:
+            self._pruned_for = prefix
+            self._decoder.prune_vocabulary(prefix)
 
     def _catch_up(self, cache: DraftCache, batch: DraftBatch) -> list[Tokens]:
         """Prefills what it must of the prefix. Returns the tails to score, or none if the prefill is not complete."""

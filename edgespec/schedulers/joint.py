@@ -48,7 +48,7 @@ _DELAY_LOSS_FRACTION = 0.2
 # A tree's first passes only lead to the nodes that get rows. So a device that is short of energy does better to stop
 # now and then than to draft shallow trees, and only this part of a pass's price goes into its floor.
 _PASS_PRICE_FRACTION = 0.3
-# A device rests if the server drafts before more than this share of steps, and its round trip is over this many steps.
+# A device rests if the server drafts for it before over this share of steps, and its round trip is over this many.
 _SERVER_DRAFTING_SHARE = 0.5
 _MAX_USEFUL_RTT_STEPS = 3.5
 

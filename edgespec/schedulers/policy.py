@@ -28,7 +28,7 @@ class Observation(Report):
     drafted: int = 0
     accepted: int = 0
     tokens_per_s: float = 0.0
-    # The share of recent steps before which the server ran its own draft model. It is 0 if this reply cannot use that.
+    # The share of recent steps before which the server ran its own draft model for this reply.
     server_drafting: float = 0.0
 
     def __post_init__(self) -> None:

@@ -1,19 +1,27 @@
 """Loads the draft model that the daemon runs itself, and measures its cost curve."""
 
+from contextlib import ExitStack
+from pathlib import Path
+
 from edgespec.chat.vocabulary import disagreement
 from edgespec.core.errors import EdgespecError, UsageError
 from edgespec.core.interfaces import TimedDrafter
 from edgespec.draft_models.llamacpp import open_draft_model
 from edgespec.hub.pull import SERVER_DRAFTER_QUANT, pull
 from edgespec.models.drafter import BATCH_ROWS, DecoderServerDrafter
+from edgespec.models.llamacpp import gpu
+from edgespec.models.llamacpp.llama import read_shape
 from edgespec.models.llamacpp.tokenizer import read_tokenizer
 from edgespec.models.timing import measure_curve
+from edgespec.server import cache_size
 from edgespec.server.startup import LoadedTarget, TargetSettings, describe_curve
 from edgespec.verifier.draft_passes import CACHE_TOKENS, SEQUENCES, SLOTS
 
 # Passes are timed after this text, so that they compute only the part of the vocabulary that is never pruned.
 _COMMON_TOKENS = (0,) * 16
 _ALL_LAYERS = 9999
+# This allows for the buffers of a forward pass, and leaves some memory for requests.
+_MEMORY_MARGIN = 1.5
 _LOOKUP_ALONE = "the server drafts by prompt lookup alone"
 
 
@@ -31,18 +39,32 @@ def try_draft_model(name: str, target: LoadedTarget, settings: TargetSettings) -
 
 
 def _load(name: str, target: LoadedTarget, settings: TargetSettings) -> TimedDrafter:
+    path = pull(name, SERVER_DRAFTER_QUANT)
+    _check_memory(path, on_gpu=target.is_on_gpu)
+    gpu_layers = _ALL_LAYERS if target.is_on_gpu else 0
     llama = open_draft_model(
-        pull(name, SERVER_DRAFTER_QUANT),
-        CACHE_TOKENS,
-        SEQUENCES,
-        settings.threads,
-        kernel=settings.kernel,
-        gpu_layers=_ALL_LAYERS if target.is_on_gpu else 0,
+        path, CACHE_TOKENS, SEQUENCES, settings.threads, kernel=settings.kernel, gpu_layers=gpu_layers
     )
-    tokenizer = read_tokenizer(llama)
-    if problem := disagreement(tokenizer.vocabulary.ordinary, target.template.vocabulary.ordinary):
-        llama.close()
-        raise UsageError(f"{problem}; pick a drafter from the target's family")
-    llama.prune_vocabulary(_COMMON_TOKENS)
-    curve = measure_curve(llama, BATCH_ROWS, CACHE_TOKENS)
+    with ExitStack() as on_error:
+        on_error.callback(llama.close)
+        tokenizer = read_tokenizer(llama)
+        if problem := disagreement(tokenizer.vocabulary.ordinary, target.template.vocabulary.ordinary):
+            raise UsageError(f"{problem}; pick a drafter from the target's family")
+        llama.prune_vocabulary(_COMMON_TOKENS)
+        curve = measure_curve(llama, BATCH_ROWS, CACHE_TOKENS)
+        llama.prune_vocabulary(())
+        on_error.pop_all()
     return TimedDrafter(DecoderServerDrafter(llama, SLOTS, SEQUENCES, tokenizer.padding), curve)
+
+
+def _check_memory(path: Path, *, on_gpu: bool) -> None:
+    """The target's KV cache has been sized already. To run out of memory now would get the whole daemon killed."""
+    shape = read_shape(path)
+    # The shape's figure is for a cache of 16 bits, and this one has 8.
+    needed = shape.size_bytes + CACHE_TOKENS * shape.token_bytes // 2
+    free = gpu.spare_bytes(gpu.gpus()) if on_gpu else cache_size.free_bytes()
+    if _MEMORY_MARGIN * needed > free:
+        raise UsageError(
+            f"it needs {_MEMORY_MARGIN * needed / 1e6:.0f} MB, and {free / 1e6:.0f} MB are free; "
+            "lower --cache-tokens, or pass --server-drafting off"
+        )

@@ -20,8 +20,10 @@ would cost more than drafting gains in a short reply, and prompt lookup covers w
 That prefill comes after the reply's first token, and only if enough of the reply is likely to be left to repay it.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import NamedTuple
 
 from edgespec.core.calibration import SHARED_NOISE_WIDTH
@@ -41,16 +43,19 @@ _FIRST_TOKENS = 4
 _MAX_DEPTH = 16
 _MAX_NODES_PER_REPLY = 4
 _MAX_PASSES_PER_STEP = 8
-_TYPICAL_ROWS = 6
-_TOKENS_PER_STEP = 2
-# Hints whose chances add up to c leave 1 - c^this of a pass's gain, which is half of it at 0.93.
-_CERTAINTY_POWER = 10
-# A pass pays by itself for reading up to this many committed tokens. More are an investment, which later passes repay.
-_MAX_SMALL_BACKLOG = 8
 # What the draft model's KV cache must hold: a whole window in every slot, and a deep path in each of its sequences.
 # A path is held together with the last few tokens of the window.
 SEQUENCES = 2 * _MAX_NODES_PER_REPLY * SLOTS
 CACHE_TOKENS = SLOTS * _MAX_WINDOW_TOKENS + SEQUENCES * 2 * _MAX_DEPTH
+
+# The time of a row in a small pass is the slope of the cost curve up to this many rows.
+_SMALL_PASS_ROWS = 6
+# Hints whose chances add up to c leave 1 - c^this of a pass's gain, which is half of it at 0.93.
+_CERTAINTY_POWER = 10
+# A pass pays by itself for reading up to this many committed tokens. More are an investment, which later passes repay.
+_MAX_SMALL_BACKLOG = 8
+# To count the steps that can repay it, each is taken to commit this many tokens.
+_TOKENS_PER_STEP = 2
 # The length that a reply is expected to have before any has ended.
 _PRIOR_REPLY_TOKENS = 128
 # The weight of the latest value in the running means of reply lengths, and of what is measured at each pass or step.
@@ -80,11 +85,9 @@ class DraftPasses:
 
     def __init__(self, curve: CostCurve, vocabulary_size: int) -> None:
         self.record = TrackRecord()
-        # The share of recent steps that had a pass, among those that could have had one.
-        self.step_share = 0.0
         self._curve = curve
         # A small pass has a cost for each row, and a fixed one, which is that of reading the weights.
-        self._row_s = max(0.0, curve.seconds(_TYPICAL_ROWS) - curve.seconds(1)) / (_TYPICAL_ROWS - 1)
+        self._row_s = max(0.0, curve.seconds(_SMALL_PASS_ROWS) - curve.seconds(1)) / (_SMALL_PASS_ROWS - 1)
         self._fixed_s = curve.seconds(1) - self._row_s
         self._prefill_row_s = curve.seconds(curve.max_rows) / curve.max_rows
         self._vocabulary_size = vocabulary_size
@@ -92,8 +95,7 @@ class DraftPasses:
         self._reply_tokens = float(_PRIOR_REPLY_TOKENS)
         # How much longer than the curve says a pass takes, with the work of choosing it and of scoring its result.
         self._overrun_s = 0.0
-        # The passes since the last step, or None if none has been considered.
-        self._passes: int | None = None
+        self._passes_since_step = 0
         # The pass in flight.
         self._offers: list[_Offer] = []
         self._expected_s: float | None = None
@@ -102,27 +104,34 @@ class DraftPasses:
     def begin(self, running: Mapping[int, ServerReply], choice: RowChoice, now: float) -> list[ReplyDraft]:
         """Returns the next pass, or nothing if the step should begin. `choice` has the rows that the step would run."""
         self._measure_overrun(now)
-        self._passes = self._passes or 0
-        if self._passes == _MAX_PASSES_PER_STEP:
+        if self._passes_since_step == _MAX_PASSES_PER_STEP:
             return []
-        self._windows = {reply_id: window for reply_id, window in self._windows.items() if reply_id in running}
+        self._release_slots(running)
 
         offers = []
         free_slots = SLOTS - len(self._windows)
         for reply_id, nodes in choice.nodes.items():
+            reply = running[reply_id]
+            hints = reply.model_hints
             has_slot = reply_id in self._windows
-            offer = self._offer(reply_id, running[reply_id], nodes, choice) if has_slot or free_slots else None
-            if offer:
-                offers.append(offer)
+            if not (hints and reply.server_may_draft and (has_slot or free_slots)):
+                continue
+            gains = self._best_gains(reply, hints, nodes, choice)
+            gain = sum(gains.values())
+            if not self._passes_since_step:
+                _track_surplus(reply, hints, gain - self._pass_cost(choice) / len(choice.nodes))
+            net_tokens = gain - self._catch_up_cost(reply, hints, choice, has_slot=has_slot)
+            if net_tokens > 0:
+                offers.append(_Offer(reply_id, reply, hints, list(gains), net_tokens))
                 free_slots -= not has_slot
         if sum(offer.net_tokens for offer in offers) <= self._pass_cost(choice):
             return []
 
-        self._passes += 1
+        self._passes_since_step += 1
         self._offers = offers
         self._began_at = now
         drafts = [self._draft(offer) for offer in offers]
-        is_small = all(draft.unread_tokens < _MAX_DEPTH for draft in drafts)
+        is_small = all(draft.unread_tokens <= _MAX_SMALL_BACKLOG for draft in drafts)
         self._expected_s = pass_seconds(drafts, self._curve) if is_small else None
         return drafts
 
@@ -132,53 +141,48 @@ class DraftPasses:
         self._offers = []
 
     def count_step(self) -> None:
-        if self._passes is not None:
-            self.step_share += _SMOOTHING * (min(1, self._passes) - self.step_share)
-        self._passes = None
+        self._passes_since_step = 0
         self._expected_s = None
 
     def count_reply(self, tokens: int) -> None:
         """Learns how long replies are on this server, from one that has ended."""
         self._reply_tokens += _LENGTH_SMOOTHING * (tokens - self._reply_tokens)
 
-    def _offer(self, reply_id: int, reply: ServerReply, nodes: list[TreeNode], choice: RowChoice) -> _Offer | None:
-        hints = reply.model_hints
-        if not (hints and reply.server_may_draft):
-            return None
-        hit_rate = hints.hit_rate
+    def _release_slots(self, running: Mapping[int, ServerReply]) -> None:
+        """Frees the slots of replies that have stopped running, or whose windows have fallen too far behind."""
+        for reply_id in list(self._windows):
+            hints = running[reply_id].model_hints if reply_id in running else None
+            if not hints or hints.unread_tokens > _NEW_WINDOW_TOKENS:
+                del self._windows[reply_id]
+
+    def _best_gains(
+        self, reply: ServerReply, hints: ModelHints, nodes: list[TreeNode], choice: RowChoice
+    ) -> dict[TreeNode, float]:
+        """Returns the nodes that are most worth scoring, each with the tokens that it gains beyond its row's cost."""
         attention_s = self._curve.per_row_s * min(reply.position, _NEW_WINDOW_TOKENS)
         row_cost = choice.tokens_per_s * (self._row_s + attention_s)
         gains = {}
         for node in nodes:
             if node.may_have_children and len(node.path) < _MAX_DEPTH and not hints.has_scored(node.key):
-                gain = _novelty(reply, node) * _expected_gain(node.worth, choice.row_price, hit_rate)
+                gain = _novelty(reply, node) * _expected_gain(node.worth, choice.row_price, hints.hit_rate)
                 if gain > row_cost:
                     gains[node] = gain - row_cost
-        best = sorted(gains, key=gains.__getitem__, reverse=True)[:_MAX_NODES_PER_REPLY]
-        net_tokens = sum(gains[node] for node in best)
-        if not self._passes:
-            self._track_surplus(reply, hints, net_tokens - self._pass_cost(choice) / len(choice.nodes))
+        return dict(sorted(gains.items(), key=itemgetter(1), reverse=True)[:_MAX_NODES_PER_REPLY])
 
-        backlog = min(hints.unread_tokens if reply_id in self._windows else reply.position, _NEW_WINDOW_TOKENS)
-        backlog_cost = choice.tokens_per_s * backlog * self._prefill_row_s
+    def _catch_up_cost(self, reply: ServerReply, hints: ModelHints, choice: RowChoice, *, has_slot: bool) -> float:
+        """Returns what this pass must pay, in tokens, for the draft model to read the text that it lacks.
+
+        A large backlog costs it nothing if the reply's later passes should repay that, and rules it out otherwise.
+        """
+        backlog = hints.unread_tokens if has_slot else min(reply.position, _NEW_WINDOW_TOKENS)
+        cost = choice.tokens_per_s * backlog * self._prefill_row_s
         if backlog <= _MAX_SMALL_BACKLOG:
-            net_tokens -= backlog_cost
-        elif backlog_cost > (hints.mean_surplus or 0.0) * self._steps_left(reply):
-            return None
-        return _Offer(reply_id, reply, hints, best, net_tokens) if net_tokens > 0 else None
+            return cost
+        return 0.0 if cost <= (hints.mean_surplus or 0.0) * self._steps_left(reply) else math.inf
 
     def _pass_cost(self, choice: RowChoice) -> float:
         """Returns the tokens that the server would commit in the fixed part of a pass's time."""
         return choice.tokens_per_s * (self._fixed_s + max(0.0, self._overrun_s))
-
-    def _track_surplus(self, reply: ServerReply, hints: ModelHints, surplus: float) -> None:
-        """Keeps the mean of what a step's first pass would gain this reply, whether or not that pass runs."""
-        surplus = max(0.0, surplus)
-        if hints.mean_surplus is None:
-            # A device that drafts is taken to cover the reply, until its hints have been missed for some steps.
-            device_drafts = reply.report.has_model and reply.plan is not None and reply.plan.draft_length > 0
-            hints.mean_surplus = 0.0 if device_drafts else surplus
-        hints.mean_surplus += _SMOOTHING * (surplus - hints.mean_surplus)
 
     def _steps_left(self, reply: ServerReply) -> float:
         written = reply.position - reply.history.prompt_length
@@ -190,7 +194,7 @@ class DraftPasses:
         tokens = offer.reply.history.tokens
         unread = offer.hints.unread_tokens
         window = self._windows.get(offer.reply_id)
-        is_new = window is None or unread > _NEW_WINDOW_TOKENS or len(tokens) - window.skipped > _MAX_WINDOW_TOKENS
+        is_new = window is None or len(tokens) - window.skipped > _MAX_WINDOW_TOKENS
         if window is None or is_new:
             taken = {other.slot for other in self._windows.values()}
             slot = window.slot if window else min(set(range(SLOTS)) - taken)
@@ -220,6 +224,16 @@ def pass_seconds(drafts: Sequence[ReplyDraft], curve: CostCurve) -> float:
     row_context = sum(count * context for count, context in zip(rows, contexts, strict=True))
     full_batches, rest = divmod(sum(rows) - 1, curve.max_rows)
     return full_batches * curve.seconds(curve.max_rows) + curve.seconds(rest + 1, sum(contexts), row_context)
+
+
+def _track_surplus(reply: ServerReply, hints: ModelHints, surplus: float) -> None:
+    """Keeps the mean of what a step's first pass would gain this reply, whether or not that pass runs."""
+    surplus = max(0.0, surplus)
+    if hints.mean_surplus is None:
+        # A device that drafts is taken to cover the reply, until its hints have been missed for some steps.
+        device_drafts = reply.report.has_model and reply.plan is not None and reply.plan.draft_length > 0
+        hints.mean_surplus = 0.0 if device_drafts else surplus
+    hints.mean_surplus += _SMOOTHING * (surplus - hints.mean_surplus)
 
 
 def _novelty(reply: ServerReply, node: TreeNode) -> float:

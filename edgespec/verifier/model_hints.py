@@ -18,6 +18,7 @@ _PRIOR_HIT_RATE = 0.65
 _PRIOR_GUESSES = 3
 # A reply starts from the hit rate of all replies, which counts for this many guesses of its own.
 _REPLY_PRIOR_GUESSES = 24
+_SHARE_SMOOTHING = 0.1
 
 
 @dataclass
@@ -52,6 +53,9 @@ class ModelHints:
         self.unread_tokens = len(history.tokens) - 1
         # The tokens that a pass gains in a step, less its cost, on average. It is None until one has been considered.
         self.mean_surplus: float | None = None
+        # The share of the reply's recent steps before which the draft model scored any of its nodes.
+        self.drafted_share = 0.0
+        self._scored_since_step = False
         self._history = history
         self._record = record
         self._lookup = lookup
@@ -71,6 +75,7 @@ class ModelHints:
         position = len(self._history.tokens)
         self._nodes = {key: node for key, node in self._nodes.items() if node.position >= position}
         self.unread_tokens = 0
+        self._scored_since_step = True
 
         ids = np.array([row.ids for row in candidates])
         gaps = score_gaps(self._history, dict(zip(paths, candidates, strict=True)), ids)
@@ -83,6 +88,10 @@ class ModelHints:
             pairs = zip(node_scores.ids, node_chances, strict=True)
             children = {token: chance for token, chance in pairs if chance >= MIN_CHANCE}
             self._nodes[key] = _ScoredNode(position + len(path), node_scores, children)
+
+    def count_step(self) -> None:
+        self.drafted_share += _SHARE_SMOOTHING * (self._scored_since_step - self.drafted_share)
+        self._scored_since_step = False
 
     def children(self, path: Path, key: int) -> Mapping[int, float]:
         node = self._nodes.get(key)

@@ -16,6 +16,8 @@ from edgespec.schedulers.registry import describe_policy_error
 from edgespec.verifier.reply import ServerReply
 
 _PERIOD_S = 0.1
+# For plain clients there is little to plan, and the policy would take 1% of the time.
+_PERIOD_WITHOUT_DEVICES_S = 1.0
 # Up to this many replies, the policy also runs whenever one opens.
 _MAX_REPLIES_TO_REPLAN_ON_OPEN = 16
 # The share of the uplink that a queued reply keeps.
@@ -53,22 +55,22 @@ class Planner:
         uplink_bps: float = math.inf,
         on_fault: Callable[[str], None] = _raise_fault,
     ) -> None:
-        # The share of recent steps before which the server ran its own draft model. The verifier keeps it up to date.
-        self.server_drafting = 0.0
         self._policy = policy
         self._name = name
         self._uplink_bps = uplink_bps
         self._on_fault = on_fault
         self._policy_state: Any = None
         self._planned_at = -math.inf
+        self._has_unplanned_reply = False
 
     @property
     def barrier_s(self) -> float:
         """How long a lockstep round waits for late devices. At 0, it takes whoever is ready."""
         return getattr(self._policy, "barrier_s", 0.0)
 
-    def due(self, now: float) -> bool:
-        return now >= self._planned_at + _PERIOD_S
+    def due(self, replies: Mapping[int, ServerReply], now: float) -> bool:
+        is_urgent = self._has_unplanned_reply or any(reply.has_heard_from_device for reply in replies.values())
+        return now >= self._planned_at + (_PERIOD_S if is_urgent else _PERIOD_WITHOUT_DEVICES_S)
 
     def plan_newcomer(
         self, reply: ServerReply, replies: Mapping[int, ServerReply], curve: CostCurve, now: float
@@ -77,10 +79,11 @@ class Planner:
 
         That way a rush of requests does not run the policy once for each.
         """
-        if len(replies) <= _MAX_REPLIES_TO_REPLAN_ON_OPEN or self.due(now):
+        if len(replies) <= _MAX_REPLIES_TO_REPLAN_ON_OPEN or now >= self._planned_at + _PERIOD_S:
             return self.plan(replies, curve, now)
         shares_uplink = self._observe(reply, reply_count=1).shared
         reply.plan = Plan(0, uplink_share=1 / len(replies) if shares_uplink else 0.0)
+        self._has_unplanned_reply = True
         return []
 
     def stop_drafting(self, waiting: Mapping[int, ServerReply]) -> PlanUpdates:
@@ -97,6 +100,7 @@ class Planner:
         if not replies:
             return []
         self._planned_at = now
+        self._has_unplanned_reply = False
         devices = {reply_id: self._observe(reply, len(replies)) for reply_id, reply in replies.items()}
         observations = Observations(now, curve, devices)
         plans, shares = self._run_policy(observations)
@@ -156,7 +160,7 @@ class Planner:
             drafted=reply.drafted,
             accepted=reply.accepted,
             tokens_per_s=reply.tokens_per_s,
-            server_drafting=self.server_drafting if reply.model_hints else 0.0,
+            server_drafting=reply.model_hints.drafted_share if reply.model_hints else 0.0,
         )
 
 

@@ -144,6 +144,11 @@ class ServerReply:
         return min(self.end_position, self.position + self._target.max_rollback_tokens + 1)
 
     @property
+    def has_heard_from_device(self) -> bool:
+        """Whether any message has followed the request. None ever does from a plain HTTP client."""
+        return self._messages_received > 0
+
+    @property
     def can_run_on_device(self) -> bool:
         """Whether a first plan may leave the whole reply to the device's draft model."""
         return self.report.has_model and not (self.plan or self.request.resume or self.request.needs_target)
@@ -270,6 +275,8 @@ class ServerReply:
         self._last_mask_was_late = self.awaits_mask
         self._hint_allowance = MAX_HINTS_BETWEEN_COMMITS
         cached_tokens = self._cached_tokens if self._first_commit is None else None
+        if self.model_hints:
+            self.model_hints.count_step()
         self._update_speed(len(tree.branches), len(sources), now)
         self._after_commit(now)
         commit = Commit(

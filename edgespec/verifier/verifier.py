@@ -124,8 +124,8 @@ class Verifier:
         self.model = model
         self.vocabulary = vocabulary
         self.counts = Counts()
-        self._passes = DraftPasses(draft_curve, model.vocabulary_size) if draft_curve else None
-        draft_record = self._passes.record if self._passes else None
+        self._draft_passes = DraftPasses(draft_curve, model.vocabulary_size) if draft_curve else None
+        draft_record = self._draft_passes.record if self._draft_passes else None
         self._target = TargetInfo(model, vocabulary, grammars, max_rollback_tokens, lookup, draft_record)
         self._curve = curve
         self._planner = planner
@@ -191,27 +191,28 @@ class Verifier:
 
     def begin_pass(self, now: float) -> list[ReplyDraft]:
         """Schedules a pass of the server's draft model. Returns nothing once it is time to `begin` the step."""
+        if not self._draft_passes:
+            return []
         # Nobody's first token waits for drafting, and nor does a lockstep round.
-        if not self._passes or any(reply.status in _AWAITING_STEP for reply in self._replies.values()):
+        if any(reply.status in _AWAITING_STEP and not reply.awaits_mask for reply in self._replies.values()):
             return []
         step = StepBuilder(self._running, self._curve, self._kv_cache)
         if not step.has_decodes:
             return []
         self._pass_began_at = now
-        return self._passes.begin(self._running, step.choose_hints(max(0.0, self._overrun_s)), now)
+        return self._draft_passes.begin(self._running, step.choose_hints(max(0.0, self._overrun_s)), now)
 
     def finish_pass(self, results: Sequence[Sequence[Candidates]], now: float) -> None:
         """Takes the draft model's results for what `begin_pass` returned."""
-        assert self._passes
-        self._passes.finish(results)
+        assert self._draft_passes
+        self._draft_passes.finish(results)
         self._drafting_s += now - self._pass_began_at
         self.counts.passes += 1
         self.counts.pass_seconds += now - self._pass_began_at
 
     def stop_draft_model(self) -> None:
         """Schedules no more passes. A shell calls this in place of `finish_pass` if the draft model has failed."""
-        self._passes = None
-        self._planner.server_drafting = 0.0
+        self._draft_passes = None
 
     def begin(self, now: float) -> Batch | None:
         """Schedules the next step. Returns None if there is nothing to run until a message comes, or `wake_at`."""
@@ -235,10 +236,9 @@ class Verifier:
         """Takes the target's results for the batch from `begin`. Returns the commits, and any new plans."""
         step_s = self._drafting_s + now - self._step_began_at
         self._drafting_s = 0.0
-        if self._passes:
-            self._passes.count_step()
-            self._planner.server_drafting = self._passes.step_share
-        replan = self._planner.due(now) or self._rounds.passed_barrier(self._replies)
+        if self._draft_passes:
+            self._draft_passes.count_step()
+        replan = self._planner.due(self._replies, now) or self._rounds.passed_barrier(self._replies)
         commits: list[Outgoing] = []
         for (reply_id, tree), result in zip(self._step.items(), results, strict=True):
             commits += self._finish_tree(reply_id, tree, result, step_s, now)
@@ -328,8 +328,8 @@ class Verifier:
             reply.set_status(ReplyStatus.FINISHED)
             if reply_id in self._running:
                 self._send_to_back(reply.request.device)
-                if self._passes:
-                    self._passes.count_reply(reply.position - reply.history.prompt_length)
+                if self._draft_passes:
+                    self._draft_passes.count_reply(reply.position - reply.history.prompt_length)
 
     def _send_to_back(self, device: str) -> None:
         """Puts the waiting replies of a device that has had its turn behind all others of their rank."""

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -13,6 +14,8 @@ from edgespec.cli import make_parser
 from edgespec.core.errors import UsageError
 from edgespec.draft_models.llamacpp import open_draft_model
 from edgespec.hub import DEFAULT_TARGET
+from edgespec.server import cache_size
+from edgespec.server.draft_model import try_draft_model
 from tests.cli.running import edgespec as run_command
 from tests.conftest import DIRECT, SMALL, serving, tiny_target
 from tests.fakes import Hashing, plain, request, server_guesser
@@ -94,12 +97,27 @@ def test_with_server_drafting_off_the_draft_model_is_only_recommended():
     [
         ("owner/repo", "owner/repo", "owner/repo"),
         ("models/small.gguf", "models/small.gguf", None),
+        ("owner/repo.gguf", "owner/repo.gguf", "owner/repo.gguf"),
+        ("/a:b/c/missing.gguf", "/a:b/c/missing.gguf", None),
         ("onnx:owner/repo", None, "onnx:owner/repo"),
         ("ngram", "", ""),
     ],
 )
-def test_devices_are_never_told_a_file_and_the_server_runs_only_gguf(text, for_server, for_devices):
+def test_devices_are_never_told_a_file_and_the_server_runs_only_gguf(
+    text, for_server, for_devices, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models/small.gguf").touch()
     assert make_parser().parse_args(["serve", "--drafter", text]).drafter == (for_server, for_devices)
+
+
+def test_a_draft_model_that_does_not_fit_in_free_memory_is_not_loaded(monkeypatch):
+    monkeypatch.setattr(cache_size, "free_bytes", lambda: 200_000_000)
+    target = SimpleNamespace(llama=SimpleNamespace(max_rollback_tokens=None), is_on_gpu=False)
+    model, line = try_draft_model(SMALL, target, settings=None)
+    assert model is None
+    assert "200 MB are free; lower --cache-tokens" in line
 
 
 def test_opening_a_draft_model_leaves_no_setting_for_the_target_to_find(monkeypatch):

@@ -11,6 +11,7 @@ from edgespec.verifier.draft_passes import SLOTS
 from tests.fakes import FLAT_CURVE, Hashing, Recurrent, Scripted, World, guesser, plain, request, server_guesser
 
 CYCLE = [1, 2, 3, 4, 5, 6, 7]
+QUICK = CostCurve({1: 0.001, 128: 0.004})
 
 
 def drafted_request(seed=0, **settings):
@@ -155,6 +156,29 @@ def test_a_device_rests_if_its_hints_are_late_and_the_server_drafts(server_draft
     world.clock.run()
     assert (world.verifier.counts.passes > passes) == server_drafts
     assert len(record.tokens) == 300
+
+
+def test_a_late_device_goes_on_drafting_if_the_servers_draft_model_has_no_slot_for_it():
+    world = drafting_world(curve=CostCurve({1: 0.03, 128: 0.03}), decoder=Hashing(sequences=96), draft_curve=QUICK)
+    for seed in range(SLOTS):
+        world.phone().ask(drafted_request(seed, max_tokens=200))
+    world.clock.run(0.3)
+    phone = world.phone(guesser(), "rtt=150ms")
+    record = phone.ask(drafted_request(max_tokens=200))
+    world.clock.run(1.5)
+    assert phone.device.plan.draft_length
+    assert sources(record).keys() == {"device"}
+
+
+def test_a_resting_device_drafts_again_while_a_long_prefill_keeps_the_server_from_it():
+    world = drafting_world(context=4096)
+    phone = world.phone(guesser(), "rtt=200ms")
+    phone.ask(drafted_request(max_tokens=900))
+    world.clock.run(3)
+    assert not phone.device.plan.draft_length
+    world.phone().ask(request(prompt=[2] * 2000))
+    world.clock.run(6)
+    assert phone.device.plan.draft_length
 
 
 def test_where_lookup_is_sure_the_draft_model_does_not_run():

@@ -48,8 +48,8 @@ static void compute_parts(const void *argument, int64_t first, int64_t end, int 
 }
 
 bool row_op(struct workspace *workspace, tensor *op) {
-    int threads = team_size();
-    int parts = threads == 1 ? 1 : MIN(CEIL_DIV(ggml_nelements(op->src[0]), PART_VALUES), MAX_PARTS_PER_THREAD * threads);
+    int most_parts = team_size() == 1 ? 1 : MAX_PARTS_PER_THREAD * team_size();
+    int parts = MIN(CEIL_DIV(ggml_nelements(op->src[0]), PART_VALUES), most_parts);
     size_t scratch_bytes = parts * (op->src[0]->ne[0] * sizeof(float) + SCRATCH_PADDING_BYTES);
     if (!reserve_scratch(workspace, scratch_bytes)) return false;
     struct job job = {op, {.nth = parts, .wsize = scratch_bytes, .wdata = workspace->scratch}};

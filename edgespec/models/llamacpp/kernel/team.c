@@ -1,7 +1,7 @@
 // The team of threads that share out each op's work.
 //
-// A forward pass has hundreds of ops, and most take microseconds. A barrier after each would make the pass wait hundreds
-// of times for any thread whose core something else has taken, such as the daemon's event loop or a client. So the
+// A forward pass has hundreds of ops, and most take microseconds. With a barrier after each, it would wait hundreds of
+// times for any thread whose core something else has taken, such as the daemon's event loop or a client. So the
 // *leader*, which is the thread that runs the graph, waits only for work that another thread has begun.
 //
 // An op is a range of items, such as a matmul's panels. Each thread gets an equal, contiguous share, so that it reads
@@ -57,10 +57,12 @@ static void take_items(struct team *team, int thread) {
     int64_t finished = 0;
     for (int offset = 0; offset < team->threads; offset++) {
         _Atomic uint64_t *range = &team->shares[(thread + offset) % team->threads].range;
-        for (uint64_t seen; seen = *range, (uint32_t)seen < seen >> 32;) {
+        while (true) {
+            uint64_t seen = *range;
             int64_t first = (uint32_t)seen, end = seen >> 32, grain = team->grain;
+            if (first == end) break;
             // A thief takes more at once, so that it reads a stretch of memory and seldom meets the share's owner.
-            int64_t count = MIN(end - first, offset ? MAX(grain, (end - first) / 4) : grain);
+            int64_t count = MIN(end - first, MAX(MAX(1, grain), offset ? (end - first) / 4 : 0));
             int64_t taken = offset ? end - count : first;
             uint64_t rest = offset ? make_range(first, taken) : make_range(first + count, end);
             if (!atomic_compare_exchange_weak(range, &seen, rest)) continue;
@@ -89,7 +91,9 @@ void with_team(int threads, void (*lead)(void *), void *argument) {
     struct team team;
     team.threads = MIN(threads, MAX_THREADS);
     atomic_init(&team.ops, 0);
+    atomic_init(&team.grain, 1);
     for (int thread = 0; thread < team.threads; thread++) atomic_init(&team.shares[thread].range, 0);
+    omp_set_max_active_levels(1);  // Any stock op that the leader runs must not start a team of its own.
 #pragma omp parallel num_threads(team.threads)
     if (omp_get_thread_num()) follow(&team, omp_get_thread_num());
     else {
@@ -110,7 +114,7 @@ void in_parallel(work_function *work, const void *job, int64_t items, int64_t gr
     }
     team->work = work;
     team->job = job;
-    atomic_store_explicit(&team->grain, MAX(1, grain), memory_order_relaxed);
+    atomic_store_explicit(&team->grain, grain, memory_order_relaxed);
     atomic_store_explicit(&team->unfinished, items, memory_order_relaxed);
     for (int thread = 0; thread < team->threads; thread++) {
         uint64_t range = make_range(items * thread / team->threads, items * (thread + 1) / team->threads);
