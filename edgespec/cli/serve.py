@@ -184,7 +184,7 @@ def _parse_drafter(text: str) -> _Drafter:
     name = short_name(text)
     if name.startswith("onnx:") and is_repository(name):
         return _Drafter(None, name)
-    if is_repository(name) and not user_path(text).is_file():
+    if is_repository(name):
         return _Drafter(name, name)
     if text.endswith(".gguf"):
         return _Drafter(text, None)

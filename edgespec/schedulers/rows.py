@@ -21,9 +21,7 @@ from edgespec.core.noise import child_key
 _MIN_PATH_PROBABILITY = 0.01
 # Prefill may make a step this many times longer, so it takes at most half of the time from decoding replies.
 _MAX_PREFILL_SLOWDOWN = 2.0
-# That would double a long wait. So for a prompt of this many tokens, a step may always take as long as the second
-# figure, at which the other replies still come faster than people read.
-_LONG_PROMPT_TOKENS = 128
+# That would double a long wait. With steps of this length, the other replies still come faster than people read.
 _READING_STEP_S = 0.19
 
 
@@ -157,15 +155,15 @@ def _next_row_s(curve: CostCurve, load: StepLoad) -> float:
     return max(0.0, longer_s - curve.seconds(*load)) / rows
 
 
-def choose_prefill_rows(curve: CostCurve, load: StepLoad, context: int, max_rows: int, waiting_tokens: int) -> int:
+def choose_prefill_rows(curve: CostCurve, load: StepLoad, context: int, max_rows: int, *, hurry: bool) -> int:
     """Returns how many rows of prefill, at `context` tokens, may join a step that has `load`. It is at least one.
 
-    `waiting_tokens` is the most that any one prompt has left to prefill.
+    With `hurry`, the other replies may be slowed down to reading speed.
     """
     if not load.rows:
         return max_rows
     limit_s = _MAX_PREFILL_SLOWDOWN * curve.seconds(*load)
-    if waiting_tokens >= _LONG_PROMPT_TOKENS:
+    if hurry:
         limit_s = max(limit_s, _READING_STEP_S)
     rows = np.arange(1, max_rows + 1)
     seconds = curve.many_seconds(load.rows + rows, np.array(load.reply_context), load.row_context + rows * context)

@@ -10,6 +10,9 @@ from edgespec.verifier.kv_cache import KVCacheManager
 from edgespec.verifier.reply import ServerReply
 from edgespec.verifier.status import ReplyStatus
 
+# A prompt with this many tokens left to prefill gets larger chunks.
+_LONG_PROMPT_TOKENS = 128
+
 
 class StepBuilder:
     """Builds `trees`, which has a tree of rows for each reply in the step. `running` is by reply id."""
@@ -87,8 +90,11 @@ class StepBuilder:
             # The others await a lockstep draft or a grammar's mask. They will have to wait for this step too.
             load = StepLoad(rows=1)
         context = max(reply.slot.cached for reply in self._prefilling.values())
-        longest = max(reply.slot.uncached for reply in self._prefilling.values())
-        rows = choose_prefill_rows(self._curve, load, context, self._curve.max_rows - load.rows, longest)
+        # A lockstep reply, or one that awaits a mask, needs two steps for a token, so it cannot afford long ones.
+        all_keep_pace = len(self._running) == len(self._decoding) + len(self._prefilling)
+        is_long = max(reply.slot.uncached for reply in self._prefilling.values()) >= _LONG_PROMPT_TOKENS
+        max_rows = self._curve.max_rows - load.rows
+        rows = choose_prefill_rows(self._curve, load, context, max_rows, hurry=is_long and all_keep_pace)
 
         # Shares are equal. The shortest prompt goes first, so that what it does not need is left for the longer ones.
         shortest_first = sorted(self._prefilling.items(), key=lambda item: item[1].slot.uncached)

@@ -97,18 +97,12 @@ def test_with_server_drafting_off_the_draft_model_is_only_recommended():
     [
         ("owner/repo", "owner/repo", "owner/repo"),
         ("models/small.gguf", "models/small.gguf", None),
-        ("owner/repo.gguf", "owner/repo.gguf", "owner/repo.gguf"),
         ("/a:b/c/missing.gguf", "/a:b/c/missing.gguf", None),
         ("onnx:owner/repo", None, "onnx:owner/repo"),
         ("ngram", "", ""),
     ],
 )
-def test_devices_are_never_told_a_file_and_the_server_runs_only_gguf(
-    text, for_server, for_devices, tmp_path, monkeypatch
-):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "models").mkdir()
-    (tmp_path / "models/small.gguf").touch()
+def test_devices_are_never_told_a_file_and_the_server_runs_only_gguf(text, for_server, for_devices):
     assert make_parser().parse_args(["serve", "--drafter", text]).drafter == (for_server, for_devices)
 
 

@@ -202,13 +202,16 @@ def test_a_kept_prefix_is_reused_only_under_its_credential(credential, rows):
     assert sum(tree.rows for batch in world.batches for tree in batch.trees) == rows
 
 
-def test_a_long_prompt_at_most_doubles_another_replys_steps():
+@pytest.mark.parametrize(("prompt_tokens", "longest_step_s"), [(120, 2 * 0.034), (1500, 1 / 5)])
+def test_a_prompt_at_most_doubles_another_replys_steps_and_a_long_one_leaves_it_five_a_second(
+    prompt_tokens, longest_step_s
+):
     world = World()
     running = world.phone().ask(request(max_tokens=400))
     world.clock.run(1)
-    long = world.reply(request(prompt=[1] * 1500, max_tokens=1))
+    long = world.reply(request(prompt=[1] * prompt_tokens, max_tokens=1))
     assert long.tokens
-    assert max(np.diff([at for at, _ in running.commits])) <= 2 * 0.034 + 1e-9
+    assert max(np.diff([at for at, _ in running.commits])) <= longest_step_s + 1e-9
 
 
 BAD = {
