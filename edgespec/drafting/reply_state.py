@@ -41,6 +41,7 @@ class ReplyState:
     step_s: float = math.inf
     committed_at: float | None = None
     reported_at: float = 0.0
+    reported_backlog_j: float = 0.0
 
     @property
     def has_model(self) -> bool:
@@ -58,7 +59,9 @@ class ReplyState:
 
     def report(self, token_bytes: float, now: float) -> Report:
         """Builds a report for the server's policy. `token_bytes` is the upload that one drafted token costs."""
-        return self.stats.report(now, self.uplink.rtt_s, 8 * token_bytes, has_model=self.has_model)
+        report = self.stats.report(now, self.uplink.rtt_s, 8 * token_bytes, has_model=self.has_model)
+        self.reported_backlog_j = report.backlog_j
+        return report
 
     def send_report(self, token_bytes: float, now: float) -> Report:
         """Builds a report that travels as a message of its own, and counts it as sent."""

@@ -10,6 +10,8 @@ from edgespec.drafting.reply_state import PREFILL_ROWS, ReplyState
 from edgespec.drafting.tree import NODES_PER_PASS, DraftTree
 
 _REPORT_PERIOD_S = 0.5
+# The policy keeps a device to its power budget by the backlog that it reports, so a growing one is reported sooner.
+_MAX_UNREPORTED_J = 0.25
 # The lowest floor that a plan can set. It bounds the size of the tree.
 _MIN_FLOOR = 0.002
 # Lateness takes steps to be this much longer than their mean. When in doubt it is thus too low, which wastes a hint.
@@ -76,7 +78,7 @@ class StreamMode:
 
     def answer(self, message: Down, now: float) -> list[Up]:
         messages: list[Up] = []
-        if self._tree and isinstance(message, Commit) and now >= self._state.reported_at + _REPORT_PERIOD_S:
+        if self._tree and isinstance(message, Commit) and self._report_is_due(now):
             messages.append(self._state.send_report(self.token_bytes, now))
         return messages + self.flush(now)
 
@@ -90,6 +92,11 @@ class StreamMode:
             return []
         state.uplink.record_message(len(hints), state.plan.uplink_bps, now)
         return [Hints(hints)]
+
+    def _report_is_due(self, now: float) -> bool:
+        state = self._state
+        backlog_growth_j = state.stats.meter.backlog_j - state.reported_backlog_j
+        return now >= state.reported_at + _REPORT_PERIOD_S or backlog_growth_j > _MAX_UNREPORTED_J
 
     def _lateness(self, now: float) -> int:
         """Returns how many steps the server will have begun since the last commit, when a hint sent now arrives."""
