@@ -89,7 +89,7 @@ def serving(
                     "use the build that docs/reference/performance.md names"
                 )
             time.sleep(_POLL_PERIOD_S)
-        yield ServerProcess(url, process.pid, url)
+        yield ServerProcess(url, process.pid)
 
 
 def time_reply(url: str, case: Case) -> BenchRun:

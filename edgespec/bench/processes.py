@@ -21,7 +21,7 @@ _STOP_TIMEOUT_S = 30
 class ServerProcess(NamedTuple):
     address: str
     pid: int
-    # Where it serves OpenAI's API, if it does.
+    # The URL of a daemon's HTTP server, if it has one.
     http_url: str = ""
 
 

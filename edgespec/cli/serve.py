@@ -375,8 +375,8 @@ def _load_draft_model(
     arguments: argparse.Namespace, target: "LoadedTarget", settings: "TargetSettings"
 ) -> tuple["TimedDrafter | None", str]:
     """Also returns the line that tells the operator how the server drafts."""
-    from edgespec.server.draft_model import try_draft_model
+    from edgespec.server.draft_model import LOOKUP_ALONE, try_draft_model
 
     if arguments.server_drafting == "off" or arguments.drafter.server == "":
-        return None, "the server drafts by prompt lookup alone"
+        return None, LOOKUP_ALONE
     return try_draft_model(arguments.drafter.server or target.known_drafter, target, settings)

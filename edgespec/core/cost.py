@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+# The weight of the latest forward pass in the running mean of an overrun.
+_OVERRUN_SMOOTHING = 0.1
+
 
 class CostCurve:
     """seconds = base(rows) + per_reply_s * reply_context + per_row_s * row_context
@@ -45,3 +48,36 @@ class CostCurve:
 
     def _interpolate(self, rows: NDArray[Any]) -> NDArray[Any]:
         return np.asarray(np.interp(rows, self._measured_rows, self._measured_s))
+
+
+class Overrun:
+    """The running mean of how much longer forward passes take than their cost curve says.
+
+    The curve has only the model's own time. The server also plans, samples and sends, and is slower while something
+    else loads the memory bus.
+    """
+
+    def __init__(self) -> None:
+        self._mean_s = 0.0
+        self._began_at = 0.0
+        self._expected_s: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        return max(0.0, self._mean_s)
+
+    def expect(self, seconds: float, began_at: float) -> None:
+        """Says what the curve predicts for a pass, which the next `measure` then times."""
+        self._began_at = began_at
+        self._expected_s = seconds
+
+    def measure(self, now: float) -> None:
+        """Counts the expected pass, if there is one. A hiccup counts as no more than twice the expected time."""
+        if self._expected_s is not None:
+            overrun_s = min(now - self._began_at - self._expected_s, self._expected_s)
+            self._mean_s += _OVERRUN_SMOOTHING * (overrun_s - self._mean_s)
+            self._expected_s = None
+
+    def discard(self) -> None:
+        """Leaves the expected pass untimed."""
+        self._expected_s = None

@@ -22,19 +22,19 @@ _COMMON_TOKENS = (0,) * 16
 _ALL_LAYERS = 9999
 # This allows for the buffers of a forward pass, and leaves some memory for requests.
 _MEMORY_MARGIN = 1.5
-_LOOKUP_ALONE = "the server drafts by prompt lookup alone"
+LOOKUP_ALONE = "the server drafts by prompt lookup alone"
 
 
 def try_draft_model(name: str, target: LoadedTarget, settings: TargetSettings) -> tuple[TimedDrafter | None, str]:
     """Returns the draft model, or None if the daemon must serve without it, and a line that tells the operator so."""
     if not name:
-        return None, f"{_LOOKUP_ALONE}; name a draft model with --drafter to gain more"
+        return None, f"{LOOKUP_ALONE}; name a draft model with --drafter to gain more"
     if target.llama.max_rollback_tokens == 0:
         return None, "the server does not draft, since the target cannot roll a draft back"
     try:
         model = _load(name, target, settings)
     except (EdgespecError, OSError) as error:
-        return None, f"{_LOOKUP_ALONE}, since it cannot use {name}: {error}"
+        return None, f"{LOOKUP_ALONE}, since it cannot use {name}: {error}"
     return model, f"the server drafts with {name}, whose pass of {describe_curve(model.curve)}"
 
 

@@ -53,7 +53,7 @@ class ModelPair:
         return self._open(self._draft_model, DRAFTER_QUANT, drafter.SEQUENCES, drafter.BATCH_ROWS)
 
     def server_drafter(self) -> drafter.DecoderServerDrafter:
-        """Loads the draft model as a server runs it. A profile times the whole vocabulary, so none of it is pruned."""
+        """Loads the draft model for the server. A profile times the whole vocabulary, so none of it is pruned."""
         llama = self._open(self._draft_model, DRAFTER_QUANT, draft_passes.SEQUENCES, drafter.BATCH_ROWS)
         llama.resize(draft_passes.CACHE_TOKENS)
         return drafter.DecoderServerDrafter(

@@ -27,7 +27,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from edgespec.core.calibration import SHARED_NOISE_WIDTH
-from edgespec.core.cost import CostCurve
+from edgespec.core.cost import CostCurve, Overrun
 from edgespec.core.interfaces import Candidates, DraftBatch, ReplyDraft
 from edgespec.schedulers.rows import RowChoice, TreeNode
 from edgespec.verifier.model_hints import ModelHints, TrackRecord
@@ -58,7 +58,7 @@ _MAX_SMALL_BACKLOG = 8
 _TOKENS_PER_STEP = 2
 # The length that a reply is expected to have before any has ended.
 _PRIOR_REPLY_TOKENS = 128
-# The weight of the latest value in the running means of reply lengths, and of what is measured at each pass or step.
+# The weight of the latest value in the running means of reply lengths, and of what a pass would gain.
 _LENGTH_SMOOTHING = 0.25
 _SMOOTHING = 0.1
 
@@ -94,16 +94,14 @@ class DraftPasses:
         self._windows: dict[int, _Window] = {}
         self._reply_tokens = float(_PRIOR_REPLY_TOKENS)
         # How much longer than the curve says a pass takes, with the work of choosing it and of scoring its result.
-        self._overrun_s = 0.0
+        self._overrun = Overrun()
         self._passes_since_step = 0
         # The pass in flight.
         self._offers: list[_Offer] = []
-        self._expected_s: float | None = None
-        self._began_at = 0.0
 
     def begin(self, running: Mapping[int, ServerReply], choice: RowChoice, now: float) -> list[ReplyDraft]:
         """Returns the next pass, or nothing if the step should begin. `choice` has the rows that the step would run."""
-        self._measure_overrun(now)
+        self._overrun.measure(now)
         if self._passes_since_step == _MAX_PASSES_PER_STEP:
             return []
         self._release_slots(running)
@@ -129,10 +127,9 @@ class DraftPasses:
 
         self._passes_since_step += 1
         self._offers = offers
-        self._began_at = now
         drafts = [self._draft(offer) for offer in offers]
-        is_small = all(draft.unread_tokens <= _MAX_SMALL_BACKLOG for draft in drafts)
-        self._expected_s = pass_seconds(drafts, self._curve) if is_small else None
+        if all(draft.unread_tokens <= _MAX_SMALL_BACKLOG for draft in drafts):
+            self._overrun.expect(pass_seconds(drafts, self._curve), now)
         return drafts
 
     def finish(self, results: Sequence[Sequence[Candidates]]) -> None:
@@ -142,7 +139,7 @@ class DraftPasses:
 
     def count_step(self) -> None:
         self._passes_since_step = 0
-        self._expected_s = None
+        self._overrun.discard()
 
     def count_reply(self, tokens: int) -> None:
         """Learns how long replies are on this server, from one that has ended."""
@@ -182,7 +179,7 @@ class DraftPasses:
 
     def _pass_cost(self, choice: RowChoice) -> float:
         """Returns the tokens that the server would commit in the fixed part of a pass's time."""
-        return choice.tokens_per_s * (self._fixed_s + max(0.0, self._overrun_s))
+        return choice.tokens_per_s * (self._fixed_s + self._overrun.seconds)
 
     def _steps_left(self, reply: ServerReply) -> float:
         written = reply.position - reply.history.prompt_length
@@ -209,12 +206,6 @@ class DraftPasses:
             prune_vocabulary=True,
         )
         return ReplyDraft(window.slot, is_new, batch, unread, offer.reply.request.sampling.seed, len(tokens))
-
-    def _measure_overrun(self, now: float) -> None:
-        if self._expected_s is not None:
-            overrun_s = min(now - self._began_at - self._expected_s, self._expected_s)
-            self._overrun_s += _SMOOTHING * (overrun_s - self._overrun_s)
-            self._expected_s = None
 
 
 def pass_seconds(drafts: Sequence[ReplyDraft], curve: CostCurve) -> float:

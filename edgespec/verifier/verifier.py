@@ -43,7 +43,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from edgespec.chat.vocabulary import Vocabulary
-from edgespec.core.cost import CostCurve
+from edgespec.core.cost import CostCurve, Overrun
 from edgespec.core.errors import Refusal
 from edgespec.core.interfaces import Batch, Candidates, Grammar, GrammarFactory, ReplyDraft, TokenTree, TreeResult
 from edgespec.core.messages import LOSSY_RULES, Cancel, Commit, Down, ModelInfo, Open, Opened, Plan, Source, Up
@@ -61,8 +61,6 @@ from edgespec.verifier.step_builder import StepBuilder
 # A message for the shell to send, with the id of its reply. A Refusal also ends the call.
 Outgoing = tuple[int, Down | Refusal]
 
-# The weight of the latest step in the running mean of how far steps overrun the cost curve.
-_OVERRUN_SMOOTHING = 0.1
 _AWAITING_STEP = (ReplyStatus.NEW, ReplyStatus.PREFILLING, ReplyStatus.DRAFT_READY)
 
 
@@ -146,9 +144,9 @@ class Verifier:
         # When the pass in flight began, and the time of all passes since the last step.
         self._pass_began_at = 0.0
         self._drafting_s = 0.0
-        # What the cost curve predicted for the step that has just finished, if that was a step with no prefill.
-        self._expected_s: float | None = None
-        self._overrun_s = 0.0
+        # This times the steps with no prefill, from one `begin` to the next, so it includes the draft model's passes.
+        # The more they overrun, the cheaper extra rows are by comparison, and the more hints deserve one.
+        self._overrun = Overrun()
 
     def prepare(self, request: Open, now: float) -> ServerReply:
         """Does the slow part of opening a reply, such as compiling its grammar. Pass the result to `receive`.
@@ -200,7 +198,7 @@ class Verifier:
         if not step.has_decodes:
             return []
         self._pass_began_at = now
-        return self._draft_passes.begin(self._running, step.choose_hints(max(0.0, self._overrun_s)), now)
+        return self._draft_passes.begin(self._running, step.choose_hints(self._overrun.seconds), now)
 
     def finish_pass(self, results: Sequence[Sequence[Candidates]], now: float) -> None:
         """Takes the draft model's results for what `begin_pass` returned."""
@@ -216,7 +214,7 @@ class Verifier:
 
     def begin(self, now: float) -> Batch | None:
         """Schedules the next step. Returns None if there is nothing to run until a message comes, or `wake_at`."""
-        self._measure_overrun(now)
+        self._overrun.measure(now)
         self._free_finished()
         while self._kv_cache.free_tokens < 0:
             self._preempt(preemption_order(self._running)[0].reply_id)
@@ -224,7 +222,7 @@ class Verifier:
 
         step = StepBuilder(self._running, self._curve, self._kv_cache)
         self._rounds.add_drafts(step, self._replies, self._planner.barrier_s, now)
-        step.add_decodes(max(0.0, self._overrun_s))
+        step.add_decodes(self._overrun.seconds)
         step.add_prefills()
         self._step = step.trees
         if not self._step:
@@ -244,7 +242,7 @@ class Verifier:
             commits += self._finish_tree(reply_id, tree, result, step_s, now)
         trees = tuple(self._step.values())
         if all(len(tree.trunk) == 1 for tree in trees):
-            self._expected_s = Batch(trees).seconds(self._curve)
+            self._overrun.expect(Batch(trees).seconds(self._curve), self._step_began_at)
         self._step = {}
         # Plans go first, so that a device drafts by the new plan as soon as it has the commit.
         return self._replan(now) + commits if replan else commits
@@ -450,17 +448,6 @@ class Verifier:
         assert isinstance(verdict.message, Commit)
         self._kv_cache.roll_back(self._running[reply_id].slot, verdict.message.position + verdict.message.accepted)
         return self._settle(reply_id, verdict, now)
-
-    def _measure_overrun(self, now: float) -> None:
-        """Tracks how much longer decode steps take than the cost curve says, from one `begin` to the next.
-
-        The curve has only the forward pass. A step also drafts, samples, plans and sends, and is slower while something
-        else loads the memory bus. Extra rows are then cheaper by comparison, and more hints deserve one.
-        """
-        if self._expected_s is not None:
-            overrun_s = min(now - self._step_began_at - self._expected_s, self._expected_s)
-            self._overrun_s += _OVERRUN_SMOOTHING * (overrun_s - self._overrun_s)
-            self._expected_s = None
 
     def _replan(self, now: float) -> list[Outgoing]:
         waiting = {reply_id: reply for reply_id, reply in self._replies.items() if reply.status in WAITING}
