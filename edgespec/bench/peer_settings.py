@@ -52,32 +52,33 @@ LLAMA_SERVER = PeerKind(
         Setting(f"{_DRAFT_MODEL} 7 --spec-draft-p-min 0.6 --flash-attn off", "Q8_0"),
     ),
     batch_settings=(
-        Setting(f"{_LOOKUP} --flash-attn off"),
+        Setting(f"{_HASH_LOOKUP} --flash-attn off"),
         Setting(f"{_BOTH} --flash-attn off", "Q4_0"),
         Setting("--flash-attn off"),
         Setting("--flash-attn on"),
     ),
     long_settings=(
-        Setting(f"{_LOOKUP} --flash-attn off"),
+        Setting(f"{_HASH_LOOKUP} --flash-attn off"),
         Setting(f"{_BOTH} --flash-attn off", "Q4_0"),
-        Setting(f"{_LOOKUP} --flash-attn on"),
+        Setting(f"{_HASH_LOOKUP} --flash-attn on"),
     ),
 )
 
 _IK_LOOKUP = "--spec-type ngram-mod:n_max=4,n_min=1,ngram_size_n=3"
+_IK_DRAFT_MODEL = Setting("--spec-type draft:n_max=2,p_min=0", "Q4_0")
 IK_LLAMA = PeerKind(
     name="ik_llama.cpp",
     flags="--run-time-repack",
     settings=(
         Setting("--spec-type draft:n_max=3,p_min=0.4", "Q4_0"),
         Setting("--spec-type draft:n_max=3,p_min=0.4", "Q8_0"),
-        Setting("--spec-type draft:n_max=2,p_min=0", "Q4_0"),
+        _IK_DRAFT_MODEL,
         Setting("--spec-type draft:n_max=3,p_min=0", "Q4_0"),
         Setting("--spec-type draft:n_max=6,p_min=0.6", "Q4_0"),
         Setting(f"{_IK_LOOKUP} --spec-type draft:n_max=3,p_min=0.4", "Q4_0"),
         Setting(_IK_LOOKUP),
         Setting("--spec-type ngram-simple:n_max=3,ngram_size_n=3,ngram_size_m=3"),
     ),
-    batch_settings=(Setting("--spec-type draft:n_max=3,p_min=0.4", "Q4_0"), Setting(_IK_LOOKUP), PLAIN),
-    long_settings=(Setting("--spec-type draft:n_max=3,p_min=0.4", "Q4_0"), Setting(_IK_LOOKUP)),
+    batch_settings=(_IK_DRAFT_MODEL, Setting(_IK_LOOKUP), PLAIN),
+    long_settings=(_IK_DRAFT_MODEL, Setting(_IK_LOOKUP)),
 )
