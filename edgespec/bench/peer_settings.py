@@ -65,20 +65,20 @@ LLAMA_SERVER = PeerKind(
 )
 
 _IK_LOOKUP = "--spec-type ngram-mod:n_max=4,n_min=1,ngram_size_n=3"
-_IK_DRAFT_MODEL = Setting("--spec-type draft:n_max=2,p_min=0", "Q4_0")
 IK_LLAMA = PeerKind(
     name="ik_llama.cpp",
     flags="--run-time-repack",
     settings=(
         Setting("--spec-type draft:n_max=3,p_min=0.4", "Q4_0"),
         Setting("--spec-type draft:n_max=3,p_min=0.4", "Q8_0"),
-        _IK_DRAFT_MODEL,
+        Setting("--spec-type draft:n_max=2,p_min=0", "Q4_0"),
         Setting("--spec-type draft:n_max=3,p_min=0", "Q4_0"),
         Setting("--spec-type draft:n_max=6,p_min=0.6", "Q4_0"),
         Setting(f"{_IK_LOOKUP} --spec-type draft:n_max=3,p_min=0.4", "Q4_0"),
         Setting(_IK_LOOKUP),
         Setting("--spec-type ngram-simple:n_max=3,ngram_size_n=3,ngram_size_m=3"),
     ),
-    batch_settings=(_IK_DRAFT_MODEL, Setting(_IK_LOOKUP), PLAIN),
-    long_settings=(_IK_DRAFT_MODEL, Setting(_IK_LOOKUP)),
+    # With more than one slot, it refuses to start with any kind of speculation.
+    batch_settings=(PLAIN,),
+    long_settings=(PLAIN,),
 )
