@@ -6,7 +6,6 @@ from pathlib import Path
 
 from matplotlib.axes import Axes
 
-from edgespec.bench.runs import NO_DRAFTER
 from edgespec.sim.studies.plots import render
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -34,13 +33,13 @@ def read_table(heading: str) -> dict[str, dict[str, float]]:
 
 
 def draw_round_trips(axes: Axes) -> None:
-    speedups = {name: row["against llama-server"] for name, row in read_table("One user").items()}
+    speedups = {name: row["against llama-server"] for name, row in read_table("One core, and a device").items()}
     by_rtt_ms = {}
     for name, speedup in speedups.items():
-        if match := re.search(r"stream over rtt=(\d+)ms$", name):
+        if match := re.search(r"a device at (\d+) ms$", name):
             by_rtt_ms[int(match[1])] = speedup
-    axes.plot(list(by_rtt_ms), list(by_rtt_ms.values()), "o-", color=BLUE, label="edgespec")
-    axes.axhline(speedups[NO_DRAFTER], color=GREEN, linestyle="--", label="with no drafter")
+    axes.plot(list(by_rtt_ms), list(by_rtt_ms.values()), "o-", color=BLUE, label="with a device")
+    axes.axhline(speedups["a plain client"], color=GREEN, linestyle="--", label="a plain client")
     axes.axhline(1, color=ORANGE, linestyle=":", label="llama-server")
     axes.set(xscale="log", xlabel="round trip (ms)", ylabel="speed over llama-server's best")
     axes.set_ylim(0, 1.1 * max(by_rtt_ms.values()))
@@ -49,7 +48,7 @@ def draw_round_trips(axes: Axes) -> None:
 
 
 def draw_users(axes: Axes) -> None:
-    labels = {"edgespec, replayed drafts": "edgespec", NO_DRAFTER: "with no drafter", "llama-server": "llama-server"}
+    labels = {name: name for name in ("edgespec", "ik_llama.cpp", "llama-server")}
     draw_rows(axes, "Many users", labels)
     axes.set(xlabel="users", ylabel="goodput (tokens/s)")
 
