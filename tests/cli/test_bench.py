@@ -13,7 +13,7 @@ import pytest
 from edgespec.bench.machine import cores
 from edgespec.bench.peer import identify_all
 from edgespec.bench.processes import child
-from edgespec.bench.runs import NO_DRAFTER, BenchRun, Case, Results
+from edgespec.bench.runs import BenchRun, Case, Results
 from edgespec.bench.summary import table
 from edgespec.bench.timing import take_turns
 from edgespec.core.errors import UsageError
@@ -22,6 +22,7 @@ from tests.cli.running import edgespec
 from tests.conftest import SMALL, tiny_target
 
 PEER = "llama-server"
+NO_DRAFTER = "edgespec, no drafter"
 PEER_BEST = "llama-server, best drafter setting"
 PUBLIC = Path(__file__).parents[3] / "shared/data/prompts"
 
