@@ -13,7 +13,7 @@ from edgespec.bench.machine import cores, cpu_name, peak_memory_bytes
 from edgespec.bench.peer import Peer, PeerModels
 from edgespec.bench.peer_settings import PLAIN, Setting
 from edgespec.bench.processes import ServerProcess
-from edgespec.bench.runs import BEST, BenchRun, Case, Results, row_name, tuning_prefix
+from edgespec.bench.runs import BEST, PLAIN_CLIENT, BenchRun, Case, Results, row_name, tuning_prefix
 from edgespec.bench.testbed import CACHE_TOKENS, Testbed, drafter_flags
 from edgespec.bench.timing import TEMPERATURES, take_turns, time_http_reply, time_reply
 from edgespec.core.errors import UsageError
@@ -175,7 +175,7 @@ def _edgespec_contenders(testbed: Testbed, settings: BenchSettings, links: list[
     contenders = {
         "no drafter": device(not_drafting, "none", None, server_lookup=False),
         "only the server's lookup": http_client(not_drafting),
-        "plain HTTP client": http_client(drafting),
+        PLAIN_CLIENT: http_client(drafting),
     }
     # A device needs a core of its own.
     if not testbed.all_cores:

@@ -18,6 +18,7 @@ FORMAT = 1
 # A row's name is its server's, then ALL_CORES if it had them, and then its setting or client. The file stores it.
 ALL_CORES = "all cores"
 BEST = "best drafter setting"
+PLAIN_CLIENT = "plain HTTP client"
 # The rows that try one of a peer's settings start with this. The table leaves them out.
 TUNING = "tuning"
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from edgespec.bench.runs import ALL_CORES, BEST, TUNING, Results, row_name, tuning_prefix
+from edgespec.bench.runs import ALL_CORES, BEST, PLAIN_CLIENT, TUNING, Results, row_name, tuning_prefix
 from edgespec.bench.tables import markdown_header, markdown_row
 
 _EDGESPEC = "edgespec"
@@ -14,7 +14,8 @@ def table(results: Results) -> str:
     servers = dict.fromkeys(row.split(", ")[0] for row in rows)
     peers = [server for server in servers if server != _EDGESPEC]
     columns = ["", "tokens/s (quartiles)", *(f"against {peer}" for peer in peers), "against no drafter"]
-    lines = [markdown_header([*columns, "drafted", "uplink per token", "drafter per token", "server memory"])]
+    columns += ["drafted", "uplink per token", "drafter per token", "server memory", "against a plain client (lowest)"]
+    lines = [markdown_header(columns)]
     lines += [markdown_row(_row_values(results, row, peers)) for row in rows]
 
     replies = max(len(results.rows[row]) for row in rows) if rows else 0
@@ -38,7 +39,9 @@ def _row_values(results: Results, row: str, peers: list[str]) -> list[str]:
     runs = results.rows[row].values()
     tokens = sum(run.tokens for run in runs)
     all_cores = ALL_CORES in row.split(", ")
-    no_drafter = f"{row_name(_EDGESPEC, all_cores=all_cores)}, no drafter"
+    daemon = row_name(_EDGESPEC, all_cores=all_cores)
+    no_drafter = f"{daemon}, no drafter"
+    to_plain_client = _ratios(results, row, f"{daemon}, {PLAIN_CLIENT}")
 
     def per_token(total: float, template: str) -> str:
         return template.format(total / tokens) if total and row != no_drafter else ""
@@ -54,6 +57,7 @@ def _row_values(results: Results, row: str, peers: list[str]) -> list[str]:
         per_token(sum(run.uplink_bytes for run in runs), "{:.0f} B"),
         per_token(sum(1e3 * run.drafter_busy_s for run in runs), "{:.1f} ms"),
         f"{memory_bytes / 1e9:.2f} GB" if memory_bytes else "",
+        f"{np.median(to_plain_client):.2f}x ({min(to_plain_client):.2f})" if to_plain_client else "",
     ]
 
 
@@ -65,8 +69,12 @@ def _faster_row(results: Results, peer: str, *, all_cores: bool) -> str:
 
 
 def _speedup(results: Results, row: str, baseline: str) -> str:
-    """Returns the median ratio of two rows' speeds, over the cases that both of them ran."""
+    ratios = _ratios(results, row, baseline)
+    return f"{np.median(ratios):.2f}x" if ratios else ""
+
+
+def _ratios(results: Results, row: str, baseline: str) -> list[float]:
+    """Returns the ratio of two rows' speeds in each case that both of them ran."""
     speeds = results.speeds(row)
     baseline_speeds = results.speeds(baseline)
-    ratios = [speeds[case] / baseline_speeds[case] for case in speeds.keys() & baseline_speeds.keys()]
-    return f"{np.median(ratios):.2f}x" if ratios else ""
+    return [speeds[case] / baseline_speeds[case] for case in speeds.keys() & baseline_speeds.keys()]

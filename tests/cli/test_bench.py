@@ -83,6 +83,7 @@ def test_each_row_is_compared_with_every_peer_on_the_same_cores(tmp_path):
     assert "| against llama-server | against ik_llama.cpp | against no drafter |" in printed
     assert "all cores, plain HTTP client | 60.0 (60.0 to 60.0) | 3.00x | 2.00x | 1.50x |" in printed
     assert "edgespec, plain HTTP client | 40.0 (40.0 to 40.0) | 4.00x | 2.50x | 1.25x |" in printed
+    assert "edgespec, no drafter | 32.0 (32.0 to 32.0) | 3.20x | 2.00x | 1.00x |  |  |  |  | 0.80x (0.80) |" in printed
     assert "quick flags" in printed
     assert "slow flags" not in printed
 
