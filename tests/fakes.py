@@ -152,6 +152,9 @@ class PickyGrammar:
         self.ready_at = self.world.clock.now + self.delay_s()
         self.world.clock.at(self.ready_at, self.world.server._begin_step)
 
+    def forced(self):
+        return ()
+
     def allowed(self):
         return picky_mask(self.tokens) if self.world.clock.now >= self.ready_at else None
 

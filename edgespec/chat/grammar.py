@@ -32,13 +32,19 @@ class Matcher:
     def __init__(self, matcher: llguidance.LLMatcher, vocabulary_size: int) -> None:
         self._matcher = matcher
         self._vocabulary_size = vocabulary_size
+        self._forced: list[int] = []
         self._raise_any_error()
 
     def allowed(self) -> NDArray[np.bool_]:
         """Returns the mask of the tokens that may come next."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._raise_any_error()
+        # Where one token is forced, the mask has only that one. To ask for the rest takes time, so it is done here.
+        self._forced = self._matcher.compute_ff_tokens() if np.bitwise_count(bits).sum() == 1 else []
         return np.unpackbits(bits, count=self._vocabulary_size, bitorder="little").view(bool)
+
+    def forced(self) -> list[int]:
+        return self._forced
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)

@@ -108,10 +108,13 @@ class Target(Protocol):
 
 
 class Grammar(Protocol):
-    """Constrains one reply, as to a JSON schema. Both methods raise a Refusal if the grammar cannot go on."""
+    """Constrains one reply, as to a JSON schema. A grammar that cannot go on raises a Refusal."""
 
     def allowed(self) -> Mask | None:
         """Returns a mask of the tokens that may come next, or None if it is not ready. The verifier then asks again."""
+
+    def forced(self) -> Sequence[int]:
+        """Returns the tokens that are sure to come next, as of the mask that `allowed` last returned."""
 
     def accept(self, token: int) -> None: ...
 

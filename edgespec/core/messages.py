@@ -32,8 +32,8 @@ Mode = Literal["stream", "lockstep"]
 Rule = Literal["rejection", "block", "coupled", "margin", "wisv", "wisv-full"]
 FinishReason = Literal["stop", "length", "tool_calls"]
 ToolChoice = Literal["auto", "none", "required"]
-# Who drafted an accepted token: the device, the server's prompt lookup, or the server's draft model.
-Source = Literal["device", "server_lookup", "server_model"]
+# Who drafted an accepted token: the device, the server's prompt lookup, its draft model, or the reply's grammar.
+Source = Literal["device", "server_lookup", "server_model", "server_grammar"]
 
 # Under these lockstep rules, a draft carries the distribution that each token was drawn from.
 WEIGHTED_RULES = ("rejection", "block")
@@ -125,7 +125,7 @@ class Open:
     one_call: bool = False
     # A call with the credential and reply id of an open one takes that reply over.
     reply_id: bytes = b""
-    # Stops the server from drafting, by prompt lookup and with its draft model.
+    # Stops the server from drafting, by prompt lookup, with its draft model and from a grammar.
     no_lookup: bool = False
     # The daemon fills in the name of the device that sent the request. This field is not on the wire.
     device: str = ""

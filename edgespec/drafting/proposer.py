@@ -209,8 +209,9 @@ class Proposer:
         if state.committed_at is not None:
             state.step_s = max(_MIN_STEP_S, state.step_s + 0.25 * (commit.step_s - state.step_s))
         state.committed_at = now
-        # What the server's own draft model got right says nothing for the device's.
-        state.stats.effort.earn(commit.accepted - commit.sources.count("server_model"), state.step_s, now)
+        # What the server's own draft model or a grammar got right says nothing for the device's drafters.
+        by_server = commit.sources.count("server_model") + commit.sources.count("server_grammar")
+        state.stats.effort.earn(commit.accepted - by_server, state.step_s, now)
         state.uplink.acknowledge(commit, now)
         state.history.tokens += commit.tokens
         self._text_bytes += len(commit.text.encode())

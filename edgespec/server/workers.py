@@ -13,7 +13,7 @@ import os
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from contextlib import nullcontext, suppress
 
@@ -99,6 +99,9 @@ class BackgroundGrammar:
         """Returns the mask after the token that was last accepted, or None while a worker is computing it."""
         assert self._mask
         return self._mask.result() if self._mask.done() else None
+
+    def forced(self) -> Sequence[int]:
+        return self._grammar.forced()
 
     def _mask_after(self, token: int, is_slow: bool) -> Mask | None:
         with self._caller.computing_slow_mask if is_slow else nullcontext():

@@ -29,6 +29,7 @@ from edgespec.core.noise import PROMPT_KEY, child_key
 from edgespec.core.prompt import ToolCall, prompt_too_long_error
 from edgespec.core.sampling import History
 from edgespec.verifier.device_hints import DeviceHints
+from edgespec.verifier.grammar_hints import GrammarHints
 from edgespec.verifier.kv_cache import Slot
 from edgespec.verifier.lookup_hints import LookupHints
 from edgespec.verifier.model_hints import ModelHints, TrackRecord
@@ -99,6 +100,7 @@ class ServerReply:
 
         self.device_hints = DeviceHints(len(prompt))
         self._lookup_hints: LookupHints | None = None
+        self._grammar_hints = GrammarHints()
         self.model_hints: ModelHints | None = None
         self.hints = HintTable(self._make_hint_sources())
 
@@ -121,7 +123,7 @@ class ServerReply:
         if request.resume:
             self._resume(request.resume)
         if self.grammar and not self.finish_reason:
-            self.history.allowed = self.grammar.allowed()
+            self.collect_mask()
 
     @property
     def position(self) -> int:
@@ -184,9 +186,11 @@ class ServerReply:
         return self._receive_drafted(message, now)
 
     def collect_mask(self) -> None:
-        """Asks the grammar again for the mask that the reply awaits."""
+        """Asks the grammar for the next token's mask, which may not be ready yet."""
         assert self.grammar
         self.history.allowed = self.grammar.allowed()
+        if self.history.allowed is not None and self.server_may_draft:
+            self._grammar_hints.expect(self.grammar.forced())
 
     def follow(self, plan: Plan) -> None:
         """Takes the parts of a plan that are for the server. They hold at once, even if the plan is not sent."""
@@ -215,6 +219,8 @@ class ServerReply:
         sources: list[HintSource] = [self.device_hints]
         if self.request.no_lookup:
             return sources
+        if self.grammar:
+            sources.append(self._grammar_hints)
         if self._target.lookup:
             self._lookup_hints = LookupHints(self.history.tokens)
             sources.append(self._lookup_hints)
@@ -312,7 +318,9 @@ class ServerReply:
         if self.grammar and not self.finish_reason:
             try:
                 self.grammar.accept(token)
-                self.history.allowed = None if replayed else self.grammar.allowed()
+                self.history.allowed = None
+                if not replayed:
+                    self.collect_mask()
             except Refusal as refusal:
                 self.failure = refusal
         return delta

@@ -60,6 +60,17 @@ def test_a_lenient_schema_and_the_stop_string_cross_the_wire(generate):
         generate("Hi", json_schema=schema)
 
 
+def test_the_tokens_that_a_schema_forces_are_drafted_and_the_text_is_the_same(generate):
+    words = "The rain in Spain stays mainly in the plain"
+    drafted, plain = (
+        generate("Hi", json_schema={"const": words}, max_tokens=30, server_lookup=on) for on in (True, False)
+    )
+    assert json.loads(drafted.text) == words
+    assert drafted.tokens == plain.tokens
+    assert drafted.sources.count("server_grammar") >= len(words.split()) / 2
+    assert not plain.accepted
+
+
 def test_a_repeated_prompt_is_reported_as_cached(generate):
     first, second = (generate("word " * 50) for _ in range(2))
     assert first.cached_tokens < 50 < second.cached_tokens < second.prompt_tokens

@@ -322,6 +322,9 @@ class GatedGrammar:
     def accept(self, token):
         self.tokens.append(token)
 
+    def forced(self):
+        return ()
+
     def allowed(self):
         if len(self.tokens) == 3:
             self.gate.hold()
@@ -394,6 +397,9 @@ class CostlyGrammar:
             pass
         if self.gate:
             self.gate.hold()
+
+    def forced(self):
+        return ()
 
     def allowed(self):
         return picky_mask([])

@@ -32,6 +32,7 @@ class Source(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     SOURCE_DEVICE: _ClassVar[Source]
     SOURCE_SERVER_LOOKUP: _ClassVar[Source]
     SOURCE_SERVER_MODEL: _ClassVar[Source]
+    SOURCE_SERVER_GRAMMAR: _ClassVar[Source]
 
 class FinishReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -53,6 +54,7 @@ RULE_WISV_FULL: Rule
 SOURCE_DEVICE: Source
 SOURCE_SERVER_LOOKUP: Source
 SOURCE_SERVER_MODEL: Source
+SOURCE_SERVER_GRAMMAR: Source
 FINISH_REASON_NONE: FinishReason
 FINISH_REASON_STOP: FinishReason
 FINISH_REASON_LENGTH: FinishReason
