@@ -73,15 +73,20 @@ def serving(
     """Runs the peer on a free port, with the flags of `setting` and as many threads as the daemon would have."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [peer.program, "--model", str(models.target), "--host", "127.0.0.1", "--port", str(port)]
+    command = [peer.program, "--model", str(models.target.absolute()), "--host", "127.0.0.1", "--port", str(port)]
     command += f"--threads {threads_for(cores)} --ctx-size {cache_tokens} --parallel {slots} --cache-ram 0".split()
     command += f"{peer.kind.flags} {setting.flags}".split()
     if setting.draft_quant:
         assert models.draft_model
-        command += ["--model-draft", str(pull(models.draft_model, setting.draft_quant))]
+        command += ["--model-draft", str(pull(models.draft_model, setting.draft_quant).absolute())]
     url = f"http://127.0.0.1:{port}"
     deadline = time.monotonic() + _START_TIMEOUT_S
-    with tempfile.TemporaryFile() as log, child(command, cores, log, log) as process:
+    # ik_llama.cpp writes a log file into its working directory.
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        tempfile.TemporaryFile() as log,
+        child(command, cores, log, log, folder) as process,
+    ):
         while not is_healthy(url):
             if process.poll() is not None or time.monotonic() > deadline:
                 raise EdgespecError(

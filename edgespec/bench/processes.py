@@ -36,14 +36,18 @@ def _clean_environment() -> dict[str, str]:
 
 @contextmanager
 def child(
-    command: Sequence[str], cores: Sequence[int], stdout: int | IO[bytes], stderr: IO[bytes] | None
+    command: Sequence[str],
+    cores: Sequence[int],
+    stdout: int | IO[bytes],
+    stderr: IO[bytes] | None,
+    folder: str | None = None,
 ) -> Iterator["subprocess.Popen[str]"]:
-    """Runs `command` on `cores` for the length of the block."""
+    """Runs `command` on `cores` for the length of the block, with `folder` as its working directory."""
     # SIGTERM becomes an exception, which unwinds this block and so stops the child too.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     with pinned(cores):
         process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, text=True, env=_clean_environment()
+            command, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, text=True, env=_clean_environment(), cwd=folder
         )
     with process:
         try:
