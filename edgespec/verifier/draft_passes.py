@@ -36,7 +36,7 @@ from edgespec.verifier.reply import ServerReply
 # The draft model's KV cache has a slot for each of this many replies. Further replies do without it.
 SLOTS = 16
 # A new window holds this many tokens. It grows with the reply, and starts afresh at _MAX_WINDOW_TOKENS.
-_NEW_WINDOW_TOKENS = 128
+_NEW_WINDOW_TOKENS = 64
 _MAX_WINDOW_TOKENS = 512
 # Every window starts with this many of the prompt's first tokens, on which a transformer's attention rests.
 _FIRST_TOKENS = 4
