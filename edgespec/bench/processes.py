@@ -47,7 +47,13 @@ def child(
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     with pinned(cores):
         process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, text=True, env=_clean_environment(), cwd=folder
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=stdout,
+            stderr=stderr,
+            text=True,
+            env=_clean_environment(),
+            cwd=folder,
         )
     with process:
         try:

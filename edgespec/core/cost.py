@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 # The weight of the latest forward pass in the running mean of an overrun.
 _OVERRUN_SMOOTHING = 0.1
+# The same for a slowdown, which has to follow one prompt's prefill as its context grows.
+_SLOWDOWN_SMOOTHING = 0.3
+_MAX_SLOWDOWN = 3.0
 
 
 class CostCurve:
@@ -81,3 +84,18 @@ class Overrun:
     def discard(self) -> None:
         """Leaves the expected pass untimed."""
         self._expected_s = None
+
+
+class Slowdown:
+    """The running mean of forward passes' times, as a ratio to what their cost curve says.
+
+    The curve is measured at a few hundred tokens of context, where attention's cost is hard to tell from noise. For a
+    chunk of prefill far into a prompt, it can therefore be wrong by a factor of two, in either direction.
+    """
+
+    def __init__(self) -> None:
+        self.ratio = 1.0
+
+    def measure(self, seconds: float, expected_s: float) -> None:
+        ratio = min(max(seconds / expected_s, 1 / _MAX_SLOWDOWN), _MAX_SLOWDOWN)
+        self.ratio += _SLOWDOWN_SMOOTHING * (ratio - self.ratio)

@@ -155,16 +155,19 @@ def _next_row_s(curve: CostCurve, load: StepLoad) -> float:
     return max(0.0, longer_s - curve.seconds(*load)) / rows
 
 
-def choose_prefill_rows(curve: CostCurve, load: StepLoad, context: int, max_rows: int, *, hurry: bool) -> int:
+def choose_prefill_rows(
+    curve: CostCurve, load: StepLoad, context: int, max_rows: int, *, hurry: bool, slowdown: float
+) -> int:
     """Returns how many rows of prefill, at `context` tokens, may join a step that has `load`. It is at least one.
 
-    With `hurry`, the other replies may be slowed down to reading speed.
+    With `hurry`, the other replies may be slowed down to reading speed. A step with prefill is expected to take
+    `slowdown` times as long as the curve says.
     """
     if not load.rows:
         return max_rows
     limit_s = _MAX_PREFILL_SLOWDOWN * curve.seconds(*load)
     if hurry:
-        limit_s = max(limit_s, _READING_STEP_S)
+        limit_s = max(limit_s, _READING_STEP_S / slowdown)
     rows = np.arange(1, max_rows + 1)
     seconds = curve.many_seconds(load.rows + rows, np.array(load.reply_context), load.row_context + rows * context)
     return int(rows[seconds <= limit_s].max(initial=1))

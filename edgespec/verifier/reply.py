@@ -97,6 +97,8 @@ class ServerReply:
         self._undelivered_text = ""
         # How many of the prompt's tokens were in the prefix cache when the reply first got a slot.
         self._cached_tokens: int | None = None
+        # How many tokens were left to prefill when the reply last got a slot.
+        self.prefill_tokens = 0
 
         self.device_hints = DeviceHints(len(prompt))
         self._lookup_hints: LookupHints | None = None
@@ -164,6 +166,7 @@ class ServerReply:
     def start(self, slot: Slot) -> None:
         """Starts running in `slot`, which may hold a prefix of the tokens already."""
         self.slot = slot
+        self.prefill_tokens = slot.uncached
         if self._cached_tokens is None:
             self._cached_tokens = min(slot.cached, self.history.prompt_length)
         self.set_status(ReplyStatus.PREFILLING if slot.uncached > 1 else ReplyStatus.DECODING)

@@ -10,7 +10,7 @@ from edgespec.verifier.kv_cache import KVCacheManager
 from edgespec.verifier.reply import ServerReply
 from edgespec.verifier.status import ReplyStatus
 
-# A prompt with this many tokens left to prefill gets larger chunks.
+# A prefill of this many tokens gets larger chunks, to its end.
 _LONG_PROMPT_TOKENS = 128
 
 
@@ -81,8 +81,11 @@ class StepBuilder:
             self._add_tree(reply_id, 1, branches)
             self._load = self._load.plus_rows(len(branches), reply.slot.cached)
 
-    def add_prefills(self) -> None:
-        """Adds chunks of prompts, as many rows as can join without slowing the other replies too much."""
+    def add_prefills(self, slowdown: float) -> None:
+        """Adds chunks of prompts, as many rows as can join without slowing the other replies too much.
+
+        A step with prefill is expected to take `slowdown` times as long as the cost curve says.
+        """
         if not self._prefilling:
             return
         load = self._load
@@ -92,9 +95,10 @@ class StepBuilder:
         context = max(reply.slot.cached for reply in self._prefilling.values())
         # A lockstep reply, or one that awaits a mask, needs two steps for a token, so it cannot afford long ones.
         all_keep_pace = len(self._running) == len(self._decoding) + len(self._prefilling)
-        is_long = max(reply.slot.uncached for reply in self._prefilling.values()) >= _LONG_PROMPT_TOKENS
+        is_long = max(reply.prefill_tokens for reply in self._prefilling.values()) >= _LONG_PROMPT_TOKENS
         max_rows = self._curve.max_rows - load.rows
-        rows = choose_prefill_rows(self._curve, load, context, max_rows, hurry=is_long and all_keep_pace)
+        hurry = is_long and all_keep_pace
+        rows = choose_prefill_rows(self._curve, load, context, max_rows, hurry=hurry, slowdown=slowdown)
 
         # Shares are equal. The shortest prompt goes first, so that what it does not need is left for the longer ones.
         shortest_first = sorted(self._prefilling.items(), key=lambda item: item[1].slot.uncached)

@@ -43,7 +43,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from edgespec.chat.vocabulary import Vocabulary
-from edgespec.core.cost import CostCurve, Overrun
+from edgespec.core.cost import CostCurve, Overrun, Slowdown
 from edgespec.core.errors import Refusal
 from edgespec.core.interfaces import Batch, Candidates, Grammar, GrammarFactory, ReplyDraft, TokenTree, TreeResult
 from edgespec.core.messages import LOSSY_RULES, Cancel, Commit, Down, ModelInfo, Open, Opened, Plan, Source, Up
@@ -147,6 +147,7 @@ class Verifier:
         # This times the steps with no prefill, from one `begin` to the next, so it includes the draft model's passes.
         # The more they overrun, the cheaper extra rows are by comparison, and the more hints deserve one.
         self._overrun = Overrun()
+        self._prefill_slowdown = Slowdown()
 
     def prepare(self, request: Open, now: float) -> ServerReply:
         """Does the slow part of opening a reply, such as compiling its grammar. Pass the result to `receive`.
@@ -223,7 +224,7 @@ class Verifier:
         step = StepBuilder(self._running, self._curve, self._kv_cache)
         self._rounds.add_drafts(step, self._replies, self._planner.barrier_s, now)
         step.add_decodes(self._overrun.seconds)
-        step.add_prefills()
+        step.add_prefills(self._prefill_slowdown.ratio)
         self._step = step.trees
         if not self._step:
             return None
@@ -241,8 +242,11 @@ class Verifier:
         for (reply_id, tree), result in zip(self._step.items(), results, strict=True):
             commits += self._finish_tree(reply_id, tree, result, step_s, now)
         trees = tuple(self._step.values())
+        expected_s = Batch(trees).seconds(self._curve)
         if all(len(tree.trunk) == 1 for tree in trees):
-            self._overrun.expect(Batch(trees).seconds(self._curve), self._step_began_at)
+            self._overrun.expect(expected_s, self._step_began_at)
+        else:
+            self._prefill_slowdown.measure(now - self._step_began_at, expected_s)
         self._step = {}
         # Plans go first, so that a device drafts by the new plan as soon as it has the commit.
         return self._replan(now) + commits if replan else commits
