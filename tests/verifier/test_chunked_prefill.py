@@ -9,12 +9,13 @@ from edgespec.core.cost import CostCurve
 from tests.fakes import Hashing, World, request
 
 ROWS = {1: 0.03, 128: 0.6}
+PER_REPLY_S = 10e-6
 
 
 @pytest.mark.parametrize("believed_per_row_s", [0, 2.5e-6, 10e-6])
 def test_a_reader_keeps_reading_speed_and_no_more_even_if_the_curve_is_wrong_about_attention(believed_per_row_s):
-    world = World(Hashing(cache_tokens=4096), curve=CostCurve(ROWS, per_row_s=believed_per_row_s))
-    world.server._curve = CostCurve(ROWS, per_row_s=2.5e-6)
+    world = World(Hashing(cache_tokens=4096), curve=CostCurve(ROWS, PER_REPLY_S, believed_per_row_s))
+    world.server._curve = CostCurve(ROWS, PER_REPLY_S, 2.5e-6)
     reader = world.phone().ask(request(max_tokens=300))
     world.clock.run(0.5)
     newcomer = world.phone().ask(request(1, prompt=[2] * 1900, max_tokens=1))
