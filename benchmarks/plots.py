@@ -42,7 +42,7 @@ def draw_round_trips(axes: Axes) -> None:
     axes.axhline(speedups["a plain client"], color=GREEN, linestyle="--", label="a plain client")
     axes.axhline(1, color=ORANGE, linestyle=":", label="llama-server")
     axes.set(xscale="log", xlabel="round trip (ms)", ylabel="speed over llama-server's best")
-    axes.set_ylim(0, 1.1 * max(by_rtt_ms.values()))
+    axes.set_ylim(0, 1.1 * max(speedups.values()))
     axes.set_xticks(list(by_rtt_ms), map(str, by_rtt_ms))
     axes.minorticks_off()
 
