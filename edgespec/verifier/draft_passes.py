@@ -117,7 +117,7 @@ class DraftPasses:
             gains = self._best_gains(reply, hints, nodes, choice)
             gain = sum(gains.values())
             if not self._passes_since_step:
-                _track_surplus(reply, hints, gain - self._pass_cost(choice) / len(choice.nodes))
+                _track_surplus(hints, gain - self._pass_cost(choice) / len(choice.nodes))
             net_tokens = gain - self._catch_up_cost(reply, hints, choice, has_slot=has_slot)
             if net_tokens > 0:
                 offers.append(_Offer(reply_id, reply, hints, list(gains), net_tokens))
@@ -217,13 +217,11 @@ def pass_seconds(drafts: Sequence[ReplyDraft], curve: CostCurve) -> float:
     return full_batches * curve.seconds(curve.max_rows) + curve.seconds(rest + 1, sum(contexts), row_context)
 
 
-def _track_surplus(reply: ServerReply, hints: ModelHints, surplus: float) -> None:
+def _track_surplus(hints: ModelHints, surplus: float) -> None:
     """Keeps the mean of what a step's first pass would gain this reply, whether or not that pass runs."""
     surplus = max(0.0, surplus)
     if hints.mean_surplus is None:
-        # A device that drafts is taken to cover the reply, until its hints have been missed for some steps.
-        device_drafts = reply.report.has_model and reply.plan is not None and reply.plan.draft_length > 0
-        hints.mean_surplus = 0.0 if device_drafts else surplus
+        hints.mean_surplus = surplus
     hints.mean_surplus += _SMOOTHING * (surplus - hints.mean_surplus)
 
 
