@@ -24,31 +24,58 @@ _STACK_MB = 192
 # come next, and a mask's items grow with the square of that. The defaults fall short of the 1,000 in schemas.py.
 _MAX_ITEMS_IN_ROW = 10_000
 _MAX_ITEMS_PER_MASK = 5_000_000
+# More would seldom fit in one step.
+_MAX_FORCED_TOKENS = 32
 
 
 class Matcher:
-    """One reply's position in its grammar. It implements `core.interfaces.Grammar`."""
+    """One reply's position in its grammar. It implements `core.interfaces.Grammar`.
+
+    Where a mask has only one token, llguidance is moved past that token at once. So the tokens of a forced run are
+    known ahead, and nothing is left to compute until the reply has passed them.
+    """
 
     def __init__(self, matcher: llguidance.LLMatcher, vocabulary_size: int) -> None:
         self._matcher = matcher
         self._vocabulary_size = vocabulary_size
+        # The tokens by which llguidance is ahead of the reply.
         self._forced: list[int] = []
+        # The mask at llguidance's position, once it is computed.
+        self._mask: NDArray[np.bool_] | None = None
         self._raise_any_error()
 
     def allowed(self) -> NDArray[np.bool_]:
         """Returns the mask of the tokens that may come next."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        if self._mask is None:
+            self._mask = self._skip_forced_tokens()
+        if self._forced:
+            only_the_forced = np.zeros(self._vocabulary_size, bool)
+            only_the_forced[self._forced[0]] = True
+            return only_the_forced
         self._raise_any_error()
-        # Where one token is forced, the mask has only that one. To ask for the rest takes time, so it is done here.
-        self._forced = self._matcher.compute_ff_tokens() if np.bitwise_count(bits).sum() == 1 else []
-        return np.unpackbits(bits, count=self._vocabulary_size, bitorder="little").view(bool)
+        return self._mask
 
     def forced(self) -> list[int]:
         return self._forced
 
     def accept(self, token: int) -> None:
+        if self._forced:
+            forced_token = self._forced.pop(0)
+            assert token == forced_token
+            return
+        self._mask = None
         self._matcher.consume_token(token)
         self._raise_any_error()
+
+    def _skip_forced_tokens(self) -> NDArray[np.bool_]:
+        """Moves llguidance to the next position that has a choice, and returns the mask there."""
+        while True:
+            bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+            mask = np.unpackbits(bits, count=self._vocabulary_size, bitorder="little").view(bool)
+            if np.count_nonzero(mask) != 1 or self._matcher.is_stopped() or len(self._forced) == _MAX_FORCED_TOKENS:
+                return mask
+            self._forced.append(int(mask.argmax()))
+            self._matcher.consume_token(self._forced[-1])
 
     def _raise_any_error(self) -> None:
         if self._matcher.is_error():

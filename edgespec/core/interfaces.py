@@ -114,7 +114,10 @@ class Grammar(Protocol):
         """Returns a mask of the tokens that may come next, or None if it is not ready. The verifier then asks again."""
 
     def forced(self) -> Sequence[int]:
-        """Returns the tokens that are sure to come next, as of the mask that `allowed` last returned."""
+        """Returns the tokens that are sure to come next, as of the mask that `allowed` last returned.
+
+        To accept one of them and to get the mask after it takes no time.
+        """
 
     def accept(self, token: int) -> None: ...
 

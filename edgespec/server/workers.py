@@ -83,10 +83,15 @@ class BackgroundGrammar:
         self._workers = workers
         self._caller = caller
         self._has_ended = has_ended
+        # It is None after a forced token, which leaves no work for a worker.
         self._mask: Future[Mask | None] | None = None
         self._last_mask_cpu_s = 0.0
 
     def accept(self, token: int) -> None:
+        if self._grammar.forced():
+            self._mask = None
+            self._grammar.accept(token)
+            return
         # After one slow mask the next is probably slow too. To wait for it would only use up the allowance.
         is_slow = self._last_mask_cpu_s > self._workers.allowance_s
         self._mask = self._workers.threads.submit(self._mask_after, token, is_slow)
@@ -97,7 +102,8 @@ class BackgroundGrammar:
 
     def allowed(self) -> Mask | None:
         """Returns the mask after the token that was last accepted, or None while a worker is computing it."""
-        assert self._mask
+        if self._mask is None:
+            return self._grammar.allowed()
         return self._mask.result() if self._mask.done() else None
 
     def forced(self) -> Sequence[int]:

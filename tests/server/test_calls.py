@@ -7,6 +7,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import asynccontextmanager
+from itertools import pairwise
 
 import pytest
 
@@ -23,6 +24,7 @@ from edgespec.server.metrics import Metrics
 from edgespec.server.step_loop import Models, run_steps
 from edgespec.server.workers import BackgroundGrammar, MaskWorkers
 from edgespec.verifier.admission import Admission
+from tests.chat.letters import END, letter_model
 from tests.fakes import Hashing, World, picky_mask, plain, request
 
 ANN = Identity(peer="test", claimed_name="ann")
@@ -431,6 +433,26 @@ def test_all_masks_of_one_device_share_a_tenth_of_a_step_and_leave_other_devices
 
     asyncio.run(run())
     assert mask_timeouts == pytest.approx([0.005, 0, 0, 0.005, 0.005], abs=1e-4)
+
+
+def test_a_forced_run_longer_than_the_lookahead_needs_a_worker_only_once_more(mask_timeouts):
+    model = letter_model("Qwen3.5-4B")
+    text = b"abcdefghij" * 4 + b'"'
+    matcher = model.grammars(model.request(json_schema={"const": "abcdefghij" * 4}, thinking=False))
+    matcher.accept(ord('"'))
+    matcher.allowed()
+    assert bytes(matcher.forced()) == text[:32]
+
+    async def run():
+        grammar = BackgroundGrammar(matcher, MaskWorkers(asyncio.Event()), Caller("ann"), lambda: False)
+        for token, next_token in pairwise([*text, END]):
+            grammar.accept(token)
+            while grammar.allowed() is None:
+                await asyncio.sleep(0.001)
+            assert grammar.allowed().nonzero()[0].tolist() == [next_token]
+
+    asyncio.run(run())
+    assert len(mask_timeouts) == 1
 
 
 def test_a_devices_slow_masks_take_one_thread_with_no_wait_and_are_dropped_when_their_replies_end(mask_timeouts):
