@@ -89,8 +89,8 @@ class Overrun:
 class Slowdown:
     """The running mean of forward passes' times, as a ratio to what their cost curve says.
 
-    The curve is measured at a few hundred tokens of context, where attention's cost is hard to tell from noise. For a
-    chunk of prefill far into a prompt, it can therefore be wrong by a factor of two, in either direction.
+    The curve is measured at a few hundred tokens of context, where attention's cost is hard to tell from noise. That
+    term differs by a factor of two between starts, and it is a large part of a chunk of prefill far into a prompt.
     """
 
     def __init__(self) -> None:

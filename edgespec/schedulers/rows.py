@@ -169,6 +169,6 @@ def choose_prefill_rows(
     if hurry:
         limit_s = max(limit_s, _READING_STEP_S / slowdown)
     rows = np.arange(1, max_rows + 1)
-    reply_context = np.array(load.reply_context + context)
-    seconds = curve.many_seconds(load.rows + rows, reply_context, load.row_context + rows * context)
+    load = load.plus_reply(0, context)
+    seconds = curve.many_seconds(load.rows + rows, np.array(load.reply_context), load.row_context + rows * context)
     return int(rows[seconds <= limit_s].max(initial=1))
