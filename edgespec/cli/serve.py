@@ -5,6 +5,7 @@ import logging
 import math
 import signal
 import sys
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -180,6 +181,10 @@ def _parse_drafter(text: str) -> _Drafter:
 
     if text == "ngram":
         return _Drafter("", "")
+    # A relative path can have the form of owner/repo.
+    with suppress(OSError):
+        if user_path(text).is_file():
+            return _Drafter(text, None)
     # Devices are told owner/repo, since those of release 1 know no other form.
     name = short_name(text)
     if name.startswith("onnx:") and is_repository(name):

@@ -140,3 +140,10 @@ def test_a_draft_model_that_fails_during_a_reply_is_given_up_and_the_reply_is_wh
     assert asyncio.run(run()) == plain(Hashing(), asked)
     assert len(calls_made) == 1
     assert "the draft model failed" in caplog.text
+
+
+def test_a_local_file_is_not_taken_for_a_repository(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models/draft").touch()
+    assert make_parser().parse_args(["serve", "--drafter", "models/draft"]).drafter == ("models/draft", None)
