@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test test-long protos constraints
 
 demo: .venv/installed
-	$(BIN)/edgespec demo "Explain how vaccines work, and why some of them need a booster."
+	$(BIN)/edgespec demo
 
 test: .venv/installed
 	$(BIN)/ruff check .
