@@ -17,7 +17,8 @@ from edgespec.server import cache_size
 from edgespec.server.startup import LoadedTarget, TargetSettings, describe_curve
 from edgespec.verifier.draft_passes import CACHE_TOKENS, SEQUENCES, SLOTS
 
-# Passes are timed after this text, so that they compute only the part of the vocabulary that is never pruned.
+# Passes are timed after this text, so that they compute only the part of the vocabulary that is never pruned. A
+# pass for several replies computes all of it. The running mean of passes' overruns makes up for that (draft_passes.py).
 _COMMON_TOKENS = (0,) * 16
 _ALL_LAYERS = 9999
 # This allows for the buffers of a forward pass, and leaves some memory for requests.

@@ -50,7 +50,8 @@ CACHE_TOKENS = SLOTS * _MAX_WINDOW_TOKENS + SEQUENCES * 2 * _MAX_DEPTH
 
 # The time of a row in a small pass is the slope of the cost curve up to this many rows.
 _SMALL_PASS_ROWS = 6
-# Hints whose chances add up to c leave 1 - c^this of a pass's gain, which is half of it at 0.93.
+# Hints whose chances add up to c leave 1 - c^this of a pass's gain, which is half of it at 0.93. The curve is
+# steep so that the draft model is skipped only where another source is nearly certain.
 _CERTAINTY_POWER = 10
 # A pass pays by itself for reading up to this many committed tokens. More are an investment, which later passes repay.
 _MAX_SMALL_BACKLOG = 8
@@ -238,7 +239,8 @@ def _novelty(reply: ServerReply, node: TreeNode) -> float:
 def _expected_gain(worth: float, row_price: float, hit_rate: float) -> float:
     """Returns the mean of max(0, worth * c - row_price), where c is the chance of a node's best child.
 
-    c is not known before the pass. It is taken to have the distribution P(c < x) = x^k, whose mean is `hit_rate`.
+    c is not known before the pass. It is taken to have the distribution P(c < x) = x^k, whose mean is `hit_rate`. That
+    is the simplest one on [0, 1] that can have any mean, and it gives this expectation in closed form.
     """
     least_chance = row_price / worth
     if least_chance >= 1:
