@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from edgespec.core.messages import Commit, FinishReason, Logprobs, ModelInfo, Open, Source
+from edgespec.core.messages import Commit, Down, FinishReason, Hints, Logprobs, ModelInfo, Open, Report, Source
 from edgespec.core.prompt import ToolCall
 
 
@@ -84,6 +84,19 @@ class EngineReply(Protocol):
         """Stops generating. This is safe to call at any time, so a reader calls it whenever it stops reading."""
 
 
+class Follower(Protocol):
+    """A client of the HTTP layer that follows a reply message by message, and may draft for it: the chat page."""
+
+    def observe(self, message: Down) -> None:
+        """Takes a message from the verifier. The reply's totals include it already."""
+
+    def observe_break(self) -> None:
+        """Learns that the engine has lost its daemon, and tries to resume the reply."""
+
+    async def next_message(self) -> Hints | Report:
+        """Returns the next message for the verifier. An engine that drafts by itself never asks."""
+
+
 class Engine(Protocol):
     @property
     def target(self) -> ModelInfo | None:
@@ -92,7 +105,7 @@ class Engine(Protocol):
     async def is_healthy(self) -> bool:
         """Returns whether the target model would take a request now."""
 
-    def start_reply(self, request: Open, user: str) -> EngineReply:
+    def start_reply(self, request: Open, user: str, follower: Follower | None = None) -> EngineReply:
         """Returns the reply to `request`. The engine may put off the work until the reply is waited for.
 
         Each user has a separate prefix cache, so that one cannot learn of another's prompts by timing. The engine

@@ -3,7 +3,7 @@
 A stream-mode reply goes like this:
 
     device -> server   Open, and then Hints and Reports at any time
-    server -> device   Opened, and then a Commit for each step, with Queued and Plan as needed
+    server -> device   Opened, and then a Commit for each step, with Queued, Prefilled and Plan as needed
 
 In lockstep mode the device sends one Draft after each Commit, in place of Hints. The `wisv` rule adds one exchange to a
 round: the server sends Mismatches, and the device answers with States.
@@ -127,6 +127,10 @@ class Open:
     reply_id: bytes = b""
     # Stops the server from drafting, by prompt lookup, with its draft model and from a grammar.
     no_lookup: bool = False
+    # Asks for no token, but only for the prompt to be in the prefix cache (see verifier/idle_prefill.py).
+    prefill_only: bool = False
+    # Asks for Prefilled messages, and for the `accepted_ends` of each commit.
+    details: bool = False
     # The daemon fills in the name of the device that sent the request. This field is not on the wire.
     device: str = ""
     # The daemon also fills in how many of the prompt's first tokens are its operator's, whose KV cache all users share.
@@ -160,7 +164,7 @@ class Open:
     @property
     def needs_target(self) -> bool:
         """Whether the request asks for something that a draft model cannot give by itself."""
-        return self.constrained or self.logprobs is not None
+        return self.constrained or self.logprobs is not None or self.prefill_only
 
     def with_token_ids(self, token_ids: tuple[int, ...]) -> "Open":
         """Returns the same request with its prompt tokenized."""
@@ -348,6 +352,13 @@ class Queued:
     wait_s: float
 
 
+@dataclass(frozen=True)
+class Prefilled:
+    """Tells a reply whose prefill goes on how many of its tokens the KV cache holds."""
+
+    tokens: int
+
+
 class Logprob(NamedTuple):
     token: int
     piece: bytes
@@ -383,8 +394,10 @@ class Commit:
     stop: str = ""
     # Who drafted each accepted token. A server of release 1 does not say.
     sources: tuple[Source, ...] = ()
+    # With `Open.details`: for each accepted token, how many bytes of `text` had been released with it.
+    accepted_ends: tuple[int, ...] = ()
 
 
 # From the device to the server, and from the server to the device.
 Up = Open | Hints | Draft | Report | States
-Down = Opened | Plan | Commit | Queued | Mismatches
+Down = Opened | Plan | Commit | Queued | Prefilled | Mismatches

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Unpack
 
-from edgespec.core.engine import Chunk, EngineReply
+from edgespec.core.engine import Chunk, EngineReply, Totals
 from edgespec.core.errors import UsageError
 from edgespec.core.reply_settings import PromptInput, Settings, make_request
 from edgespec.device.connect_options import Options, read_options
@@ -45,6 +45,17 @@ class AsyncClient:
     def generate(self, prompt: PromptInput, **settings: Unpack[Settings]) -> AsyncReply:
         """Returns the reply to one user message, or to a chat of `{"role": ..., "content": ...}` messages."""
         return AsyncReply(self._engine.start_reply(make_request(prompt, settings), user=""))
+
+    async def prefill(self, prompt: PromptInput, **settings: Unpack[Settings]) -> Totals:
+        """Has the server cache a prompt that is still being typed, so that `generate` with it starts at once.
+
+        It returns when that is done, or when it has given way to this client's next request.
+        """
+        request = make_request(prompt, settings).copy_unchecked(prefill_only=True)
+        reply = AsyncReply(self._engine.start_reply(request, user=""))
+        async for _ in reply:
+            pass
+        return reply.totals
 
 
 @asynccontextmanager

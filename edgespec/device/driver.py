@@ -19,7 +19,7 @@ from h2.exceptions import H2Error
 
 from edgespec.core.errors import EdgespecError
 from edgespec.core.interfaces import Candidates, DraftBatch
-from edgespec.core.messages import Commit, Draft, Opened, Queued, States, Up
+from edgespec.core.messages import Commit, Down, Draft, Opened, States, Up
 from edgespec.device.battery import battery_w
 from edgespec.device.connection import CALL_ERRORS, Connection, describe_error
 from edgespec.device.supervisor import DrafterSupervisor, log
@@ -53,10 +53,10 @@ class Driver:
         retry_s: float,
         offline: bool,
     ) -> None:
-        # Is called whenever a server has taken the reply.
-        self.on_opened: Callable[[Opened], None] = lambda opened: None
-        # Is called whenever the reply's place in the server's queue changes.
-        self.on_queued: Callable[[Queued], None] = lambda queued: None
+        # Is called with each message but the commits, from a server that has taken the reply.
+        self.on_news: Callable[[Down], None] = lambda message: None
+        # Is called whenever a call has broken, and another will be tried.
+        self.on_break: Callable[[], None] = lambda: None
         self._proposer = proposer
         self._state = proposer.state
         self._meter = meter
@@ -122,6 +122,7 @@ class Driver:
         if isinstance(decision, GoOffline):
             self._proposer.go_offline()
             return
+        self.on_break()
         if not decision.move_on:
             log.warning("lost the server at %s (%s); trying again", connection.address, broken.reason)
         await asyncio.sleep(decision.wait_s)
@@ -156,17 +157,14 @@ class Driver:
         message = codec.decode_down(encoded)
         if not message:
             return False
-        if isinstance(message, Queued):
-            self.on_queued(message)
         if isinstance(message, Opened) and self._supervisor and not self._supervisor.context_for(message.model):
             self._proposer.detach_model()
         self._send(self._proposer.receive(message, time.monotonic()))
         if self.alone:
             return True
-        if isinstance(message, Opened):
-            self.on_opened(message)
         self._message_arrived.set()
         if not isinstance(message, Commit):
+            self.on_news(message)
             return False
         self._retry.on_commit()
         self._connection.reset_ping_timeout()

@@ -16,9 +16,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from edgespec.config.paths import user_path
-from edgespec.core.engine import EngineReply, Totals, record_commit, user_credential
+from edgespec.core.engine import EngineReply, Follower, Totals, record_commit, user_credential
 from edgespec.core.errors import EdgespecError, UsageError
-from edgespec.core.messages import HEAD_RULES, Commit, ModelInfo, Open, Queued
+from edgespec.core.messages import HEAD_RULES, Commit, Down, ModelInfo, Open, Opened, Queued
 from edgespec.core.ngram import Corpus, Ngram
 from edgespec.device.connect_options import ClientConfig
 from edgespec.device.connection import Connection
@@ -68,14 +68,14 @@ class RemoteEngine:
     def model_name(self) -> str:
         return self.target.name if self.target else ""
 
-    def start_reply(self, request: Open, user: str) -> EngineReply:
+    def start_reply(self, request: Open, user: str, follower: Follower | None = None) -> EngineReply:
         has_gguf_model = self.supervisor and parse_drafter(self.supervisor.name).gguf
         if request.rule in HEAD_RULES and not has_gguf_model:
             raise UsageError(
                 f"the {request.rule} rule reads the drafter's hidden states; use a GGUF drafter, or margin"
             )
         request = request.with_credential(self._credential_for(user), reply_id=os.urandom(8))
-        return ReplyTask(Totals(request.sampling.seed), partial(self._create_task, request))
+        return ReplyTask(Totals(request.sampling.seed), partial(self._create_task, request, follower))
 
     async def is_healthy(self) -> bool:
         """Asks a daemon to describe itself. Anyone may ask for /health, so one answer serves for a second."""
@@ -166,31 +166,36 @@ class RemoteEngine:
     def _credential_for(self, user: str) -> bytes:
         return user_credential(self.cache_secret, user) if self.cache_secret else b""
 
-    def _create_task(self, request: Open, reply: ReplyTask) -> asyncio.Task[None]:
-        task = asyncio.create_task(self._run_reply(request, reply))
+    def _create_task(self, request: Open, follower: Follower | None, reply: ReplyTask) -> asyncio.Task[None]:
+        task = asyncio.create_task(self._run_reply(request, follower, reply))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _run_reply(self, request: Open, reply: ReplyTask) -> None:
+    async def _run_reply(self, request: Open, follower: Follower | None, reply: ReplyTask) -> None:
         if self._closed:
             raise UsageError("the client is closed; generate inside its `with` block")
         with self._pool.borrow(request.credential) as connection:
-            await self._generate(connection, request, reply)
-            if self._recall and not reply.totals.alone:
+            await self._generate(connection, request, follower, reply)
+            if self._recall and not (reply.totals.alone or request.prefill_only):
                 await self._recall.save_reply(reply.totals.text)
                 await self._load_corpus(connection)  # So that the next reply does not wait for it.
 
-    async def _generate(self, connection: Connection, request: Open, reply: ReplyTask) -> None:
+    async def _generate(
+        self, connection: Connection, request: Open, follower: Follower | None, reply: ReplyTask
+    ) -> None:
         totals = reply.totals
         meter = self._stats.meter
         began_at = time.monotonic()
         meter.advance(began_at)
         energy_before_j = meter.energy_j
         proposer = self._make_proposer(request, await self._load_corpus(connection))
-        driver = Driver(proposer, meter, connection, self.supervisor, self._config.retry_s, self._config.offline)
-        driver.on_opened = lambda opened: reply.admit(opened.model.name, len(opened.prompt))
-        driver.on_queued = partial(_record_queue_place, totals)
+        # A prefill-only request must leave the draft model free for the reply that follows it.
+        supervisor = None if request.prefill_only else self.supervisor
+        driver = Driver(proposer, meter, connection, supervisor, self._config.retry_s, self._config.offline)
+        driver.on_news = partial(_record_news, reply, follower)
+        if follower:
+            driver.on_break = follower.observe_break
         connection.uplink_bytes = 0
         connection.downlink_bytes = 0
 
@@ -206,6 +211,8 @@ class RemoteEngine:
             totals.drafter_busy_s = proposer.busy_s
             totals.energy_j = meter.energy_j - energy_before_j
             reply.deliver(chunk)
+            if follower:
+                follower.observe(commit)
             if self._discovery:
                 self._discovery.publish_status(self._device_name, connection.address, totals)
 
@@ -239,7 +246,12 @@ def _make_stats(config: ClientConfig) -> DeviceStats:
     return DeviceStats(config.meter, config.weight, lambda now: (uplink_bps, 0.0))
 
 
-def _record_queue_place(totals: Totals, queued: Queued) -> None:
-    if not totals.queue_place:
-        log.warning("the reply is number %d in the queue, for about %.0f s", queued.place, queued.wait_s)
-    totals.queue_place = queued.place
+def _record_news(reply: ReplyTask, follower: Follower | None, message: Down) -> None:
+    if isinstance(message, Opened):
+        reply.admit(message.model.name, len(message.prompt))
+    elif isinstance(message, Queued):
+        if not reply.totals.queue_place:
+            log.warning("the reply is number %d in the queue, for about %.0f s", message.place, message.wait_s)
+        reply.totals.queue_place = message.place
+    if follower:
+        follower.observe(message)

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, contextmanager
 from threading import Thread
 from typing import TypeVar, Unpack
 
-from edgespec.core.engine import Chunk
+from edgespec.core.engine import Chunk, Totals
 from edgespec.core.errors import UsageError
 from edgespec.core.reply_settings import PromptInput, Settings
 from edgespec.device.client import AsyncClient, AsyncReply, connect_async
@@ -52,6 +52,10 @@ class Client:
     def generate(self, prompt: PromptInput, **settings: Unpack[Settings]) -> Reply:
         """Returns the reply to one user message, or to a chat of `{"role": ..., "content": ...}` messages."""
         return Reply(self._client.generate(prompt, **settings), self._loop)
+
+    def prefill(self, prompt: PromptInput, **settings: Unpack[Settings]) -> Totals:
+        """Like `AsyncClient.prefill`. It blocks, so call it on a thread of its own."""
+        return _run_on(self._loop, self._client.prefill(prompt, **settings))
 
 
 @contextmanager

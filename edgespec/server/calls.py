@@ -124,7 +124,13 @@ class Calls:
         self._callers = Callers(credentials)
         self._max_calls = max_calls
         self._reply_ids = count()
+        self._preparing_count = 0
         self._preparing_workers = make_workers(_MAX_PREPARING_THREADS, "prepare", PREPARING_NICENESS)
+
+    @property
+    def is_preparing(self) -> bool:
+        """Whether a worker is preparing a request. With its low priority, it would crawl beside a forward pass."""
+        return self._preparing_count > 0
 
     async def describe(self, identity: Identity, *, with_tokens: bool) -> Description:
         """Raises a Refusal if the caller's token is not valid, or the daemon is stopping."""
@@ -252,12 +258,18 @@ class Calls:
         # The call may end during any wait here, or during a read that could not be cancelled.
         if call.stats.outcome:
             return
+        call.stats.prefill_only = request.prefill_only
         async with call.caller.preparing:
             if any(other.caller is not call.caller for other in self.open.values()):
                 await call.caller.preparing_share.wait()
             call.is_preparing = True
             loop = asyncio.get_running_loop()
-            reply = await loop.run_in_executor(self._preparing_workers, self._prepare, request, call.caller)
+            self._preparing_count += 1
+            try:
+                reply = await loop.run_in_executor(self._preparing_workers, self._prepare, request, call.caller)
+            finally:
+                self._preparing_count -= 1
+                self.wakeup.set()
             call.is_preparing = False
         if reply.grammar:
             reply.grammar = BackgroundGrammar(reply.grammar, self.masks, call.caller, lambda: bool(call.stats.outcome))

@@ -1,7 +1,8 @@
 """The engine of `edgespec serve --http`, which gives requests to the verifier in the same process.
 
 Each reply is a call like a device's (calls.py), over a transport that only passes objects. So HTTP users have the same
-limits, metrics and log lines as devices. They send no hints, so only the server's own hint sources draft for them.
+limits, metrics and log lines as devices. Only the chat page sends hints. For other clients, the server's own hint
+sources alone draft.
 """
 
 import asyncio
@@ -9,7 +10,7 @@ import secrets
 import time
 from functools import partial
 
-from edgespec.core.engine import EngineReply, Totals, record_commit, user_credential
+from edgespec.core.engine import EngineReply, Follower, Totals, record_commit, user_credential
 from edgespec.core.errors import BusyError, error_for_status
 from edgespec.core.messages import Commit, Down, ModelInfo, Open, Opened, Queued, Up
 from edgespec.runtime.reply_task import ReplyTask
@@ -28,18 +29,20 @@ class LocalEngine:
     async def is_healthy(self) -> bool:
         return not self._calls.draining
 
-    def start_reply(self, request: Open, user: str) -> EngineReply:
+    def start_reply(self, request: Open, user: str, follower: Follower | None = None) -> EngineReply:
         request = request.with_credential(user_credential(self._cache_secret, user))
         # With no authentication the name is empty. All users then share one device's worker threads, because they
         # cannot be told apart, but the limit on one device's replies does not apply to them.
         identity = Identity(peer="http", claimed_name=user, via_http=True)
-        return ReplyTask(Totals(request.sampling.seed), partial(self._create_task, identity, request))
+        return ReplyTask(Totals(request.sampling.seed), partial(self._create_task, identity, request, follower))
 
-    def _create_task(self, identity: Identity, request: Open, reply: ReplyTask) -> asyncio.Task[None]:
-        return asyncio.create_task(self._run_reply(identity, request, reply))
+    def _create_task(
+        self, identity: Identity, request: Open, follower: Follower | None, reply: ReplyTask
+    ) -> asyncio.Task[None]:
+        return asyncio.create_task(self._run_reply(identity, _LocalTransport(request, follower, reply)))
 
-    async def _run_reply(self, identity: Identity, request: Open, reply: ReplyTask) -> None:
-        refusal = await self._calls.carry(identity, _LocalTransport(request, reply))
+    async def _run_reply(self, identity: Identity, transport: "_LocalTransport") -> None:
+        refusal = await self._calls.carry(identity, transport)
         if refusal and refusal.retry_after_s:
             raise BusyError(str(refusal), refusal.retry_after_s)
         if refusal:
@@ -47,18 +50,21 @@ class LocalEngine:
 
 
 class _LocalTransport:
-    """A `calls.Transport` whose device sends the request and nothing more."""
+    """A `calls.Transport` whose device sends the request, and then only what its follower has drafted."""
 
     can_cancel_read = True
     bytes_read = 0
 
-    def __init__(self, request: Open, reply: ReplyTask) -> None:
+    def __init__(self, request: Open, follower: Follower | None, reply: ReplyTask) -> None:
         self._unsent = [request]
+        self._follower = follower
         self._reply = reply
         self._began_at = time.monotonic()
 
     async def read(self) -> Up | None:
-        return self._unsent.pop() if self._unsent else None
+        if self._unsent:
+            return self._unsent.pop()
+        return await self._follower.next_message() if self._follower else None
 
     async def write(self, message: Down) -> None:
         reply = self._reply
@@ -68,3 +74,5 @@ class _LocalTransport:
             reply.admit(message.model.name, len(message.prompt))
         elif isinstance(message, Queued):
             reply.totals.queue_place = message.place
+        if self._follower:
+            self._follower.observe(message)

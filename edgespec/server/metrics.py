@@ -43,13 +43,14 @@ class CallStats:
     """What one call has done so far."""
 
     began_at: float
+    prefill_only: bool = False
     last_commit_at: float = 0.0
     ttft_s: float = 0.0
     prompt_tokens: int = 0
     tokens: int = 0
     accepted: int = 0
     # How the call ends, or empty until that is settled. It is a finish reason, a Refusal's status (in capitals),
-    # "unread" if the device stopped reading, or "abort" for any other end.
+    # "prefill_only" for such a request, "unread" if the device stopped reading, or "abort" for any other end.
     outcome: str = ""
 
     def log_fields(self, now: float) -> dict[str, Any]:
@@ -85,7 +86,9 @@ class Metrics(Collector):
 
     def record_message(self, stats: CallStats, message: Down | Refusal, now: float) -> None:
         """Updates a call's `stats` and the latency histograms for a message that is on its way to the device."""
-        if isinstance(message, Commit):
+        if isinstance(message, Commit) and stats.prefill_only:
+            stats.outcome = "prefill_only"
+        elif isinstance(message, Commit):
             if stats.last_commit_at:
                 self._inter_token.observe(now - stats.last_commit_at)
             else:

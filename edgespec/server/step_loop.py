@@ -30,7 +30,7 @@ async def run_steps(verifier: Verifier, models: Models, calls: Calls, metrics: M
         began_at = time.monotonic()
         calls.send(verifier.expire(began_at))
         calls.send(verifier.collect_masks(began_at))
-        batch = verifier.begin(began_at)
+        batch = verifier.begin(began_at, expects_reply=calls.is_preparing)
         calls.send(verifier.queue_updates(began_at))
         if batch:
             results = await loop.run_in_executor(thread, models.target.run, batch)

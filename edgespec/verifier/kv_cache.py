@@ -5,6 +5,10 @@ branches borrow what is left for one step. The slots of finished replies stay as
 oldest first. A cached prefix is reused only by requests with the credential that made it, so that timing cannot
 reveal one user's prompt to another. The one exception is a request's first `shared` tokens, which are the operator's
 system prompt. Those may be copied from any slot.
+
+When a reply needs room, tokens that were prefilled for a message which has not been sent yet (idle_prefill.py) are
+evicted first. A prefill-only request evicts by age alone. Otherwise, once old chats had filled the cache, two users who
+type at once could only evict each other.
 """
 
 import hmac
@@ -38,6 +42,8 @@ class Slot:
     source_id: int | None = None
     # False once its reply has failed, or one that copied from it.
     copyable: bool = True
+    # The cached tokens from here on are there only for prefill-only requests. It is None if no token is.
+    unsent_from: int | None = None
 
     @property
     def uncached(self) -> int:
@@ -100,8 +106,11 @@ class KVCacheManager:
         """Whether `tokens` could be admitted, once the running slots in `without` were released."""
         return len(self._running) - len(without) < self._max_running and self._room_after(tokens, without) >= 0
 
-    def admit(self, credential: bytes, tokens: list[int], shared: int = 0) -> Slot | None:
-        """Returns a slot for `tokens` that starts with their longest cached prefix, or None if there is no room."""
+    def admit(self, credential: bytes, tokens: list[int], shared: int = 0, *, unsent: bool = False) -> Slot | None:
+        """Returns a slot for `tokens` that starts with their longest cached prefix, or None if there is no room.
+
+        `unsent` says that the tokens are those of a prefill-only request.
+        """
         if not self.has_room(tokens):
             return None
         room = self._room_after(tokens)
@@ -127,6 +136,10 @@ class KVCacheManager:
                 self._copy_prefix(source, slot, hits[source])
         slot.tokens = tokens
         slot.admitted_length = len(tokens)
+        if not unsent:
+            slot.unsent_from = None
+        elif slot.unsent_from is None or slot.unsent_from > slot.cached:
+            slot.unsent_from = slot.cached
         self._running.append(slot)
         return slot
 
@@ -163,9 +176,13 @@ class KVCacheManager:
         """Evicts from the prefix cache until `trees` fit. Returns them with every change that is still to be made."""
         cached = sum(slot.cached for slot in self._running + self._idle)
         spare_tokens = self._cache_tokens - cached - sum(tree.rows for tree in trees)
+        is_for_replies = any(slot.unsent_from is None for slot in self._running if slot not in self._pinned)
+        if spare_tokens < 0 and is_for_replies:
+            spare_tokens += self._evict_unsent(-spare_tokens)
         forks = sum(tree.forks for tree in trees)
         while self._idle and (spare_tokens < 0 or len(self._idle) + forks > self._free_sequences):
-            evicted = self._idle.pop(0)
+            evicted = min(self._idle, key=lambda slot: not (is_for_replies and slot.unsent_from == 0))
+            self._idle.remove(evicted)
             spare_tokens += evicted.cached
             self._trims[evicted.id] = 0
         batch = Batch(trees, tuple(self._trims.items()), tuple(self._copies))
@@ -178,6 +195,16 @@ class KVCacheManager:
     @property
     def _free_sequences(self) -> int:
         return self._sequences - len(self._running)
+
+    def _evict_unsent(self, wanted: int) -> int:
+        """Evicts up to `wanted` tokens from the ends of unsent messages. Returns how many it found."""
+        evicted = 0
+        for slot in self._idle:
+            if slot.unsent_from is not None and (tokens := min(wanted - evicted, slot.cached - slot.unsent_from)):
+                self.roll_back(slot, slot.cached - tokens)
+                evicted += tokens
+        self._idle = [slot for slot in self._idle if slot.cached]
+        return evicted
 
     def _room_after(self, tokens: list[int], without: Sequence[Slot] = ()) -> int:
         """Returns the tokens that would be left, beyond the headroom, if `tokens` replaced the slots in `without`."""

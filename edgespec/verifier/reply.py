@@ -88,7 +88,7 @@ class ServerReply:
         # This is set if the grammar cannot go on, and the reply must then end with it.
         self.failure: Refusal | None = None
         # The constructor gets the first mask. A shell may then wrap the grammar, to compute the rest in the background.
-        self.grammar = target.make_grammar(request) if request.constrained else None
+        self.grammar = target.make_grammar(request) if request.constrained and not request.prefill_only else None
         self._last_mask_was_late = False
         self._detokenizer = Detokenizer(request, target.vocabulary)
         self._tool_calls: tuple[ToolCall, ...] = ()
@@ -175,8 +175,7 @@ class ServerReply:
         """Takes a message from the device. Only lossy.py's replies can return a verdict."""
         self._messages_received += 1
         self._last_message_at = now
-        hint_count = len(message.hints) if isinstance(message, Hints) else 0
-        self._hint_allowance -= max(_MIN_MESSAGE_COST, hint_count)
+        self._hint_allowance -= message_cost(message)
         if self._hint_allowance < 0:
             raise Refusal(
                 f"over {MAX_HINTS_BETWEEN_COMMITS} hints, or too many messages, came between two commits; "
@@ -260,7 +259,8 @@ class ServerReply:
         # Who drafted each token that has been accepted.
         sources: list[Source] = []
         text = self._undelivered_text
-        accepted_text = ""
+        # The bytes of text that had been released with each of them.
+        accepted_ends: list[int] = []
         reasoning = ""
         logprobs = []
         while True:
@@ -276,7 +276,7 @@ class ServerReply:
                 break
             node = child
             sources.append(source)
-            accepted_text = text
+            accepted_ends.append(len(text.encode()))
             if self.finish_reason or self.failure:
                 break
 
@@ -293,7 +293,7 @@ class ServerReply:
             tokens=tuple(self.history.tokens[start:]),
             text=text,
             accepted=len(sources),
-            accepted_bytes=len(accepted_text.encode()),
+            accepted_bytes=accepted_ends[-1] if accepted_ends else 0,
             finish_reason=self.finish_reason,
             stop=self._stop_string,
             logprobs=tuple(logprobs),
@@ -304,6 +304,7 @@ class ServerReply:
             cached_tokens=cached_tokens or 0,
             tool_calls=self._tool_calls,
             sources=tuple(sources),
+            accepted_ends=tuple(accepted_ends) if self.request.details else (),
         )
         return Verdict(commit, node, len(tree.branches))
 
@@ -386,6 +387,11 @@ class ServerReply:
         highest = max(tokens, default=0)
         if highest >= size:
             raise Refusal(f"token id {highest} is outside the target's vocabulary; send ids below {size}")
+
+
+def message_cost(message: Hints | Draft | Report | States) -> int:
+    """Returns how many hints a message counts as, against MAX_HINTS_BETWEEN_COMMITS."""
+    return max(_MIN_MESSAGE_COST, len(message.hints) if isinstance(message, Hints) else 0)
 
 
 def failure_refusal(error: Exception) -> Refusal:

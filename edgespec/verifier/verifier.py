@@ -18,7 +18,8 @@ The daemon also sends what `queue_updates` and `expire` return. When there is no
 admits waiting replies, in orders that are fair between devices (fair_share.py). Then it fills the batch
 (step_builder.py). A *row* is one token in the batch. Each decoding reply gets a row for its last token. More rows go to
 *hints*: drafted tokens that came from the device, from the server's prompt lookup, or from the passes of the server's
-draft model (draft_passes.py). Chunks of prompts take the rest.
+draft model (draft_passes.py). Chunks of prompts take the rest. A step that no reply wants goes to a
+prefill-only request, if there is one (idle_prefill.py).
 
 The hints that got rows form a tree under the reply's last token. `finish` walks down that tree (reply.py). At each
 node it samples the target's next token. If a child holds that token, the hint is accepted and the walk goes on, since
@@ -46,10 +47,23 @@ from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.cost import CostCurve, Overrun, Slowdown
 from edgespec.core.errors import Refusal
 from edgespec.core.interfaces import Batch, Candidates, Grammar, GrammarFactory, ReplyDraft, TokenTree, TreeResult
-from edgespec.core.messages import LOSSY_RULES, Cancel, Commit, Down, ModelInfo, Open, Opened, Plan, Source, Up
+from edgespec.core.messages import (
+    LOSSY_RULES,
+    Cancel,
+    Commit,
+    Down,
+    ModelInfo,
+    Open,
+    Opened,
+    Plan,
+    Prefilled,
+    Source,
+    Up,
+)
 from edgespec.verifier.admission import Admission
 from edgespec.verifier.draft_passes import DraftPasses
 from edgespec.verifier.fair_share import admission_order, preemption_order
+from edgespec.verifier.idle_prefill import IdlePrefill
 from edgespec.verifier.kv_cache import KVCacheManager
 from edgespec.verifier.lockstep import LockstepReply, LockstepRounds
 from edgespec.verifier.lossy import Head, LossyRules
@@ -131,6 +145,7 @@ class Verifier:
         self._kv_cache = KVCacheManager(
             cache_tokens, sequences, max_running=curve.max_rows // 2, can_roll_back=max_rollback_tokens is None
         )
+        self._idle_prefill = IdlePrefill(curve, self._kv_cache, can_roll_back=max_rollback_tokens is None)
         self._rounds = LockstepRounds()
         self._lossy_rules = LossyRules(lossy, head)
         # All unfinished replies, in order of arrival.
@@ -154,7 +169,7 @@ class Verifier:
 
         It changes nothing in the verifier, so a shell may call it on another thread.
         """
-        if request.mode == "stream":
+        if request.mode == "stream" or request.prefill_only:
             return ServerReply(request, self._target, now)
         if request.rule in LOSSY_RULES:
             return self._lossy_rules.make_reply(request, self._target, now)
@@ -168,6 +183,7 @@ class Verifier:
             if isinstance(message, ServerReply):
                 return self._open(reply_id, message, now)
             if isinstance(message, Cancel):
+                self._idle_prefill.cancel(reply_id)
                 self._end(reply_id)
                 return []
             reply = self._replies.get(reply_id)
@@ -213,8 +229,11 @@ class Verifier:
         """Schedules no more passes. A shell calls this in place of `finish_pass` if the draft model has failed."""
         self._draft_passes = None
 
-    def begin(self, now: float) -> Batch | None:
-        """Schedules the next step. Returns None if there is nothing to run until a message comes, or `wake_at`."""
+    def begin(self, now: float, *, expects_reply: bool = False) -> Batch | None:
+        """Schedules the next step. Returns None if there is nothing to run until a message comes, or `wake_at`.
+
+        `expects_reply` says that a request is being prepared, which a prefill-only request must not hold up.
+        """
         self._overrun.measure(now)
         self._free_finished()
         while self._kv_cache.free_tokens < 0:
@@ -227,12 +246,14 @@ class Verifier:
         step.add_prefills(self._prefill_slowdown.ratio)
         self._step = step.trees
         if not self._step:
-            return None
+            return None if self._replies or expects_reply else self._idle_prefill.begin()
         self._step_began_at = now
         return self._kv_cache.make_batch(tuple(self._step.values()))
 
     def finish(self, results: Sequence[TreeResult], now: float) -> list[Outgoing]:
         """Takes the target's results for the batch from `begin`. Returns the commits, and any new plans."""
+        if self._idle_prefill.has_step_in_flight:
+            return [*self._idle_prefill.finish(results[0])]
         step_s = self._drafting_s + now - self._step_began_at
         self._drafting_s = 0.0
         if self._draft_passes:
@@ -277,6 +298,9 @@ class Verifier:
     def _open(self, reply_id: int, reply: ServerReply, now: float) -> list[Outgoing]:
         if reply_id in self._replies or reply_id in self._running:
             raise Refusal("the reply is open already; start a new call for each reply")
+        if reply.request.prefill_only:
+            opened = self._opened(reply, Plan(0))
+            return [(reply_id, opened), *self._idle_prefill.open(reply_id, reply.request)]
         outgoing: list[Outgoing] = []
         earlier_id = self._find_earlier_call(reply.request)
         if earlier_id is None:
@@ -284,20 +308,23 @@ class Verifier:
         else:
             self._take_over(earlier_id, reply_id, reply)
             outgoing.append((earlier_id, Refusal("a later call has taken this reply over; read that one", "ABORTED")))
+        outgoing += self._idle_prefill.give_way_to(reply.request)
 
         # A newcomer may change the others' plans. Its own plan travels inside Opened.
         new_plans = self._planner.plan_newcomer(reply, self._active(), self._curve, now)
         outgoing += [(other_id, plan) for other_id, plan in new_plans if other_id != reply_id]
         assert reply.plan
-        step_s = self._curve.seconds(1, reply.position, reply.position)
-        opened = Opened(self.model, reply.request.prompt_token_ids, reply.end_position, step_s, reply.plan)
-        outgoing.append((reply_id, opened))
+        outgoing.append((reply_id, self._opened(reply, reply.plan)))
 
         if reply.finish_reason:
             outgoing.append((reply_id, reply.final_commit_after_resume()))
         if reply.finish_reason or reply.plan.alone:
             self._end(reply_id)
         return outgoing
+
+    def _opened(self, reply: ServerReply, plan: Plan) -> Opened:
+        step_s = self._curve.seconds(1, reply.position, reply.position)
+        return Opened(self.model, reply.request.prompt_token_ids, reply.end_position, step_s, plan)
 
     def _enqueue(self, reply_id: int, reply: ServerReply, now: float) -> None:
         open_requests = (other.request for other in self._replies.values())
@@ -426,6 +453,8 @@ class Verifier:
         reply.slot.cached += len(tree.trunk) + tree.depth(last_kept_node)
         if reply.status is ReplyStatus.PREFILLING and reply.slot.uncached == 1:
             reply.set_status(ReplyStatus.DECODING)
+        if reply.request.details and not tree.sampled:
+            outgoing.append((reply_id, Prefilled(reply.slot.cached)))
         return outgoing
 
     def _settle(self, reply_id: int, verdict: Verdict, now: float) -> list[Outgoing]:

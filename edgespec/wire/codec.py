@@ -43,6 +43,7 @@ FEATURES = (
     "lossy",
     "continue_final_message",
     "special_tokens",
+    "prefill_only",
 )
 SERVICE = "edgespec.v1.Verifier"
 # A load balancer hashes this header, to send all replies of a chat to the daemon that has its prefix cache.
@@ -106,6 +107,8 @@ def encode_down(message: m.Down) -> pb.Down:
         return pb.Down(commit=vars(message) | converted)
     if isinstance(message, m.Queued):
         return pb.Down(queued=vars(message))
+    if isinstance(message, m.Prefilled):
+        return pb.Down(prefilled=vars(message))
     if isinstance(message, m.Mismatches):
         return pb.Down(mismatches=vars(message))
     if isinstance(message, m.Plan):
@@ -120,6 +123,8 @@ def decode_down(message: pb.Down) -> m.Down | None:
             return _decode_commit(message.commit)
         case "queued":
             return _from_fields(m.Queued, message.queued)
+        case "prefilled":
+            return _from_fields(m.Prefilled, message.prefilled)
         case "mismatches":
             return m.Mismatches(message.mismatches.position, tuple(message.mismatches.offsets))
         case "plan":
@@ -216,6 +221,7 @@ def _features_used(request: m.Open) -> list[str]:
         "lossy": request.rule in m.LOSSY_RULES,
         "continue_final_message": isinstance(prompt, ChatPrompt) and prompt.continue_final_message,
         "special_tokens": isinstance(prompt, TextPrompt) and prompt.special_tokens,
+        "prefill_only": request.prefill_only,
     }
     return [request.mode, *(name for name, is_used in features.items() if is_used)]
 
@@ -382,6 +388,7 @@ def _decode_commit(commit: pb.Commit) -> m.Commit:
         logprobs=tuple(map(_decode_logprobs, commit.logprobs)),
         tool_calls=tuple(map(_decode_tool_call, commit.tool_calls)),
         sources=tuple(_SOURCES[source] for source in commit.sources) if sources_are_known else (),
+        accepted_ends=tuple(commit.accepted_ends),
     )
 
 

@@ -355,6 +355,28 @@ def test_other_replies_run_to_their_end_during_a_slow_mask_and_its_own_reply_is_
     asyncio.run(run())
 
 
+def test_a_prefill_only_request_gets_no_step_while_another_request_is_being_prepared():
+    gate = Gate()
+    typed = request(prompt=[1] * 200, credential=b"ann", prefill_only=True)
+
+    def tokenize(asked):
+        if not asked.prefill_only:
+            gate.hold()
+        return asked
+
+    async def run():
+        async with running_calls(tokenize=tokenize) as (calls, _):
+            reply = asyncio.create_task(calls.carry(BOB, QueueTransport(request())))
+            await gate.reached()
+            prefill = asyncio.create_task(calls.carry(ANN, QueueTransport(typed)))
+            done, _ = await asyncio.wait([prefill], timeout=0.3)
+            assert not done
+            gate.opened.set()
+            assert await asyncio.gather(reply, prefill) == [None, None]
+
+    asyncio.run(run())
+
+
 def test_a_slow_mask_that_fails_ends_its_reply_and_is_logged_without_its_words(caplog):
     async def run():
         gate = Gate()

@@ -113,21 +113,23 @@ class Up(_message.Message):
     def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., hints: _Optional[_Union[Hints, _Mapping]] = ..., draft: _Optional[_Union[Draft, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., states: _Optional[_Union[States, _Mapping]] = ...) -> None: ...
 
 class Down(_message.Message):
-    __slots__ = ("opened", "commit", "plan", "queued", "mismatches")
+    __slots__ = ("opened", "commit", "plan", "queued", "mismatches", "prefilled")
     OPENED_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
     QUEUED_FIELD_NUMBER: _ClassVar[int]
     MISMATCHES_FIELD_NUMBER: _ClassVar[int]
+    PREFILLED_FIELD_NUMBER: _ClassVar[int]
     opened: Opened
     commit: Commit
     plan: Plan
     queued: Queued
     mismatches: Mismatches
-    def __init__(self, opened: _Optional[_Union[Opened, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., queued: _Optional[_Union[Queued, _Mapping]] = ..., mismatches: _Optional[_Union[Mismatches, _Mapping]] = ...) -> None: ...
+    prefilled: Prefilled
+    def __init__(self, opened: _Optional[_Union[Opened, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., queued: _Optional[_Union[Queued, _Mapping]] = ..., mismatches: _Optional[_Union[Mismatches, _Mapping]] = ..., prefilled: _Optional[_Union[Prefilled, _Mapping]] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("version", "features", "messages", "prompt", "sampling", "max_tokens", "stop", "logprobs", "mode", "rule", "resume", "credential", "report", "text", "json_schema", "tools", "tool_choice", "only_tool", "one_call", "template_variables", "chat", "reply_id", "no_lookup", "continue_final_message", "special_tokens", "lenient_schema")
+    __slots__ = ("version", "features", "messages", "prompt", "sampling", "max_tokens", "stop", "logprobs", "mode", "rule", "resume", "credential", "report", "text", "json_schema", "tools", "tool_choice", "only_tool", "one_call", "template_variables", "chat", "reply_id", "no_lookup", "continue_final_message", "special_tokens", "lenient_schema", "prefill_only", "details")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
@@ -154,6 +156,8 @@ class Open(_message.Message):
     CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _ClassVar[int]
     SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     LENIENT_SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_ONLY_FIELD_NUMBER: _ClassVar[int]
+    DETAILS_FIELD_NUMBER: _ClassVar[int]
     version: int
     features: _containers.RepeatedScalarFieldContainer[str]
     messages: _containers.RepeatedCompositeFieldContainer[Message]
@@ -180,7 +184,9 @@ class Open(_message.Message):
     continue_final_message: bool
     special_tokens: bool
     lenient_schema: bool
-    def __init__(self, version: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., logprobs: _Optional[int] = ..., mode: _Optional[_Union[Mode, str]] = ..., rule: _Optional[_Union[Rule, str]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., credential: _Optional[bytes] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., text: _Optional[str] = ..., json_schema: _Optional[str] = ..., tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., tool_choice: _Optional[_Union[ToolChoice, str]] = ..., only_tool: _Optional[str] = ..., one_call: bool = ..., template_variables: _Optional[str] = ..., chat: bool = ..., reply_id: _Optional[bytes] = ..., no_lookup: bool = ..., continue_final_message: bool = ..., special_tokens: bool = ..., lenient_schema: bool = ...) -> None: ...
+    prefill_only: bool
+    details: bool
+    def __init__(self, version: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., logprobs: _Optional[int] = ..., mode: _Optional[_Union[Mode, str]] = ..., rule: _Optional[_Union[Rule, str]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., credential: _Optional[bytes] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., text: _Optional[str] = ..., json_schema: _Optional[str] = ..., tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., tool_choice: _Optional[_Union[ToolChoice, str]] = ..., only_tool: _Optional[str] = ..., one_call: bool = ..., template_variables: _Optional[str] = ..., chat: bool = ..., reply_id: _Optional[bytes] = ..., no_lookup: bool = ..., continue_final_message: bool = ..., special_tokens: bool = ..., lenient_schema: bool = ..., prefill_only: bool = ..., details: bool = ...) -> None: ...
 
 class Message(_message.Message):
     __slots__ = ("role", "content", "reasoning", "tool_calls", "tool_call_id", "name")
@@ -358,6 +364,12 @@ class Queued(_message.Message):
     wait_s: float
     def __init__(self, place: _Optional[int] = ..., wait_s: _Optional[float] = ...) -> None: ...
 
+class Prefilled(_message.Message):
+    __slots__ = ("tokens",)
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    tokens: int
+    def __init__(self, tokens: _Optional[int] = ...) -> None: ...
+
 class Plan(_message.Message):
     __slots__ = ("draft_length", "probability_floor", "uplink_bps", "entropy_threshold", "entropy_limit", "uplink_share", "alone")
     DRAFT_LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -377,7 +389,7 @@ class Plan(_message.Message):
     def __init__(self, draft_length: _Optional[int] = ..., probability_floor: _Optional[float] = ..., uplink_bps: _Optional[float] = ..., entropy_threshold: _Optional[float] = ..., entropy_limit: _Optional[float] = ..., uplink_share: _Optional[float] = ..., alone: bool = ...) -> None: ...
 
 class Commit(_message.Message):
-    __slots__ = ("position", "tokens", "text", "accepted", "accepted_bytes", "finish_reason", "logprobs", "received", "received_ago_s", "step_s", "reasoning", "tool_calls", "relaxed", "cached_tokens", "stop", "sources")
+    __slots__ = ("position", "tokens", "text", "accepted", "accepted_bytes", "finish_reason", "logprobs", "received", "received_ago_s", "step_s", "reasoning", "tool_calls", "relaxed", "cached_tokens", "stop", "sources", "accepted_ends")
     POSITION_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
@@ -394,6 +406,7 @@ class Commit(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
     SOURCES_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_ENDS_FIELD_NUMBER: _ClassVar[int]
     position: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
     text: str
@@ -410,7 +423,8 @@ class Commit(_message.Message):
     cached_tokens: int
     stop: str
     sources: _containers.RepeatedScalarFieldContainer[Source]
-    def __init__(self, position: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., text: _Optional[str] = ..., accepted: _Optional[int] = ..., accepted_bytes: _Optional[int] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., received: _Optional[int] = ..., received_ago_s: _Optional[float] = ..., step_s: _Optional[float] = ..., reasoning: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., relaxed: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., stop: _Optional[str] = ..., sources: _Optional[_Iterable[_Union[Source, str]]] = ...) -> None: ...
+    accepted_ends: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, position: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., text: _Optional[str] = ..., accepted: _Optional[int] = ..., accepted_bytes: _Optional[int] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., received: _Optional[int] = ..., received_ago_s: _Optional[float] = ..., step_s: _Optional[float] = ..., reasoning: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., relaxed: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., stop: _Optional[str] = ..., sources: _Optional[_Iterable[_Union[Source, str]]] = ..., accepted_ends: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("chosen", "top")
