@@ -1,16 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
+WASM ?= edgespec/app/page/drafter/forward.wasm
 
-.PHONY: demo test test-long protos constraints
+.PHONY: demo test test-long protos wasm constraints
 
 demo: .venv/installed
 	$(BIN)/edgespec demo
 
-test: .venv/installed
+test: .venv/installed node_modules/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+	node_modules/.bin/biome check --error-on-warnings
+	node_modules/.bin/tsc
 	$(BIN)/pytest -n 2 --dist loadfile
 
 test-long: .venv/installed
@@ -19,6 +22,12 @@ test-long: .venv/installed
 protos: .venv/installed
 	$(BIN)/python -m grpc_tools.protoc -Iedgespec/wire/v1=protos/edgespec/v1 --python_out=. --pyi_out=. edgespec/wire/v1/edgespec.proto
 
+# The result is committed, so that users need no compiler for it. This needs Debian's clang-14 and lld-14.
+# Loop strength reduction (LSR) is off, because it turns the constant offsets of loads into additions.
+wasm:
+	clang-14 --target=wasm32 -O3 -msimd128 -mbulk-memory -ffreestanding -nostdlib -Wall -Werror -mllvm -disable-lsr \
+		-Wl,--no-entry,--strip-all -o $(WASM) edgespec/draft_models/browser/forward.c edgespec/draft_models/browser/matmul.c
+
 constraints:
 	$(BIN)/pip freeze --exclude-editable | sed 's/^llama_cpp_python @.*/llama_cpp_python==0.3.38/' > constraints.txt
 
@@ -26,4 +35,8 @@ constraints:
 	$(PYTHON) -m venv .venv
 	@echo "Installing. The first time, this compiles llama.cpp, which takes 5 to 15 minutes on two cores. pip caches the wheel."
 	CMAKE_ARGS="-DLLAVA_BUILD=OFF $$CMAKE_ARGS" $(BIN)/pip install -c constraints.txt -e '.[dev]'
+	touch $@
+
+node_modules/installed: package-lock.json
+	npm ci --ignore-scripts --no-audit --no-fund
 	touch $@

@@ -80,7 +80,9 @@ def test_an_upgrade_installs_each_new_commit_and_a_tree_without_git_builds(tmp_p
         assert marker.read_text() == text
         return version
 
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".git", ".venv", "__pycache__", ".*_cache"))
+    shutil.copytree(
+        ROOT, source, ignore=shutil.ignore_patterns(".git", ".venv", "node_modules", "__pycache__", ".*_cache")
+    )
     run(sys.executable, "-m", "venv", "env")
     without_git = upgrade(source)
     git("init")

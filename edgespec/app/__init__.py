@@ -12,4 +12,6 @@
 
 Each API is one package, which only translates: a body into `Open` requests, and the engine's chunks into its own
 objects. exchange.py says what such a package provides.
+
+The chat page's files are in page/, and its routes in chat_page/.
 """

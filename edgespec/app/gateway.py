@@ -17,7 +17,7 @@ from edgespec.app.delivery import Delivery
 from edgespec.app.exchange import Json, Parser
 from edgespec.app.limits import Limits
 from edgespec.app.request_log import log_fields
-from edgespec.core.engine import Engine, EngineReply
+from edgespec.core.engine import Engine, EngineReply, Follower
 from edgespec.core.errors import EdgespecError, UsageError
 from edgespec.core.messages import Open
 from edgespec.credentials.folder import Credentials
@@ -38,7 +38,7 @@ class Gateway:
         self._engine = engine
         self._credentials = credentials
         self._limits = Limits()
-        self._parsers: defaultdict[str, BodyParser] = defaultdict(BodyParser)
+        self._parsers: defaultdict[tuple[str, str], BodyParser] = defaultdict(BodyParser)
 
     @property
     def model_name(self) -> str:
@@ -62,11 +62,11 @@ class Gateway:
 
         async def endpoint(request: Request) -> Response:
             with ExitStack() as held:
-                user = self._open_request(request, path, held)
-                exchange = await self._parse_body(request, user, parse)
-                replies = self._start_replies(exchange.requests, user, held)
+                user = self.open_request(request, path, held)
+                exchange = await self.parse_body(request, user, parse)
+                replies = self.start_replies(exchange.requests, user, held)
                 # The delivery releases all that is held, however it ends.
-                return Delivery(exchange, replies, partial(self._check_may_go_on, request), held.pop_all())
+                return Delivery(exchange, replies, partial(self.check_may_go_on, request), held.pop_all())
 
         return Route(path, endpoint, methods=["POST"])
 
@@ -78,9 +78,9 @@ class Gateway:
 
         async def endpoint(request: Request) -> Response:
             with ExitStack() as held:
-                user = self._open_request(request, path, held)
-                counted = await self._parse_body(request, user, parse)
-                (reply,) = self._start_replies([counted], user, held)
+                user = self.open_request(request, path, held)
+                counted = await self.parse_body(request, user, parse)
+                (reply,) = self.start_replies([counted], user, held)
                 return JSONResponse(describe(await _count_prompt_tokens(reply)))
 
         return Route(path, endpoint, methods=["POST"])
@@ -89,21 +89,22 @@ class Gateway:
         """Returns a route that answers with what `describe` returns, or raises. It ignores the request's body."""
 
         async def endpoint(request: Request) -> Response:
-            self._identify(request, path)
+            self.identify(request, path)
             return JSONResponse(describe())
 
         return Route(path, endpoint, methods=[method])
 
-    def _identify(self, request: Request, path: str) -> str:
+    def identify(self, request: Request, path: str) -> str:
+        """Returns the user's name. The request is logged under `path`, or if that is empty, only if it fails."""
         fields = log_fields(request.scope)
         fields["route"] = path
         user = authenticate(request, self._credentials)
         fields["user"] = user
         return user
 
-    def _open_request(self, request: Request, path: str, held: ExitStack) -> str:
+    def open_request(self, request: Request, path: str, held: ExitStack) -> str:
         """Returns the user's name. The request counts as open until `held` is closed."""
-        user = self._identify(request, path)
+        user = self.identify(request, path)
         if self.draining:
             raise _stopping_error()
         held.enter_context(self._limits.requests.reserve(user, 1))
@@ -111,20 +112,28 @@ class Gateway:
         held.callback(self._count_closed)
         return user
 
-    async def _parse_body(self, request: Request, user: str, parse: Callable[[Json], _Parsed]) -> _Parsed:
+    async def parse_body(
+        self, request: Request, user: str, parse: Callable[[Json], _Parsed], lane: str = ""
+    ) -> _Parsed:
+        """A user's bodies in one `lane` never wait for those in another."""
         async with self._limits.read_body(request, user) as body:
-            return await self._parsers[user].parse(body, parse)
+            return await self._parsers[user, lane].parse(body, parse)
 
-    def _start_replies(self, requests: Sequence[Open], user: str, held: ExitStack) -> list[EngineReply]:
-        held.enter_context(self._limits.replies.reserve(user, len(requests)))
+    def start_replies(
+        self, requests: Sequence[Open], user: str, held: ExitStack, follower: Follower | None = None
+    ) -> list[EngineReply]:
+        """The replies are cancelled when `held` is closed."""
+        # A prefill-only request must not take a reply's place. The daemon keeps only one for each user.
+        if places := sum(not request.prefill_only for request in requests):
+            held.enter_context(self._limits.replies.reserve(user, places))
         replies = []
         for request in requests:
-            reply = self._engine.start_reply(request, user)
+            reply = self._engine.start_reply(request, user, follower)
             held.callback(reply.cancel)
             replies.append(reply)
         return replies
 
-    def _check_may_go_on(self, request: Request) -> None:
+    def check_may_go_on(self, request: Request) -> None:
         if self.stopped:
             raise _stopping_error()
         authenticate(request, self._credentials)

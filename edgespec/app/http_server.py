@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 
 import uvicorn
 
+from edgespec.app.chat_page.draft_model import PageDraftModel
 from edgespec.app.connection import IDLE_TIMEOUT_S, Connection
 from edgespec.app.gateway import Gateway
 from edgespec.app.routes import make_app
@@ -28,6 +29,8 @@ class HttpServer:
 
     def __init__(self, settings: HttpSettings, flag: str) -> None:
         self.settings = settings
+        # The daemon names the model that the chat page may draft with, once it knows its target.
+        self.page_draft_model = PageDraftModel()
         self._listener = _bind(settings.host, settings.port, flag)
         self.address = format_address(settings.host, self._listener.getsockname()[1])
         self.url = f"{settings.scheme}://{self.address}"
@@ -56,7 +59,7 @@ class HttpServer:
 
     def _configure(self, gateway: Gateway) -> uvicorn.Config:
         config = uvicorn.Config(
-            make_app(gateway, self.settings),
+            make_app(gateway, self.settings, self.page_draft_model),
             http=Connection,
             # Proxies and clients keep an idle connection for up to a minute, and fail a request if it closes first.
             timeout_keep_alive=int(IDLE_TIMEOUT_S),

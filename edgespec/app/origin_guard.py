@@ -15,7 +15,9 @@ from edgespec.app.failure import ErrorResponder
 from edgespec.app.settings import ANY, HttpSettings, host_name
 
 _SECURITY_HEADERS = {
-    "content-security-policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
+    "content-security-policy": (
+        "default-src 'self'; script-src 'self' 'wasm-unsafe-eval'; base-uri 'none'; frame-ancestors 'none'"
+    ),
     "cross-origin-resource-policy": "same-origin",
     "x-content-type-options": "nosniff",
     "referrer-policy": "same-origin",

@@ -13,7 +13,8 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from edgespec.app import anthropic, ollama, openai
+from edgespec.app import anthropic, chat_page, ollama, openai
+from edgespec.app.chat_page.draft_model import PageDraftModel
 from edgespec.app.failure import FormatFailure, describe_failure, failure_response
 from edgespec.app.gateway import Gateway
 from edgespec.app.origin_guard import OriginGuard
@@ -38,8 +39,8 @@ _APIS = (
 )
 
 
-def make_app(gateway: Gateway, settings: HttpSettings) -> ASGIApp:
-    """The page and the health check never need a token."""
+def make_app(gateway: Gateway, settings: HttpSettings, draft_model: PageDraftModel) -> ASGIApp:
+    """The page's files and the health check never need a token."""
 
     async def health(request: Request) -> Response:
         healthy = await gateway.is_healthy()
@@ -47,6 +48,7 @@ def make_app(gateway: Gateway, settings: HttpSettings) -> ASGIApp:
 
     routes = [
         *(route for api in _APIS for route in api.make_routes(gateway)),
+        *chat_page.make_routes(gateway, draft_model),
         Route("/health", health),
         Route("/v1/{rest:path}", _no_such_route),
         Route("/{rest:path}", _no_such_route, methods=["POST", "PUT", "DELETE"]),

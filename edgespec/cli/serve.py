@@ -227,6 +227,7 @@ def run(_: argparse.Namespace) -> None:
     daemon = assemble_daemon(prepare_target(loaded, head, drafter), settings, network)
     security = ["devices' port: " + _describe_security(network.listen[0], network.credentials, uses_tls=True)]
     if http:
+        http.page_draft_model.name = _draft_model_name(arguments, loaded)
         credentials = http.settings.credentials
         security.append("HTTP: " + _describe_security(http.settings.host, credentials, uses_tls=http.settings.uses_tls))
         if credentials:
@@ -384,4 +385,10 @@ def _load_draft_model(
 
     if arguments.server_drafting == "off" or arguments.drafter.server == "":
         return None, LOOKUP_ALONE
-    return try_draft_model(arguments.drafter.server or target.known_drafter, target, settings)
+    return try_draft_model(_draft_model_name(arguments, target), target, settings)
+
+
+def _draft_model_name(arguments: argparse.Namespace, target: "LoadedTarget") -> str:
+    """Returns the GGUF draft model for the server and for the chat page, or "" if there is none."""
+    name: str | None = arguments.drafter.server
+    return target.known_drafter if name is None else name

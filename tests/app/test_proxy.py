@@ -1,6 +1,5 @@
 """The page and the API behind HAProxy with TLS, with the configuration that `edgespec sample` prints."""
 
-import json
 import signal
 import subprocess
 import threading
@@ -13,17 +12,16 @@ from playwright.sync_api import expect
 
 from edgespec.credentials.certificate import make_certificate
 from edgespec.credentials.folder import Credentials
-from tests.app import test_page
 from tests.app.raw_http import request
 from tests.app.scripted_engine import ScriptedEngine, serving_http
-from tests.app.test_page import send
 from tests.app.test_service import GATE
-from tests.conftest import EDGESPEC, serving, tiny_target
+from tests.conftest import EDGESPEC, serving
 from tests.credentials.qr_code import scan
+from tests.page import browsing
+from tests.page.browsing import send
 from tests.server.fleet import free_address, running
 
-browser = test_page.browser
-pytestmark = test_page.pytestmark
+browser = browsing.browser
 STEPS = [([], "Paris")]
 
 
@@ -74,22 +72,16 @@ def empty_site():
 def test_a_scanned_link_chats_through_the_proxy_and_text_arrives_before_the_reply_ends(
     proxy, page, tmp_path, monkeypatch
 ):
-    def shorten(route):
-        settings = {"max_tokens": 20, "response_format": {"type": "json_schema", "json_schema": {"schema": letters}}}
-        route.continue_(post_data=json.dumps(route.request.post_data_json | settings))
-
-    letters = {"type": "string", "pattern": "^[a-z]{200}$"}
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
-    flags = "--http=127.0.0.1:0", "--public-url", proxy.address, "--policy", GATE
-    with serving(*flags, target=tiny_target()) as daemon, proxy.before(daemon.http):
+    flags = "--http=127.0.0.1:0", "--public-url", proxy.address, "--policy", GATE, "--max-tokens=20"
+    with serving(*flags) as daemon, proxy.before(daemon.http):
         assert request(proxy, certificate=proxy.authority).status == 401
         link = scan(subprocess.run([*EDGESPEC, "pair", "ann"], capture_output=True, text=True, check=True).stderr)
-        page.route("**/completions", shorten)
         page.goto(link)
         expect(page).to_have_url(proxy.address + "/")
         send(page, "Hello")
         assert daemon.stdout.readline() == "waiting\n"
-        expect(page.locator(".assistant")).to_contain_text('"')
+        expect(page.locator(".assistant .text")).not_to_be_empty()
         expect(page.get_by_role("button", name="Stop")).to_be_visible()
         daemon.send_signal(signal.SIGUSR1)
         expect(page.get_by_role("button", name="Send")).to_be_visible()

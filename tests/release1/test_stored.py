@@ -245,11 +245,11 @@ def test_the_chat_page_shows_a_saved_chat_and_sends_the_saved_token(site):
         for text in ("It is four.", "Add them.", "small model alone", "filled the model's context"):
             expect(page.locator("article.assistant")).to_contain_text(text)
         page.get_by_role("switch").check()
-        expect(page.locator("mark")).to_have_text("It is")
+        expect(page.locator(".text mark")).to_have_text("It is")
         for figure in ("40.0 tokens/s", "75% drafted", "20 ms", "1.5 kB", "2.0 J"):
             expect(page.locator("article.assistant")).to_contain_text(figure)
         page.get_by_label("Message").fill("Sure?")
-        with page.expect_request("**/v1/chat/completions") as sent:
+        with page.expect_request("**/page/replies/*") as sent:
             page.get_by_role("button", name="Send").click()
         assert sent.value.headers["authorization"] == f"Bearer {rig.ANNAS_TOKEN}"
         history = [message["content"] for message in sent.value.post_data_json["messages"]]

@@ -52,6 +52,10 @@ def read_completion_request(body: Json, *, chat: bool) -> CompletionRequest:
     seeds = [choice_seed(settings["seed"], index) for index in range(choices_per_prompt)]
     # Checking a request is costly, so each prompt is checked once and then copied.
     requests = [make_request(prompt, settings) for prompt in prompts]
+    if read_flag(body, "prefill_only"):
+        if len(prompts) * choices_per_prompt > 1:
+            raise UsageError("a prefill-only request replaces the one before it; give one prompt, and leave out n")
+        requests = [requests[0].copy_unchecked(prefill_only=True)]
     stream_options = body.get("stream_options")
     return CompletionRequest(
         chat=chat,

@@ -47,6 +47,8 @@ def read_responses_request(body: Json) -> ResponsesRequest:
     for name, next_step in _STATEFUL_FIELDS.items():
         if body.get(name):
             raise UsageError(f"{name} is not supported, since edgespec stores nothing between requests; {next_step}")
+    if body.get("prefill_only"):
+        raise UsageError("prefill_only is not part of this API; send the same chat to /v1/chat/completions")
     refuse_unsupported_fields(body)
     text_format = read_object(read_object(body, "text"), "format") or {"type": "text"}
     settings = read_common_settings(body) | read_schema_settings("text.format", text_format)

@@ -1,47 +1,74 @@
-// Streams a reply from /v1/chat/completions, and asks the user for a token if the server needs one.
+// Requests to the server, with the user's token.
 
-import { askForToken, authorization } from "./token.js";
+import { authorization } from "./token.js";
 
-// Yields each chunk of the reply, in OpenAI's format. Throws an Error with the backend's message if the reply fails.
-export async function* streamReply(messages, signal) {
-  // With `edgespec`, each chunk also says which of its text was drafted, and carries the reply's statistics.
-  const body = JSON.stringify({ messages, stream: true, edgespec: true });
-  let response = await post(body, signal);
-  if (response.status === 401 && askForToken()) {
-    response = await post(body, signal);
+// A stream has a heartbeat every two seconds, so after this long its link or its server is dead.
+const SILENCE_MS = 6000;
+const ANSWER_MS = 15_000;
+// A large request gets the time that this upload rate needs on top.
+const SLOWEST_BYTES_PER_MS = 10;
+
+/** The server, or a proxy in front of it, has answered with an error status. */
+export class Refusal extends Error {
+  /**
+   * @param {number} status
+   * @param {{message: string, code?: string} | undefined} error
+   */
+  constructor(status, error) {
+    super(error?.message ?? `the server cannot be reached (status ${status})`);
+    this.status = status;
+    this.code = error?.code;
   }
-  if (!response.ok) throw new Error(await describeRefusal(response));
-  for await (const event of readEvents(response)) {
-    if (event.error) throw new Error(event.error.message);
-    yield event;
-  }
 }
 
-async function post(body, signal) {
-  return fetch("v1/chat/completions", { method: "POST", body, headers: await authorization(), signal });
+/**
+ * Sends a POST, or a GET if there is no body.
+ * @param {string} path
+ * @param {object | null} body
+ * @param {AbortSignal} signal
+ */
+async function request(path, body, signal) {
+  const headers = { authorization: await authorization() };
+  const response = await fetch(path, {
+    method: body ? "POST" : "GET",
+    body: body && JSON.stringify(body),
+    headers,
+    signal,
+  });
+  if (response.ok) return response;
+  // A proxy words its own errors in HTML.
+  const refusal = await response.json().catch(() => null);
+  throw new Refusal(response.status, refusal?.error);
 }
 
-// A proxy in front of the server words its own errors in HTML.
-async function describeRefusal(response) {
-  // The server's own words for this are meant for its operator.
-  if (response.status === 401) return "This browser has no valid token. Ask whoever runs the server for a new link.";
-  const body = await response.json().catch(() => null);
-  return body?.error?.message ?? `The server cannot be reached (status ${response.status}). Try again in a moment.`;
+/**
+ * @param {string} path
+ * @param {object | null} body
+ */
+export async function requestJson(path, body = null, signal = AbortSignal.timeout(ANSWER_MS)) {
+  return (await request(path, body, signal)).json();
 }
 
-// Parses server-sent events. EventSource cannot be used, because it cannot POST.
-async function* readEvents(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let incomplete = "";
-  while (true) {
-    const { value, done } = await reader.read();
-    if (done) throw new Error("The reply was cut off.");
-    const events = (incomplete + value).split("\n\n");
-    incomplete = events.pop();
-    for (const event of events) {
-      if (event === "data: [DONE]") return;
-      // Any other event is a comment, which keeps a proxy from closing a silent stream.
-      if (event.startsWith("data: ")) yield JSON.parse(event.slice("data: ".length));
+/**
+ * Yields the events of a stream of JSON lines, until it ends. It throws if the stream falls silent, or on `abort`.
+ * @param {string} path
+ * @param {object} body
+ * @param {AbortController} abort
+ */
+export async function* streamEvents(path, body, abort) {
+  let watchdog = setTimeout(() => abort.abort(), SILENCE_MS + JSON.stringify(body).length / SLOWEST_BYTES_PER_MS);
+  try {
+    const response = await request(path, body, abort.signal);
+    const reader = /** @type {ReadableStream} */ (response.body).pipeThrough(new TextDecoderStream()).getReader();
+    let incomplete = "";
+    for (let read = await reader.read(); !read.done; read = await reader.read()) {
+      clearTimeout(watchdog);
+      watchdog = setTimeout(() => abort.abort(), SILENCE_MS);
+      const lines = (incomplete + read.value).split("\n");
+      incomplete = lines.pop() ?? "";
+      for (const line of lines) yield JSON.parse(line);
     }
+  } finally {
+    clearTimeout(watchdog);
   }
 }

@@ -1,192 +1,202 @@
-// The page's entry point. It holds the open chat and the running request, and handles the controls.
+// One chat in memory: its tree of messages, kept in step with the database and with the browser's other tabs.
 
-import { streamReply } from "./api.js";
-import { element } from "./markdown.js";
-import { renderMessage } from "./message.js";
-import { loadAllChats, loadChat, newChat, storeChat, textOf } from "./storage.js";
-import { lacksToken, takeTokenFromLink } from "./token.js";
+import { showProblem } from "./dom.js";
+import { preferences } from "./preferences.js";
+import { deleteChat, loadChat, storeChat, storeMessage } from "./store.js";
 
-// The list follows a streaming reply only while it is scrolled to within this distance of its end.
-const FOLLOW_WITHIN_PX = 60;
+/** @import { ChatRecord, Message } from "./store.js" */
 
-const $ = (id) => document.getElementById(id);
+const OPENING_LENGTH = 100;
+const CANNOT_SAVE =
+  "This chat cannot be saved, since the browser's storage is full or off. Export it, or delete others.";
 
-let currentChat = loadChat(sessionStorage.getItem("chat")) ?? newChat();
-// The AbortController of the reply that is streaming into the current chat, if there is one.
-let runningRequest = null;
+/**
+ * A tab has one object for each chat, so a reply goes on while another chat is open.
+ * @type {Map<string, Chat>}
+ */
+const chats = new Map();
+const otherTabs = new BroadcastChannel("edgespec.chats");
+otherTabs.addEventListener("message", ({ data: id }) => chats.get(id)?.reload());
 
-function showError(text) {
-  $("problem").textContent = text;
-  $("problem").hidden = !text;
+/** @param {Message} message */
+export function textOf(message) {
+  return message.pieces.map(([text]) => text).join("");
 }
 
-function saveChat(chat) {
-  try {
-    storeChat(chat);
-  } catch {
-    showError("This chat cannot be saved, since the browser's storage is full. Delete an old one.");
+/** @param {string} text */
+export function openingOf(text) {
+  return text.trim().slice(0, OPENING_LENGTH);
+}
+
+export function newId() {
+  return `${Date.now()}.${crypto.getRandomValues(new Uint32Array(2)).join("")}`;
+}
+
+/** It fires "change" whenever there is something new to show, and "delete" when it has been deleted. */
+export class Chat extends EventTarget {
+  /** @type {ChatRecord} */
+  record;
+  /** @type {Map<string, Message>} */
+  messages = new Map();
+  /**
+   * The replies that this tab reads from the server itself, by id, each with what it waits for.
+   * @type {Map<string, import("./reply.js").Following>}
+   */
+  following = new Map();
+  #isStored = false;
+  /**
+   * What could not be stored. It is tried again with each later change, since later messages hang from these.
+   * @type {{changes: Partial<ChatRecord>, messages: Message[]} | null}
+   */
+  #unsaved = null;
+
+  /** The chats that this tab has open, which include any that could not be stored. */
+  static get records() {
+    return [...chats.values()].map((chat) => chat.record);
   }
-}
 
-function render(article, message) {
-  const isStreaming = Boolean(runningRequest) && message === currentChat.messages.at(-1);
-  return renderMessage(article, message, { showDrafts: $("details").checked, isStreaming });
-}
+  /** @param {string} id A chat that does not exist is made, and is stored once it has anything in it. */
+  static async open(id) {
+    const chat = chats.get(id) ?? new Chat(id);
+    chats.set(id, chat);
+    await chat.reload();
+    return chat;
+  }
 
-function showChat() {
-  const list = $("messages");
-  list.replaceChildren(...currentChat.messages.map((message) => render(element("article"), message)));
-  list.scrollTop = list.scrollHeight;
-  $("send").textContent = runningRequest ? "Stop" : "Send";
-  sessionStorage.setItem("chat", currentChat.id);
-}
+  /** @param {string} id */
+  constructor(id) {
+    super();
+    const { system, temperature } = preferences();
+    this.record = { id, updated: Date.now(), system, temperature };
+  }
 
-function showChatWithoutScrolling() {
-  const top = $("messages").scrollTop;
-  showChat();
-  $("messages").scrollTop = top;
-}
-
-function showLastMessage() {
-  const list = $("messages");
-  const isAtEnd = list.scrollHeight - list.scrollTop - list.clientHeight < FOLLOW_WITHIN_PX;
-  render(list.lastChild, currentChat.messages.at(-1));
-  if (isAtEnd) list.scrollTop = list.scrollHeight;
-}
-
-// The user may open another chat while the reply streams, so this keeps hold of the one that it began with.
-async function sendMessage(text) {
-  const chat = currentChat;
-  const request = new AbortController();
-  runningRequest = request;
-
-  chat.messages.push({ role: "user", pieces: [[text, false]] });
-  const messages = chat.messages.map((message) => ({ role: message.role, content: textOf(message) }));
-  const reply = { role: "assistant", pieces: [] };
-  chat.messages.push(reply);
-  showChat();
-
-  try {
-    for await (const chunk of streamReply(messages, request.signal)) {
-      addChunk(reply, chunk);
-      if (chat === currentChat) showLastMessage();
+  /** The messages that are shown, in order. */
+  get branch() {
+    /** @type {Map<string, Message>} */
+    const shownAfter = new Map();
+    for (const message of [...this.messages.values()].sort((first, second) => first.chosen - second.chosen)) {
+      shownAfter.set(message.parent, message);
     }
-  } catch (error) {
-    if (!request.signal.aborted) showError(describeError(error));
+    const branch = [];
+    for (let next = shownAfter.get(""); next; next = shownAfter.get(next.id)) branch.push(next);
+    return branch;
   }
 
-  if (!reply.pieces.length) {
-    // No reply came, so the user's message goes back into the text box, to be sent again.
-    chat.messages.splice(-2);
-    $("text").value = [text, $("text").value].filter(Boolean).join("\n");
+  /**
+   * Returns the messages that lead to the one with this id, and that one.
+   * @param {string} id
+   */
+  leadingTo(id) {
+    const messages = [];
+    for (let last = this.messages.get(id); last; last = this.messages.get(last.parent)) messages.unshift(last);
+    return messages;
   }
-  if (runningRequest === request) runningRequest = null;
-  saveChat(chat);
-  if (chat === currentChat) showChatWithoutScrolling();
-}
 
-function addChunk(reply, { choices, edgespec }) {
-  const { delta, finish_reason } = choices[0];
-  if (finish_reason === "length") reply.cut = true;
-  // The chunk that gives the finish reason has no text and no statistics.
-  if (!edgespec?.tokens) return;
-
-  // A chunk's text starts with that of its accepted draft tokens.
-  const { accepted_text: draftedText, alone, ...figures } = edgespec;
-  if (draftedText) reply.pieces.push([draftedText, true]);
-  reply.pieces.push([delta.content.slice(draftedText.length), false]);
-  if (delta.reasoning_content) reply.thinking = (reply.thinking ?? "") + delta.reasoning_content;
-  reply.figures = figures;
-  reply.alone = alone;
-}
-
-function describeError(error) {
-  // fetch reports a network failure as a TypeError.
-  return error instanceof TypeError ? "The server does not answer. Check your network, or that it runs." : error.message;
-}
-
-function openChat(chat) {
-  runningRequest?.abort();
-  runningRequest = null;
-  // The current chat may be newer than its stored copy.
-  if (chat.id !== currentChat.id) currentChat = chat;
-  showError("");
-  showChat();
-}
-
-function deleteChat(listedChat) {
-  const chat = listedChat.id === currentChat.id ? currentChat : listedChat;
-  // The mark keeps a reply that is still streaming from saving the chat again.
-  chat.deleted = true;
-  saveChat(chat);
-  if (chat === currentChat) openChat(newChat());
-}
-
-function showHistory() {
-  $("chats").replaceChildren(...loadAllChats().map(renderHistoryRow));
-}
-
-function renderHistoryRow(chat) {
-  const openButton = element("button", textOf(chat.messages[0]).slice(0, 100));
-  openButton.onclick = () => {
-    openChat(chat);
-    $("history").close();
-  };
-  const deleteButton = element("button", "Delete");
-  deleteButton.onclick = () => {
-    if (!confirm("Delete this chat?")) return;
-    deleteChat(chat);
-    showHistory();
-  };
-  return element("li", openButton, deleteButton);
-}
-
-// The Send button is the Stop button while a reply streams.
-$("composer").onsubmit = (event) => {
-  event.preventDefault();
-  const text = $("text").value.trim();
-  if (runningRequest) {
-    runningRequest.abort();
-  } else if (text) {
-    $("text").value = "";
-    showError("");
-    sendMessage(text);
+  /**
+   * Returns all versions of a message, oldest first.
+   * @param {Message} message
+   */
+  versionsOf(message) {
+    const versions = [...this.messages.values()].filter(({ parent }) => parent === message.parent);
+    return versions.sort((first, second) => first.created - second.created);
   }
-};
 
-// Enter sends the message, except on a touch screen, whose keyboard needs it for new lines.
-$("text").onkeydown = (event) => {
-  const isPlainEnter = event.key === "Enter" && !event.shiftKey && !event.isComposing;
-  if (!isPlainEnter || matchMedia("(pointer: coarse)").matches) return;
-  event.preventDefault();
-  if (!runningRequest) $("composer").requestSubmit();
-};
+  /**
+   * Makes a message, which `update` then adds.
+   * @param {string} parent
+   * @param {Pick<Message, "role" | "pieces"> & Partial<Message>} fields
+   * @returns {Message}
+   */
+  compose(parent, fields) {
+    const now = Date.now();
+    return { id: newId(), chat: this.record.id, parent, created: now, chosen: now, revision: 0, ...fields };
+  }
 
-$("new").onclick = () => openChat(newChat());
-$("details").onchange = showChat;
-$("open-history").onclick = () => {
-  showHistory();
-  $("history").showModal();
-};
+  /**
+   * Returns whether the change is safe in the database.
+   * @param {Partial<ChatRecord>} changes
+   * @param {Message[]} added
+   */
+  async update(changes, added = []) {
+    Object.assign(this.record, changes);
+    for (const message of added) this.messages.set(message.id, message);
+    const all = {
+      changes: { ...this.#unsaved?.changes, ...changes },
+      messages: [...(this.#unsaved?.messages ?? []), ...added],
+    };
+    this.#unsaved = all;
+    const isSafe = await this.#announce(storeChat(this.record, all.changes, all.messages));
+    this.#isStored ||= isSafe;
+    if (isSafe && this.#unsaved === all) this.#unsaved = null;
+    return isSafe;
+  }
 
-// A phone may close a page that is in the background, so a reply in progress is saved first.
-document.onvisibilitychange = () => {
-  if (runningRequest) saveChat(currentChat);
-};
+  /** @param {Message} message */
+  save(message) {
+    message.revision++;
+    return this.#unsaved ? this.update({}, [message]) : this.#announce(storeMessage(message));
+  }
 
-async function followLink() {
-  const isAccepted = await takeTokenFromLink();
-  showError(isAccepted ? "" : "This link is no longer valid. Ask for a new one.");
+  /**
+   * Makes a message what another tab has since saved, if one has.
+   * @param {Message} message
+   */
+  async catchUp(message) {
+    const [, messages] = await loadChat(this.record.id).catch(() => [null, null]);
+    const stored = messages?.find(({ id }) => id === message.id);
+    if (stored && stored.revision > message.revision) Object.assign(message, stored);
+  }
+
+  /**
+   * Saves a reply that is streaming. The other tabs need not hear of that, since they read the same stream.
+   * @param {Message} message
+   */
+  saveQuietly(message) {
+    return storeMessage(message).catch(() => showProblem(CANNOT_SAVE));
+  }
+
+  async delete() {
+    await this.#announce(deleteChat(this.record.id));
+    this.#forget();
+  }
+
+  changed() {
+    this.dispatchEvent(new Event("change"));
+  }
+
+  /** Takes in what other tabs have saved. */
+  async reload() {
+    const stored = await loadChat(this.record.id).catch(() => showProblem(CANNOT_SAVE));
+    if (!stored) return;
+    const [record, messages] = stored;
+    if (!record && this.#isStored) this.#forget();
+    if (!record) return;
+    this.#isStored = true;
+    this.record = { ...record, ...this.#unsaved?.changes };
+    for (const message of messages) {
+      const own = this.messages.get(message.id);
+      if (!own) this.messages.set(message.id, message);
+      else if (message.revision > own.revision && !this.following.has(own.id)) Object.assign(own, message);
+    }
+    this.changed();
+  }
+
+  /** @param {Promise<void>} writing */
+  async #announce(writing) {
+    this.changed();
+    try {
+      await writing;
+    } catch {
+      showProblem(CANNOT_SAVE);
+      return false;
+    }
+    otherTabs.postMessage(this.record.id);
+    return true;
+  }
+
+  #forget() {
+    chats.delete(this.record.id);
+    for (const following of this.following.values()) following.stop();
+    this.dispatchEvent(new Event("delete"));
+  }
 }
-
-async function warnIfNoToken() {
-  if (!(await lacksToken())) return;
-  showError("To chat here, scan your QR code or open your link. Whoever runs the server can give you one.");
-}
-
-// A link that is opened in a tab which already shows the page does not load it again.
-window.onhashchange = followLink;
-
-showChat();
-if (location.hash) followLink();
-else warnIfNoToken();

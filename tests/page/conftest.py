@@ -1,0 +1,3 @@
+from tests.page import browsing
+
+browser = browsing.browser
