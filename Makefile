@@ -5,7 +5,7 @@ WASM ?= edgespec/app/page/drafter/forward.wasm
 .PHONY: demo test test-long protos wasm constraints
 
 demo: .venv/installed
-	$(BIN)/edgespec demo
+	$(BIN)/edgespec demo "Explain how vaccines work, and why some of them need a booster."
 
 test: .venv/installed node_modules/installed
 	$(BIN)/ruff check .

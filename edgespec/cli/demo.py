@@ -19,7 +19,7 @@ from edgespec.hub import DEFAULT_DRAFTER
 if TYPE_CHECKING:
     from edgespec import Totals
 
-_PROMPT = "Explain how vaccines work, and why some of them need a booster."
+_PROMPT = "Write a Python function that checks whether a number is prime, and explain how it works."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
