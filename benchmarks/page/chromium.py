@@ -34,7 +34,8 @@ def open_page(browser: Browser, server: ServerProcess, *, drafts: bool) -> Page:
     page = context.new_page()
     page.goto(url)
     if drafts:
-        page.get_by_role("button", name="See how").click()
+        page.get_by_role("button", name="Settings").click()
+        page.get_by_label("Draft on this device").click()
         page.get_by_role("button", name="Download").click()
         expect(page.locator("#drafter-status")).to_contain_text("ready")
         # The debugger through which the browser is driven keeps a copy of every download in the tab's memory.

@@ -228,6 +228,7 @@ def run(_: argparse.Namespace) -> None:
     security = ["devices' port: " + _describe_security(network.listen[0], network.credentials, uses_tls=True)]
     if http:
         http.page_draft_model.name = _draft_model_name(arguments, loaded)
+        http.page_draft_model.runs_on_server = drafter is not None
         credentials = http.settings.credentials
         security.append("HTTP: " + _describe_security(http.settings.host, credentials, uses_tls=http.settings.uses_tls))
         if credentials:

@@ -207,6 +207,57 @@ def test_two_tabs_on_one_chat_lose_nothing(browser):
     assert len(engine.replies) == 2
 
 
+def test_a_draft_outlives_its_tab_whether_another_tab_has_replaced_it_or_gone_on_from_it(browser):
+    def another_tab(shows):
+        tab = page.context.new_page()
+        tab.goto(page.url)
+        expect(tab.get_by_label("Message")).to_have_value(shows)
+        return tab
+
+    with scripted_page(browser, ScriptedEngine(says("Yes"))) as page:
+        type_text(page, "Dear")
+        other = another_tab("Dear")
+        type_text(other, "Dear Ann, a letter.")
+        expect(page.get_by_label("Message")).to_have_value("Dear Ann, a letter.")
+        send(page, "Something else")
+        wait_for_end(page)
+        other.close()
+        another_tab("Dear Ann, a letter.")
+
+
+def test_an_edit_shows_its_branch_leaves_the_drafts_file_and_is_not_dropped_unasked(browser):
+    with scripted_page(browser, ScriptedEngine(says("Yes"))) as page:
+        send(page, "One")
+        wait_for_end(page)
+        press(page, "Retry")
+        expect(page.get_by_text("2/2")).to_be_visible()
+        send(page, "Two")
+        wait_for_end(page, 2)
+        page.locator("#picker").set_input_files({"name": "a.txt", "mimeType": "text/plain", "buffer": b"A"})
+        expect(page.locator("#files li")).to_have_count(1)
+        press(page, "Edit")
+        type_text(page, "Three")
+        press(page, "Cancel")  # Playwright answers the question with no.
+        page.locator('[aria-label="Previous version"]:visible').click()
+        press(page, "Send")
+        expect(texts(page)).to_have_text(["One", "Yes", "Three", "Yes"])
+        expect(page.locator(".user .file")).to_have_count(0)
+        expect(page.locator("#files li")).to_have_count(1)
+
+
+def test_a_reply_that_was_cut_off_in_code_stays_in_view_and_is_exported_closed_and_marked(browser):
+    with scripted_page(browser, ScriptedEngine([([], "```\n" + "line\n" * 99 + "end"), threading.Event()])) as page:
+        send(page, "One")
+        expect(texts(page).last).to_contain_text("end")
+        press(page, "Stop")
+        page.set_viewport_size({"width": 390, "height": 500})
+        expect(page.get_by_role("button", name="Continue")).to_be_in_viewport()
+        press(page, "Chats")
+        with page.expect_download() as download:
+            press(page, "Export")
+        assert download.value.path().read_text().endswith("end\n```\n\n*You stopped this reply.*\n")
+
+
 def test_a_message_that_could_not_be_saved_is_saved_with_the_next(browser):
     with scripted_page(browser, ScriptedEngine(says("Yes"))) as page:
         page.evaluate("""() => {

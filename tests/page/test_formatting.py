@@ -24,6 +24,8 @@ def html_of(text):
         ("~~~\n*a*\n~~~", "<pre><code>*a*\n</code></pre>"),
         ("_so_", "<em>so</em>"),
         ("a | b\n:-|-:\n1 \\| 2 | 3", '<td class="left">1 | 2</td>\n<td class="right">3</td>'),
+        ("```print(1)", "<pre><code>print(1)\n</code></pre>"),
+        ("- a\n  ```python title=a.py\n  b\n  ```", "<li>a<pre><code>python title=a.py\nb\n</code></pre>"),
         ("```one line```\nafter", "<code>one line</code><br>\nafter"),
         ("<b>a</b> [a](javascript:b) [c](/d)", "&lt;b&gt;a&lt;/b&gt; [a](javascript:b) [c](/d)"),
         ("![a](https://example.org)", '!<a href="https://example.org" target="_blank" rel="noopener noreferrer">a</a>'),

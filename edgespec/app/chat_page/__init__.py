@@ -72,7 +72,13 @@ class _PageRoutes:
 
     async def info(self, request: Request) -> Response:
         self._gateway.identify(request, "/page/info")
-        return JSONResponse({"model": self._gateway.model_name, "has_draft_model": bool(self._draft_model.name)})
+        return JSONResponse(
+            {
+                "model": self._gateway.model_name,
+                "has_draft_model": bool(self._draft_model.name),
+                "server_drafts": self._draft_model.runs_on_server,
+            }
+        )
 
     async def follow(self, request: Request) -> Response:
         gateway = self._gateway

@@ -21,6 +21,8 @@ class PageDraftModel:
     def __init__(self) -> None:
         # A GGUF model as `edgespec pull` takes it, or "" if there is none.
         self.name = ""
+        # Whether the daemon runs it too. The page then gains little, and does not suggest it.
+        self.runs_on_server = False
         self._packing: asyncio.Task[Path | None] | None = None
         self._failed_at = 0.0
 

@@ -23,6 +23,7 @@ _MAX_NESTING = 40
 _MAX_BLOCK_TOKENS = 30_000
 _CELL_BORDER = re.compile(r"(?<!\\)\|")
 _LINK = re.compile("https?://|mailto:", re.IGNORECASE)
+_LANGUAGE = re.compile(r"[\w+#.-]*")
 _LINE_BREAK = re.compile("\r\n?|\n")
 # Each of these takes its direction from its own first letter.
 _DIRECTED = ("p", "h1", "h2", "h3", "h4", "h5", "h6", "ul", "ol", "blockquote", "table")
@@ -73,13 +74,13 @@ def _unformatted(line: int, source: str) -> Json:
 
 
 def _drops_text(token: Token, lines: Sequence[str]) -> bool:
-    """The parser drops what lies too deep, the words after a fence's language, and cells that have no heading."""
+    """The parser drops what lies too deep, and cells that have no heading."""
     if token.type == "table_open" and token.map:
         heading, _, *rows = (
             len(_CELL_BORDER.findall(line.strip("> \t").strip("|"))) for line in lines[slice(*token.map)]
         )
         return max(rows, default=0) > heading
-    return token.level >= _MAX_NESTING - 1 or (token.type == "fence" and len(token.info.split()) > 1)
+    return token.level >= _MAX_NESTING - 1
 
 
 def _render_block(tokens: Sequence[Token], lines: Sequence[str]) -> Json:
@@ -90,6 +91,10 @@ def _render_block(tokens: Sequence[Token], lines: Sequence[str]) -> Json:
     if tokens[0].tag in _DIRECTED:
         tokens[0].attrSet("dir", "auto")
     for token in tokens:
+        # The renderer would drop whatever follows a fence's opening, so what is not a language's name becomes code.
+        if token.type == "fence" and not _LANGUAGE.fullmatch(token.info.strip()):
+            token.content = f"{token.info.strip()}\n{token.content}"
+            token.info = ""
         # The page's content security policy allows no style attribute.
         if style := token.attrs.pop("style", None):
             token.attrSet("class", str(style).removeprefix("text-align:"))

@@ -15,7 +15,9 @@ export class Refusal extends Error {
    * @param {{message: string, code?: string} | undefined} error
    */
   constructor(status, error) {
-    super(error?.message ?? `the server cannot be reached (status ${status})`);
+    const proxysCause =
+      status === 413 ? "the chat is too large for the server's proxy" : "the server cannot be reached";
+    super(error?.message ?? `${proxysCause} (status ${status})`);
     this.status = status;
     this.code = error?.code;
   }

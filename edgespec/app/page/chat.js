@@ -93,6 +93,18 @@ export class Chat extends EventTarget {
   }
 
   /**
+   * Chooses the versions that lead to the message with this id, so that it is shown.
+   * @param {string} id
+   */
+  reveal(id) {
+    for (const message of this.leadingTo(id)) {
+      if (this.branch.includes(message)) continue;
+      message.chosen = Date.now();
+      this.save(message);
+    }
+  }
+
+  /**
    * Returns all versions of a message, oldest first.
    * @param {Message} message
    */

@@ -6,7 +6,7 @@ import { button, element, find, showProblem } from "./dom.js";
 import { cancelPrefill, schedulePrefill } from "./prefill.js";
 import { firstTurnOf, turnsOf, withFiles } from "./prompt.js";
 import { composeReply } from "./reply.js";
-import { loadUnsent, storeUnsent } from "./unsent.js";
+import { holdUnsent, loadUnsent, storeUnsent } from "./unsent.js";
 
 /**
  * @import { Chat } from "./chat.js"
@@ -46,7 +46,7 @@ export class Composer {
     box.addEventListener("input", () => this.#onInput(), until);
     box.addEventListener("keydown", (event) => this.#onKey(event), until);
     picker.addEventListener("change", () => this.#attach([...(picker.files ?? [])]), until);
-    find("cancel-edit", HTMLButtonElement).addEventListener("click", () => this.#setEdit(null), until);
+    find("cancel-edit", HTMLButtonElement).addEventListener("click", () => this.#cancelEdit(), until);
     window.addEventListener("storage", () => this.#takeOtherTabsText(), until);
     closed.addEventListener("abort", cancelPrefill);
     this.#showText();
@@ -55,12 +55,20 @@ export class Composer {
 
   /** @param {Message} message */
   edit(message) {
-    const begun = this.#unsent.edit;
-    const wouldLoseText = this.#edited && begun?.text !== textOf(this.#edited);
-    if (begun?.id !== message.id && (!wouldLoseText || confirm("Drop the edit that you have begun?"))) {
-      this.#setEdit({ id: message.id, text: textOf(message), removed: [] });
+    if (this.#unsent.edit?.id !== message.id && this.#mayDropEdit()) {
+      const draftFiles = this.#chat.record.files?.length ?? 0;
+      this.#setEdit({ id: message.id, text: textOf(message), removed: [], draftFiles });
     }
     box.focus();
+  }
+
+  #cancelEdit() {
+    if (this.#mayDropEdit()) this.#setEdit(null);
+  }
+
+  #mayDropEdit() {
+    const wouldLoseText = this.#edited && this.#unsent.edit?.text !== textOf(this.#edited);
+    return !wouldLoseText || confirm("Drop the edit that you have begun?");
   }
 
   get #runningReply() {
@@ -77,11 +85,12 @@ export class Composer {
     return {
       parent: this.#edited?.parent ?? this.#chat.branch.at(-1)?.id ?? "",
       text: box.value.trim(),
-      files: [...keptFiles, ...(this.#chat.record.files ?? [])],
+      files: [...keptFiles, ...(this.#chat.record.files ?? []).slice(this.#unsent.edit?.draftFiles)],
     };
   }
 
   #takeOtherTabsText() {
+    this.#hasOwnText &&= holdUnsent(this.#chat.record.id, this.#unsent);
     if (this.#hasOwnText) return;
     this.#unsent = loadUnsent(this.#chat.record.id);
     this.#showText();
@@ -200,12 +209,14 @@ export class Composer {
     if (!(text || files.length)) return;
     cancelPrefill();
     showProblem("");
+    const draftFiles = (chat.record.files ?? []).slice(0, this.#unsent.edit?.draftFiles ?? 0);
     this.#unsent = { text: this.#unsent.edit ? this.#unsent.text : "", edit: null };
     this.#showText();
 
+    chat.reveal(parent);
     const question = chat.compose(parent, { role: "user", pieces: [[text, false]], files });
     const opening = parent ? {} : { opening: openingOf(text || files[0].name) };
-    const saving = chat.update({ updated: Date.now(), files: [], ...opening }, [
+    const saving = chat.update({ updated: Date.now(), files: draftFiles, ...opening }, [
       question,
       composeReply(chat, question),
     ]);

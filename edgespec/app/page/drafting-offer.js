@@ -25,8 +25,9 @@ function describeModel() {
 /**
  * Starts the draft model if the user has agreed to this very one, and otherwise offers it once.
  * @param {boolean} serverHasOne
+ * @param {boolean} serverRunsIt Little is then left to gain, so the switch is only among the settings.
  */
-export async function setUpDrafting(serverHasOne) {
+export async function setUpDrafting(serverHasOne, serverRunsIt) {
   find("drafting", HTMLElement).hidden = !(serverHasOne || preferences().draftModel);
   const agreed = preferences().draftModel;
   checkbox.checked = Boolean(agreed);
@@ -35,7 +36,7 @@ export async function setUpDrafting(serverHasOne) {
     if (model?.id === agreed.id) drafter.start(model);
     else if (model) await switchOff({ wasOfferedDrafting: false });
   }
-  offer.hidden = !serverHasOne || preferences().wasOfferedDrafting;
+  offer.hidden = !serverHasOne || serverRunsIt || preferences().wasOfferedDrafting;
 }
 
 async function askConsent() {

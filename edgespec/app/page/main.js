@@ -65,7 +65,7 @@ async function meetServer() {
     const info = await requestJson("page/info");
     find("model", HTMLElement).textContent = info.model.split("/").at(-1);
     find("full-model", HTMLElement).textContent = info.model;
-    await setUpDrafting(info.has_draft_model);
+    await setUpDrafting(info.has_draft_model, info.server_drafts);
   } catch (error) {
     // Saved chats can be read with no server.
     if (error instanceof Refusal && error.status === 401) askToSignIn();

@@ -22,6 +22,7 @@ export class Thread {
   #views = new Map();
   #paintedAt = 0;
   #timer = 0;
+  #height = list.clientHeight;
 
   /**
    * @param {Chat} chat
@@ -34,12 +35,22 @@ export class Thread {
     chat.addEventListener("change", () => this.#schedulePaint(), { signal: closed });
     draftsSwitch.addEventListener("change", () => this.#paint(), { signal: closed });
     closed.addEventListener("abort", () => clearTimeout(this.#timer));
+    const resizes = new ResizeObserver(() => this.#onResize());
+    resizes.observe(list);
+    closed.addEventListener("abort", () => resizes.disconnect());
     this.#paint();
     this.scrollToEnd();
   }
 
   scrollToEnd() {
     list.scrollTop = list.scrollHeight;
+  }
+
+  /** The keyboard, or a message box that grows, must not cover the end of the chat. */
+  #onResize() {
+    const wasAtEnd = list.scrollHeight - list.scrollTop - this.#height < FOLLOW_WITHIN_PX;
+    this.#height = list.clientHeight;
+    if (wasAtEnd) this.scrollToEnd();
   }
 
   #schedulePaint() {
