@@ -67,6 +67,7 @@ def test_a_slow_but_steady_reader_gets_all_of_a_large_response(monkeypatch):
     assert json.loads(body)["choices"][0]["message"]["content"] == text
 
 
+@pytest.mark.long
 def test_a_body_of_too_many_values_is_refused_unparsed():
     with serving_http(ScriptedEngine(STEPS)) as app:
         assert request(app, body=HELLO | {"ignored": [[]] * 240_000}).status == 200

@@ -24,6 +24,7 @@ def doctor(*flags):
     return done.status, {line[5:17].strip(): Check(line[:5].strip(), line[17:]) for line in done.out.splitlines()}
 
 
+@pytest.mark.long
 def test_it_goes_from_the_back_ends_to_a_verdict_and_the_next_step(tiny_server):
     status, checks = doctor("--server", tiny_server, "--drafter", tiny_target(), "--link=rtt=100ms")
     assert status == 0
@@ -62,6 +63,7 @@ def test_it_lists_cached_models_by_name_and_checks_the_servers_that_a_broker_ann
 
 
 @pytest.mark.skipif(not kernel.runnable(), reason="the kernel does not run on this CPU")
+@pytest.mark.long
 def test_it_says_how_much_of_a_target_the_kernel_leaves_to_stock_llama_cpp(tmp_path):
     status, checks = doctor("--target", tiny_model(tmp_path / "mamba.gguf", "mamba", template="Qwen-Qwen3-0.6B"))
     assert status == 0

@@ -147,6 +147,7 @@ def test_an_http_server_renews_its_certificate_by_itself(tmp_path, backdate):
         assert presented(app.address) == stored(tmp_path)[0].public_bytes(DER)
 
 
+@pytest.mark.long
 def test_a_running_daemon_takes_each_new_certificate_on_both_ports_and_all_stay_paired(tmp_path, backdate):
     def check_paired():
         with edgespec.connect(at(url, daemon.address)) as client:

@@ -72,6 +72,7 @@ def text(address, **settings):
         return "".join(chunk.text for chunk in client.generate(ESSAY, **SETTINGS, **settings))
 
 
+@pytest.mark.long
 def test_a_link_that_swallows_packets_is_noticed_and_the_reply_resumes_inside_json(tiny_server, caplog):
     with closing(Tunnel(tiny_server, MID_REPLY_BYTES)) as tunnel, edgespec.connect(tunnel.address) as client:
         chunks = iter(client.generate(ESSAY, **SETTINGS, json_schema=LIST))

@@ -33,6 +33,7 @@ def totals(client):
     return reply.totals
 
 
+@pytest.mark.long
 def test_an_earlier_reply_drafts_the_same_text_until_the_memory_is_cleared(server, tmp_path):
     path = tmp_path / "memory.db"
     flags = "--seed=1", "--max-tokens=40", "--no-server-lookup", "--mode=lockstep", "--rule=coupled", "--json"

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 
 import grpc
+import pytest
 
 from edgespec.core.noise import PROMPT_KEY, child_key
 from edgespec.wire.v1 import edgespec_pb2 as pb
@@ -116,6 +117,7 @@ EXTREMES = [
 ]
 
 
+@pytest.mark.long
 def test_no_message_aborts_the_daemon_or_changes_what_it_says_next():
     template = template_path("Qwen-Qwen3-0.6B")
     flags = f"--context={CONTEXT}", "--cache-tokens=1024", "--device-replies=200", "--policy=fixed", "--set=length=32"

@@ -3,6 +3,7 @@
 import json
 import threading
 
+import pytest
 from playwright.sync_api import expect
 
 from edgespec.core.errors import CONTEXT_LENGTH_EXCEEDED, SERVER_FAULT, EdgespecError, UsageError
@@ -207,6 +208,7 @@ def test_two_tabs_on_one_chat_lose_nothing(browser):
     assert len(engine.replies) == 2
 
 
+@pytest.mark.long
 def test_a_draft_outlives_its_tab_whether_another_tab_has_replaced_it_or_gone_on_from_it(browser):
     def another_tab(shows):
         tab = page.context.new_page()

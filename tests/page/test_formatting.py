@@ -74,6 +74,7 @@ def test_each_paragraph_takes_its_own_direction(browser):
         ]
 
 
+@pytest.mark.long
 def test_a_code_block_stays_scrolled_while_it_streams_and_nothing_overflows_a_narrow_screen(browser):
     more = threading.Event()
     table = "|" + " a long heading |" * 6 + "\n|" + "-|" * 6

@@ -91,6 +91,7 @@ def test_the_page_and_a_formatted_chat_open_while_the_server_is_away(browser):
         expect(page.locator("strong")).to_have_text("Bold")
 
 
+@pytest.mark.long
 def test_a_reply_goes_on_after_the_daemon_has_been_killed(browser):
     http = f"--http={free_address()}"
     with serving(http, "--policy", GATE) as daemon, open_page(browser, daemon.http.address) as page:

@@ -72,6 +72,7 @@ def test_a_link_replaces_a_working_token_only_if_the_user_agrees(browser, app):
         assert len(questions) == 2
 
 
+@pytest.mark.long
 def test_scanning_the_code_of_a_new_server_is_all_that_a_phone_needs(browser, tmp_path, monkeypatch):
     """Neither command gets a flag about credentials or addresses, beyond the folder that loopback needs."""
 

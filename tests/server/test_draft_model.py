@@ -47,6 +47,7 @@ def started_and_served(*flags):
         return process.stderr.read(), recommended
 
 
+@pytest.mark.long
 def test_a_draft_model_from_a_file_runs_and_its_wrong_guesses_change_nothing():
     metrics = fleet.free_address()
     with serving("--drafter", tiny_target(), "--metrics", metrics) as process:

@@ -142,6 +142,7 @@ def test_a_controller_that_comes_late_hears_a_plan_that_does_not_change(stack, t
             until(lambda heard=heard: any(each["plans"] for each in heard.values("plans")), 10)
 
 
+@pytest.mark.long
 def test_a_device_leaves_the_broker_between_replies(stack, tmp_path):
     address = free_address()
     url = f"mqtt://{address}"

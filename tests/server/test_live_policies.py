@@ -78,6 +78,7 @@ def test_device_only_leaves_the_reply_to_a_device_with_a_model_and_says_so(expec
     assert "the server's policy leaves this reply to it" in caplog.text
 
 
+@pytest.mark.long
 def test_drafts_have_the_planned_length_and_are_paced_to_the_devices_share(expected):
     with (
         tiny_serving("--policy=fixed", "--set=length=4", "--uplink=80kbit") as daemon,
@@ -103,6 +104,7 @@ def test_a_real_models_paced_drafts_are_all_accepted(server):
     assert (reply.tokens, reply.accepted) == (expected, 18)
 
 
+@pytest.mark.long
 def test_a_device_over_its_budget_is_told_to_stop_drafting(caplog):
     settings = {"mode": "lockstep", "max_tokens": 30}
     options = {"link": "rtt=50ms", "profile": "iphone17-gpu"}

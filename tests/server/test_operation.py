@@ -167,6 +167,7 @@ class NoDrafts:
         unread.cancel()
 
 
+@pytest.mark.long
 def test_sigterm_lets_a_short_reply_finish_and_moves_a_long_one(caplog):
     with ExitStack() as stack:
         first = stack.enter_context(daemon("--drain=2s"))

@@ -114,6 +114,7 @@ def assert_joint_leads(study):
     assert goodputs[JOINT] >= 0.99 * best
 
 
+@pytest.mark.long
 def test_joint_leads_on_the_mixed_cell():
     cases = [case for case in COMPARISON if case["policy"] in ("joint", "server-only", "multi-spin", "gelato")]
     study = sim.sweep("mixed-cell", cases, {"duration": "20s"}, seeds=1)

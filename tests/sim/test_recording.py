@@ -15,6 +15,7 @@ from tests.sim.runs import REPOSITORY, column
 DRAFTER = SMALL.replace("Q8", "Q4")
 
 
+@pytest.mark.long
 def test_a_recording_predicts_the_real_models_that_it_came_from(one_phone, tmp_path):
     prompts = ["Write a long essay about rivers.", "Explain how a bicycle works.", "Tell a story about a fox."]
     (tmp_path / "prompts.jsonl").write_text("\n".join(json.dumps({"prompt": prompt}) for prompt in prompts))

@@ -51,6 +51,7 @@ def swept(tmp_path_factory):
     return folder
 
 
+@pytest.mark.long
 def test_a_seed_gives_the_same_bytes_and_its_resolved_scenario_repeats_the_run(tmp_path):
     def run(scenario, *flags, out, hash_seed="1"):
         environment = os.environ | {"PYTHONHASHSEED": hash_seed}

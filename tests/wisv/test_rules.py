@@ -1,5 +1,7 @@
 """The WISV rules from end to end, in the simulator and in a real daemon."""
 
+import pytest
+
 import edgespec
 from edgespec import sim
 from tests.conftest import serving
@@ -24,6 +26,7 @@ def test_the_exact_rule_and_stream_mode_accept_no_mismatch():
     assert sim.run("wisv", {"mode": "stream", "duration": "5s"}).summary["relaxed_share"] == 0
 
 
+@pytest.mark.long
 def test_a_daemon_accepts_mismatches_only_for_requests_that_name_a_lossy_rule(tmp_path):
     head = write_lenient_head(tmp_path / "head.json")
     with (
