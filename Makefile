@@ -34,7 +34,10 @@ constraints:
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	@echo "Installing. The first time, this compiles llama.cpp, which takes 5 to 15 minutes on two cores. pip caches the wheel."
-	CMAKE_ARGS="-DLLAVA_BUILD=OFF $$CMAKE_ARGS" $(BIN)/pip install -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	@# pip may have reused a build of llama.cpp that lacks its library for images.
+	$(BIN)/python -c 'import llama_cpp.mtmd_cpp' 2>/dev/null || \
+		$(BIN)/pip install -c constraints.txt --force-reinstall --no-cache-dir --no-deps llama-cpp-python
 	touch $@
 
 node_modules/installed: package-lock.json

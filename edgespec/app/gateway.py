@@ -20,6 +20,7 @@ from edgespec.app.request_log import log_fields
 from edgespec.core.engine import Engine, EngineReply, Follower
 from edgespec.core.errors import EdgespecError, UsageError
 from edgespec.core.messages import Open
+from edgespec.core.prompt import image_digests, no_images_error
 from edgespec.credentials.folder import Credentials
 
 _Parsed = TypeVar("_Parsed")
@@ -37,8 +38,13 @@ class Gateway:
         self.open_requests = 0
         self._engine = engine
         self._credentials = credentials
-        self._limits = Limits()
+        self._limits = Limits(takes_images=bool(self.image_pixels))
         self._parsers: defaultdict[tuple[str, str], BodyParser] = defaultdict(BodyParser)
+
+    @property
+    def image_pixels(self) -> int:
+        """The size to shrink an image to, or 0 if the model is not known to take images."""
+        return self._engine.target.image_pixels if self._engine.target else 0
 
     @property
     def model_name(self) -> str:
@@ -123,6 +129,9 @@ class Gateway:
         self, requests: Sequence[Open], user: str, held: ExitStack, follower: Follower | None = None
     ) -> list[EngineReply]:
         """The replies are cancelled when `held` is closed."""
+        takes_only_text = self._engine.target and not self.image_pixels
+        if takes_only_text and any(image_digests(request.prompt) for request in requests):
+            raise no_images_error()
         # A prefill-only request must not take a reply's place. The daemon keeps only one for each user.
         if places := sum(not request.prefill_only for request in requests):
             held.enter_context(self._limits.replies.reserve(user, places))

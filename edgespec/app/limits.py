@@ -27,6 +27,8 @@ MAX_BODY_BYTES_IN_FLIGHT = 32 << 20
 MAX_BODY_BYTES_IN_FLIGHT_PER_USER = 16 << 20
 # This much of each body is not counted, so that large uploads cannot keep an ordinary request out.
 _UNCOUNTED_BODY_BYTES = 256 << 10
+# For a model that takes images, the three limits on bytes are this many times as high. A phone's photo can have 20 MB.
+IMAGES_FACTOR = 4
 
 
 def too_large_error(limit: str) -> HTTPException:
@@ -74,10 +76,14 @@ class Quota:
 
 
 class Limits:
-    def __init__(self) -> None:
+    def __init__(self, *, takes_images: bool) -> None:
+        factor = IMAGES_FACTOR if takes_images else 1
+        self._max_body_bytes = factor * MAX_BODY_BYTES
         self.requests = Quota(MAX_OPEN_REQUESTS, MAX_REQUESTS_PER_USER, "requests", guaranteed=1)
         self.replies = Quota(MAX_OPEN_REPLIES, MAX_REPLIES_PER_USER, "replies", guaranteed=1)
-        self._bodies = Quota(MAX_BODY_BYTES_IN_FLIGHT, MAX_BODY_BYTES_IN_FLIGHT_PER_USER, "MB of uploads", 1 << 20)
+        self._bodies = Quota(
+            factor * MAX_BODY_BYTES_IN_FLIGHT, factor * MAX_BODY_BYTES_IN_FLIGHT_PER_USER, "MB of uploads", 1 << 20
+        )
 
     @asynccontextmanager
     async def read_body(self, request: Request, user: str) -> AsyncIterator[bytearray]:
@@ -96,8 +102,8 @@ class Limits:
         covered_bytes = _UNCOUNTED_BODY_BYTES
         async for data in request.stream():
             body += data
-            if len(body) > MAX_BODY_BYTES:
-                raise too_large_error(f"{MAX_BODY_BYTES >> 20} MB")
+            if len(body) > self._max_body_bytes:
+                raise too_large_error(f"{self._max_body_bytes >> 20} MB")
             while len(body) > covered_bytes:
                 reservations.enter_context(self._bodies.reserve(user, _UNCOUNTED_BODY_BYTES))
                 covered_bytes += _UNCOUNTED_BODY_BYTES

@@ -36,9 +36,13 @@ class Renderer:
         except (TemplateError, RecursionError, SyntaxError) as error:
             raise UsageError(f"the chat template is malformed: {error}; give a sound one as --chat-template") from None
         self.thinking_keys = ("reasoning_content",) if "reasoning_content" in source else _OTHER_THINKING_KEYS
+        # Some templates of vision models read a message's content only as a list of parts.
+        self._needs_parts = not self._prints("Hello") and self._prints(_as_parts("Hello"))
 
     def render(self, **variables: Any) -> str:
         """Runs the template once. A template is a program, so this can raise any exception."""
+        if self._needs_parts:
+            variables["messages"] = [turn | {"content": _as_parts(turn["content"])} for turn in variables["messages"]]
         return self._template.render({"date_string": _strftime_now("%d %b %Y")} | variables)
 
     def render_whole(self, turns: list[Turn], variables: dict[str, Any]) -> str:
@@ -58,6 +62,12 @@ class Renderer:
                 return text
         raise UsageError(f"the model's chat template refused the messages: {reasons[0]}; change them")
 
+    def _prints(self, content: object) -> bool:
+        try:
+            return "Hello" in self._template.render(messages=[{"role": "user", "content": content}])
+        except Exception:
+            return False
+
     def _with_known_effort(self, variables: dict[str, Any]) -> dict[str, Any]:
         """A template may refuse some levels of effort. It then gets the nearest that it knows."""
         effort = variables.get("reasoning_effort")
@@ -74,6 +84,10 @@ class Renderer:
                 continue
             return changed
         return {name: value for name, value in variables.items() if name != "reasoning_effort"}
+
+
+def _as_parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]
 
 
 def _all_layouts(turns: list[Turn]) -> Iterator[list[Turn]]:

@@ -3,6 +3,8 @@
 Only the template may write a control token. If a user types `<|im_end|>`, it must reach the model as plain text, or the
 user could forge a turn. So before rendering, a random number is inserted into every control token that the request
 spells out. The control tokens that are still intact afterwards are the template's own, and the number is then removed.
+
+An image is a random number in its message's text too. Where that comes out of the template, the image's tokens go.
 """
 
 import json
@@ -22,7 +24,16 @@ from edgespec.chat.shared_work import SharedWork
 from edgespec.chat.vocabulary import Tokenizer, Vocabulary
 from edgespec.core.errors import UsageError
 from edgespec.core.messages import Open
-from edgespec.core.prompt import ChatPrompt, Message, TokensPrompt, Tool, count_characters, prompt_too_long_error
+from edgespec.core.prompt import (
+    ChatPrompt,
+    Message,
+    PlacedImage,
+    TokensPrompt,
+    Tool,
+    count_characters,
+    image_digests,
+    prompt_too_long_error,
+)
 
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
 _MATCHES_NOTHING = "(?!)"
@@ -41,7 +52,7 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Tokenizer, source: str | None = None) -> None:
         self._tokenizer = tokenizer
-        self._shared_tokens: SharedWork[tuple[int, ...]] = SharedWork()
+        self._shared_tokens: SharedWork[TokensPrompt] = SharedWork()
         # Longer spellings go first, because one can be the start of another.
         spellings = sorted(tokenizer.controls, key=len, reverse=True)
         any_control = "|".join(map(re.escape, spellings)) or _MATCHES_NOTHING
@@ -78,18 +89,29 @@ class ChatTemplate:
         # A template may print the time.
         minute = time.time() // 60
         key = (request.prompt, request.tools, request.tool_choice, minute)
-        tokens = self._shared_tokens.result(request.credential, key, partial(self._encode, request, context))
-        return request.with_token_ids(tokens)
+        encoded = self._shared_tokens.result(request.credential, key, partial(self._encode, request, context))
+        return request.with_token_ids(encoded.token_ids, encoded.images)
 
-    def _encode(self, request: Open, context: int | None) -> tuple[int, ...]:
+    def _encode(self, request: Open, context: int | None) -> TokensPrompt:
         prompt = request.prompt
         assert not isinstance(prompt, TokensPrompt)
+        images: list[PlacedImage] = []
         if isinstance(prompt, ChatPrompt):
             # The escape is all digits, because they pass unchanged through any filter that a template applies.
-            escape = f"{secrets.randbits(128):039}"
-            rendered = self._render(prompt, request, escape)
+            escape = _random_digits()
+            image_mark = _random_digits()
+            rendered = self._render(prompt, request, escape, image_mark)
             _check_length(len(rendered) - len(escape) * rendered.count(escape), context)
-            tokens = self._tokenize(rendered, escape)
+            first_text, *texts = rendered.split(image_mark)
+            digests = image_digests(prompt)
+            if len(texts) != len(digests):
+                raise UsageError("the model's chat template drops or repeats an image; put images in the user's turns")
+            tokens = self._tokenize(first_text, escape)
+            for digest, text in zip(digests, texts, strict=True):
+                start = len(tokens)
+                tokens += request.held_images[digest].layout.tokens
+                images.append(PlacedImage(start, len(tokens), digest))
+                tokens += self._tokenize(text, escape)
         elif prompt.special_tokens:
             tokens = self._tokenize(prompt.text, escape="")
         else:
@@ -97,18 +119,19 @@ class ChatTemplate:
         bos = self._tokenizer.bos
         if bos is not None and tokens[:1] != [bos]:
             tokens.insert(0, bos)
+            images = [PlacedImage(start + 1, end + 1, digest) for start, end, digest in images]
         if not tokens:
             raise UsageError("the prompt has no tokens; give some text")
-        return tuple(tokens)
+        return TokensPrompt(tuple(tokens), images=tuple(images))
 
-    def _render(self, prompt: ChatPrompt, request: Open, escape: str) -> str:
+    def _render(self, prompt: ChatPrompt, request: Open, escape: str, image_mark: str) -> str:
         """The template gets its variables in the shapes that Hugging Face's `apply_chat_template` passes."""
         tools = [_tool_as_dict(tool) for tool in request.tools]
         renderer = self._tools_renderer if tools and not self.has_generic_tools else self._renderer
         if not renderer:
             raise UsageError("the model has no chat template; serve it with --chat-template, or send a raw prompt")
         variables = self._variables(prompt)
-        turns = [_message_as_turn(message, renderer.thinking_keys) for message in prompt.messages]
+        turns = [_message_as_turn(message, renderer.thinking_keys, image_mark) for message in prompt.messages]
         if self.has_generic_tools:
             turns = with_calls_as_text(turns, may_call=bool(request.callable_tools))
             if request.callable_tools:
@@ -120,7 +143,7 @@ class ChatTemplate:
             return self._with_thinking_ended(renderer.render_whole(turns, variables), variables)
 
         # The prompt is cut at this mark, which also keeps the template from trimming the text's end.
-        end_mark = f"{secrets.randbits(128):039}"
+        end_mark = _random_digits()
         turns[-1]["content"] += end_mark
         rendered, found, _ = renderer.render_whole(turns, variables).rpartition(end_mark)
         if not found:
@@ -183,12 +206,16 @@ class ChatTemplate:
         return replace(vocabulary, pieces=pieces, output_format=output_format)
 
 
+def _random_digits() -> str:
+    return f"{secrets.randbits(128):039}"
+
+
 def _check_length(characters: int, context: int | None) -> None:
     if context and characters > max(context * _MAX_CHARACTERS_PER_TOKEN, _ALWAYS_TOKENIZED_CHARACTERS):
         raise prompt_too_long_error(f"{characters} characters", context)
 
 
-def _message_as_turn(message: Message, thinking_keys: Sequence[str]) -> Turn:
+def _message_as_turn(message: Message, thinking_keys: Sequence[str], image_mark: str) -> Turn:
     calls = [
         {"type": "function", "function": {"name": call.name, "arguments": json.loads(call.arguments)}, "id": call.id}
         for call in message.tool_calls
@@ -200,7 +227,8 @@ def _message_as_turn(message: Message, thinking_keys: Sequence[str]) -> Turn:
         "tool_call_id": message.tool_call_id,
         "tool_calls": calls,
     }
-    return {"role": message.role, "content": message.text} | {key: value for key, value in optional.items() if value}
+    content = image_mark.join(message.texts_around_images)
+    return {"role": message.role, "content": content} | {key: value for key, value in optional.items() if value}
 
 
 def _tool_as_dict(tool: Tool) -> dict[str, Any]:

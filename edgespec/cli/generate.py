@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from edgespec.cli.options import PROMPT_HELP, SHOW_DEFAULT, add_client_arguments, client_options, read_prompt
@@ -20,6 +21,14 @@ _RULES = ("rejection", "block", "coupled", "margin", "wisv", "wisv-full")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("prompt", metavar="PROMPT", help=PROMPT_HELP)
+    add(
+        "--image",
+        dest="images",
+        type=Path,
+        action="append",
+        metavar="FILE",
+        help="a photo to ask about; may be repeated",
+    )
     add_client_arguments(parser)
     add(
         "--upload-top-k",
@@ -53,6 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from edgespec import connect
+    from edgespec.core.content import read_image
     from edgespec.core.messages import LOSSY_RULES
     from edgespec.core.reply_settings import Settings, make_request
 
@@ -60,6 +70,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise UsageError("log-probabilities are printed only as JSON; add --json")
     prompt = read_prompt(arguments.prompt)
     settings: dict[str, Any] = {name: getattr(arguments, name, None) for name in Settings.__annotations__}
+    # A file may be a pipe, which can be read only once.
+    settings["images"] = [read_image(path).data for path in arguments.images or ()]
     make_request(prompt, settings)  # A mistake in them shows before the draft model is downloaded.
     with connect(arguments.server, upload_top_k=arguments.upload_top_k, **client_options(arguments)) as client:
         reply = client.generate(prompt, **settings)

@@ -10,7 +10,7 @@ from edgespec.bench.machine import cores, threads_for
 from edgespec.config.units import SECONDS, WATTS, parse_quantity
 from edgespec.core.errors import UsageError, needs_extra
 from edgespec.draft_models.kinds import KINDS
-from edgespec.hub import DEFAULT_DRAFTER, DEFAULT_TARGET
+from edgespec.hub import DEFAULT_DRAFTER, DEFAULT_IMAGE_SHARE, DEFAULT_TARGET
 from edgespec.wire.address import DEFAULT_ADDRESS
 
 SHOW_DEFAULT = "(default: %(default)s)"
@@ -31,7 +31,7 @@ PROMPT_HELP = "one user message, or - to read it from standard input"
 # More digits than any limit has. Python refuses to convert a number with thousands of them.
 _MAX_DIGITS = 29
 # The flags whose values pass unchanged to `connect`, as options of the same names.
-_CLIENT_OPTIONS = ("drafter", "link", "threads", "profile", "weight", "offline", "broker", "memory")
+_CLIENT_OPTIONS = ("drafter", "link", "threads", "profile", "weight", "offline", "broker", "memory", "image_share")
 
 
 def whole(lowest: int, highest: int) -> Callable[[str], int]:
@@ -110,6 +110,13 @@ def add_client_arguments(parser: argparse.ArgumentParser) -> None:
         "--broker", default=os.environ.get("EDGESPEC_BROKER"), metavar="URL", help=f"find servers through {BROKER_HELP}"
     )
     add("--drafter", default="ngram", help=f"{DRAFTER_HELP} {SHOW_DEFAULT}")
+    add(
+        "--image-share",
+        type=float,
+        default=DEFAULT_IMAGE_SHARE,
+        metavar="X",
+        help=f"the share of an image's tokens that a vision model as the drafter sees, from 0 to 1 {SHOW_DEFAULT}",
+    )
     add("--memory", metavar="FILE", help="save replies in this file, and let n-gram lookup draft from all its text")
     add("--link", help=LINK_HELP)
     add("--threads", type=whole(1, 256), default=1, metavar="N", help=f"threads for the draft model {SHOW_DEFAULT}")

@@ -6,6 +6,7 @@ import math
 import signal
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -25,6 +26,7 @@ from edgespec.cli.service import add_service_arguments, describe_pairing, drain_
 from edgespec.config.paths import user_path
 from edgespec.config.units import BITS_PER_SECOND, parse_quantity
 from edgespec.core.errors import UsageError, needs_extra
+from edgespec.hub import DEFAULT_IMAGE_TOKENS
 from edgespec.wire.address import DEFAULT_ADDRESS, WILDCARD_HOSTS, format_address, is_loopback, parse_address
 
 if TYPE_CHECKING:
@@ -95,6 +97,19 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
         help="the layers to offload to the GPU (default: auto, which is all that fit)",
     )
     add("--chat-template", type=Path, metavar="FILE", help="a Jinja chat template, in place of the model's own")
+    add(
+        "--mmproj",
+        default="auto",
+        metavar="FILE|REPO|none",
+        help="the projector that lets the target take images (default: that of the target's repository, if it has one)",
+    )
+    add(
+        "--image-max-tokens",
+        type=whole(16, 8192),
+        default=DEFAULT_IMAGE_TOKENS,
+        metavar="N",
+        help=f"the most tokens for an image's tiles; more show finer detail, and take longer {SHOW_DEFAULT}",
+    )
     add(
         "--drafter",
         type=_parse_drafter,
@@ -368,10 +383,16 @@ def _target_settings(arguments: argparse.Namespace) -> "TargetSettings":
 
 
 def _load_target(arguments: argparse.Namespace, settings: "TargetSettings") -> "LoadedTarget":
+    from edgespec.hub.projectors import has_projector
     from edgespec.hub.pull import TARGET_QUANT, pull
     from edgespec.server.startup import load_target
+    from edgespec.server.vision import VisionSettings
 
     path = pull(arguments.target, TARGET_QUANT)
+    if arguments.mmproj not in ("auto", "none"):
+        settings = replace(settings, vision=VisionSettings(arguments.mmproj, arguments.image_max_tokens, True))
+    elif arguments.mmproj == "auto" and has_projector(arguments.target):
+        settings = replace(settings, vision=VisionSettings(arguments.target, arguments.image_max_tokens, False))
     # Devices see the model's name, so for a local file it leaves out the server's folders.
     name = path.name if path == user_path(arguments.target) else arguments.target
     print(f"loading {name} and measuring its cost curve", file=sys.stderr)

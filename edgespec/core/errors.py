@@ -15,6 +15,8 @@ CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
 TOKEN_REFUSED = "invalid_api_key"
 # The daemon failed on this request, and would fail on it again.
 SERVER_FAULT = "server_error"
+# This one is edgespec's own. The request names an image by its digest, and must be sent again with the image's data.
+IMAGE_NOT_FOUND = "image_not_found"
 
 # The gRPC status codes with which a server may end a call.
 StatusCode = Literal[

@@ -4,16 +4,18 @@ Whole rows of logits and llama.cpp's sequence ids stay behind these interfaces. 
 proposer can run on a real model, on a recording, or on a test's fake.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.core.cost import CostCurve
+from edgespec.core.images import HeldImage
 from edgespec.core.messages import Draft, Open, Rule
 from edgespec.core.noise import Ids
+from edgespec.core.prompt import PlacedImage
 from edgespec.core.sampling import Floats, History
 
 # Says for each token of the vocabulary whether it is allowed.
@@ -42,6 +44,8 @@ class TokenTree:
     branches: tuple[Branch, ...] = ()
     # Whether the nodes need logits. A chunk of a prompt that has more to come does not.
     sampled: bool = True
+    # The embeddings that take the place of an image's placeholders, by their index in the trunk.
+    embeddings: Mapping[int, Floats] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def rows(self) -> int:
@@ -107,6 +111,11 @@ class Target(Protocol):
     def run(self, batch: Batch) -> Sequence[TreeResult]: ...
 
 
+class ImageEncoder(Protocol):
+    def work_on(self, image: HeldImage, seconds: float) -> None:
+        """Encodes a waiting image for about that long. In the end, it gives the image its embeddings or its failure."""
+
+
 class Grammar(Protocol):
     """Constrains one reply, as to a JSON schema. A grammar that cannot go on raises a Refusal."""
 
@@ -142,6 +151,8 @@ class DraftBatch:
     states: bool = False
     # Whether the model may save time by scoring only its pruned vocabulary.
     prune_vocabulary: bool = False
+    # The images in the prefix. The draft model's process replaces their tokens with what the model can read.
+    images: tuple[PlacedImage, ...] = ()
 
     def prefilled_after(self, cached: int) -> int:
         """Returns how much of the prefix is in the KV cache after this pass, if `cached` tokens were before it."""

@@ -12,18 +12,23 @@ The field names are those on the wire, and the order of each `Literal` gives the
 """
 
 import copy
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, get_args
 
 from edgespec.core.errors import UsageError, check_choice, check_range
+from edgespec.core.images import HeldImage
 from edgespec.core.prompt import (
+    MAX_IMAGES,
     MAX_SCHEMA_BYTES,
+    PlacedImage,
     Prompt,
     TokensPrompt,
     Tool,
     ToolCall,
     check_json_object,
     check_prompt,
+    image_digests,
     utf8_size,
 )
 from edgespec.core.sampling import Sampling
@@ -131,10 +136,14 @@ class Open:
     prefill_only: bool = False
     # Asks for Prefilled messages, and for the `accepted_ends` of each commit.
     details: bool = False
+    # The files of those of the prompt's images that the server may not have.
+    uploads: tuple[bytes, ...] = field(default=(), repr=False)
     # The daemon fills in the name of the device that sent the request. This field is not on the wire.
     device: str = ""
     # The daemon also fills in how many of the prompt's first tokens are its operator's, whose KV cache all users share.
     shared_tokens: int = 0
+    # It also puts the prompt's images here, by digest, and drops the uploads.
+    held_images: Mapping[bytes, HeldImage] = field(default_factory=dict, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         check_prompt(self.prompt, self.tools)
@@ -148,6 +157,11 @@ class Open:
     def prompt_token_ids(self) -> tuple[int, ...]:
         """The prompt's tokens. This is empty until the prompt has been tokenized."""
         return self.prompt.token_ids if isinstance(self.prompt, TokensPrompt) else ()
+
+    @property
+    def placed_images(self) -> tuple[PlacedImage, ...]:
+        """Where the images are among those tokens."""
+        return self.prompt.images if isinstance(self.prompt, TokensPrompt) else ()
 
     @property
     def callable_tools(self) -> list[Tool]:
@@ -164,11 +178,11 @@ class Open:
     @property
     def needs_target(self) -> bool:
         """Whether the request asks for something that a draft model cannot give by itself."""
-        return self.constrained or self.logprobs is not None or self.prefill_only
+        return self.constrained or self.logprobs is not None or self.prefill_only or bool(image_digests(self.prompt))
 
-    def with_token_ids(self, token_ids: tuple[int, ...]) -> "Open":
+    def with_token_ids(self, token_ids: tuple[int, ...], images: tuple[PlacedImage, ...] = ()) -> "Open":
         """Returns the same request with its prompt tokenized."""
-        prompt = TokensPrompt(token_ids, self.prompt.is_chat)
+        prompt = TokensPrompt(token_ids, self.prompt.is_chat, images)
         check_prompt(prompt, ())
         return self.copy_unchecked(prompt=prompt)
 
@@ -198,6 +212,7 @@ class Open:
             check_range("the length of a stop string", len(stop), 1, MAX_STOP_LENGTH)
         if self.logprobs is not None:
             check_range("logprobs", self.logprobs, 0, MAX_LOGPROBS, whole=True)
+        check_range("the number of uploads", len(self.uploads), 0, MAX_IMAGES)
         check_range("the length of the credential", len(self.credential), 0, MAX_CREDENTIAL_BYTES)
         check_range("the length of the reply's id", len(self.reply_id), 0, MAX_CREDENTIAL_BYTES)
 
@@ -309,6 +324,8 @@ class ModelInfo:
     context: int
     exact: bool
     drafter: str = ""
+    # The number of pixels to shrink an image to. It is 0 if the model takes no images.
+    image_pixels: int = 0
 
 
 @dataclass(frozen=True)
@@ -342,6 +359,7 @@ class Opened:
     end_position: int
     step_s: float
     plan: Plan
+    images: tuple[PlacedImage, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """The prompt of a request, and the limits on its size.
 
 A client sends a `ChatPrompt` or a `TextPrompt`. The chat template turns either into a `TokensPrompt`, which is the only
-kind that the verifier runs. A chat message holds a sequence of parts. Text is the only kind of part today. Another kind
-needs a class here, a field in the protocol, and a case in chat/template.py.
+kind that the verifier runs. A chat message holds a sequence of parts, each a text or an image. A prompt names an image
+only by its digest. The bytes travel beside it, and only until the server has them.
 """
 
 import json
@@ -22,6 +22,9 @@ MAX_PROMPT_TOKENS = 1 << 20
 MAX_SCHEMA_BYTES = 1 << 16
 MAX_TOOLS = 128
 MAX_JSON_DEPTH = 64
+MAX_IMAGES = 32
+MAX_IMAGE_BYTES = 64 << 20
+DIGEST_BYTES = 32
 
 _TOOL_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
 
@@ -47,7 +50,21 @@ class TextPart(NamedTuple):
     text: str
 
 
-Part = TextPart
+class ImagePart(NamedTuple):
+    """An image, by the SHA-256 of its file."""
+
+    digest: bytes
+
+
+Part = TextPart | ImagePart
+
+
+class PlacedImage(NamedTuple):
+    """The tokens from `start` to before `end` stand for the image with this digest (see images.py)."""
+
+    start: int
+    end: int
+    digest: bytes
 
 
 class Message(NamedTuple):
@@ -66,8 +83,23 @@ class Message(NamedTuple):
 
     @property
     def text(self) -> str:
-        """The text of all parts, with a line break between them."""
-        return "\n".join(part.text for part in self.parts)
+        """The text of all parts, with a line break between two texts that follow each other."""
+        return "".join(self.texts_around_images)
+
+    @property
+    def images(self) -> list[ImagePart]:
+        return [part for part in self.parts if isinstance(part, ImagePart)]
+
+    @property
+    def texts_around_images(self) -> list[str]:
+        """The text before each image, and that after the last."""
+        texts: list[list[str]] = [[]]
+        for part in self.parts:
+            if isinstance(part, TextPart):
+                texts[-1].append(part.text)
+            else:
+                texts.append([])
+        return ["\n".join(lines) for lines in texts]
 
     @property
     def uses_tools(self) -> bool:
@@ -113,9 +145,24 @@ class TokensPrompt:
 
     token_ids: tuple[int, ...]
     is_chat: bool = False
+    images: tuple[PlacedImage, ...] = ()
 
 
 Prompt = ChatPrompt | TextPrompt | TokensPrompt
+
+
+def image_digests(prompt: Prompt) -> list[bytes]:
+    if isinstance(prompt, ChatPrompt):
+        return [image.digest for message in prompt.messages for image in message.images]
+    return [image.digest for image in prompt.images] if isinstance(prompt, TokensPrompt) else []
+
+
+def no_images_error() -> UsageError:
+    return UsageError("the model takes no images; leave them out, or serve a vision model such as SmolVLM")
+
+
+def assistant_image_error() -> UsageError:
+    return UsageError("a message of the assistant has an image, which no model writes; put it in the user's")
 
 
 def missing_prompt_error() -> UsageError:
@@ -166,6 +213,7 @@ def check_prompt(prompt: Prompt, tools: Sequence[Tool]) -> None:
     check_prompt_size(len(messages), MAX_MESSAGES, "messages")
     if isinstance(prompt, TokensPrompt):
         check_prompt_size(len(prompt.token_ids), MAX_PROMPT_TOKENS, "tokens")
+    _check_images(prompt)
     _check_tools(tools)
     if tools and not prompt.is_chat:
         raise UsageError("tools need a chat; give messages, and not a raw prompt")
@@ -217,6 +265,21 @@ def utf8_size(name: str, text: str) -> int:
         raise UsageError(f"{name} is not valid text at character {error.start}; encode it as UTF-8") from None
 
 
+def _check_images(prompt: Prompt) -> None:
+    digests = image_digests(prompt)
+    check_prompt_size(len(digests), MAX_IMAGES, "images")
+    if any(len(digest) != DIGEST_BYTES for digest in digests):
+        raise UsageError("an image's digest is malformed; give the SHA-256 of its file")
+    if isinstance(prompt, ChatPrompt):
+        if any(message.images and message.role == "assistant" for message in prompt.messages):
+            raise assistant_image_error()
+    elif isinstance(prompt, TokensPrompt):
+        # The last token is the one whose logits are needed, so it cannot be part of an image.
+        edges = [edge for image in prompt.images for edge in (image.start, image.end)] + [len(prompt.token_ids) - 1]
+        if edges != sorted(edges):
+            raise UsageError("the prompt's images overlap or lie outside it; give those of Opened")
+
+
 def _check_tools(tools: Sequence[Tool]) -> None:
     check_range("the number of tools", len(tools), 0, MAX_TOOLS)
     names = [tool.name for tool in tools]
@@ -228,7 +291,7 @@ def _check_tools(tools: Sequence[Tool]) -> None:
 
 
 def _message_size(message: Message) -> int:
-    size = sum(utf8_size("a message's content", part.text) for part in message.parts)
+    size = sum(utf8_size("a message's content", part.text) for part in message.parts if isinstance(part, TextPart))
     for text in (message.reasoning, message.tool_call_id, message.name):
         size += utf8_size("a field of a message", text)
     for call in message.tool_calls:

@@ -12,11 +12,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from numbers import Integral
+from os import PathLike
 from typing import Any, Literal, TypedDict, TypeVar
 
+from edgespec.core.content import GivenPart, ImageFile, read_image, read_part
 from edgespec.core.errors import UsageError, check_choice, check_range
 from edgespec.core.messages import Mode, Open, Rule
 from edgespec.core.prompt import (
+    MAX_IMAGES,
     MAX_PROMPT_TOKENS,
     REASONING_EFFORTS,
     ChatPrompt,
@@ -60,6 +63,7 @@ class Settings(TypedDict, total=False):
     mode: Mode
     rule: Rule
     server_lookup: bool
+    images: Sequence[bytes | PathLike[str]] | None
     json_schema: Mapping[str, Any] | None
     strict_schema: bool
     raw: bool
@@ -79,7 +83,10 @@ def make_request(prompt: PromptInput, settings: Mapping[str, Any]) -> Open:
         raise UsageError(f"there is no setting {min(unknown)}; use {', '.join(Settings.__annotations__)}")
     given = {name: value for name, value in settings.items() if value is not None}
     arguments: dict[str, Any] = {name: given[name] for name in _REQUEST_FIELDS if name in given}
-    arguments["prompt"] = _read_prompt(prompt, given)
+    uploads: set[bytes] = set()
+    arguments["prompt"] = _read_prompt(prompt, given, uploads)
+    check_prompt_size(len(uploads), MAX_IMAGES, "images")
+    arguments["uploads"] = tuple(uploads)
     if "json_schema" in given:
         arguments["json_schema"] = _to_json("json_schema", given["json_schema"])
         arguments["strict_schema"] = bool(given.get("strict_schema", True))
@@ -104,7 +111,8 @@ def _read_sampling(settings: Mapping[str, Any]) -> Sampling:
     return Sampling(**arguments)
 
 
-def _read_prompt(prompt: PromptInput, settings: Mapping[str, Any]) -> Prompt:
+def _read_prompt(prompt: PromptInput, settings: Mapping[str, Any], uploads: set[bytes]) -> Prompt:
+    """Adds the files of the prompt's images to `uploads`."""
     variables_json = _read_template_variables(settings)
     continues = bool(settings.get("continue_final_message"))
     special_tokens = bool(settings.get("special_tokens"))
@@ -112,7 +120,10 @@ def _read_prompt(prompt: PromptInput, settings: Mapping[str, Any]) -> Prompt:
     if not (is_token_ids or settings.get("raw")):
         if special_tokens:
             raise UsageError("special_tokens is only for a raw prompt; leave it out, or set raw too")
-        return ChatPrompt(_read_messages(prompt), variables_json, continues)
+        messages = _with_images(_read_messages(prompt, uploads), settings.get("images", ()), uploads)
+        return ChatPrompt(messages, variables_json, continues)
+    if settings.get("images"):
+        raise UsageError("images are only for a chat; leave them out, or give messages")
     if continues:
         raise UsageError("continue_final_message is only for a chat; leave it out, or give messages")
     if is_token_ids:
@@ -145,23 +156,35 @@ def _read_token_ids(prompt: Sequence[Any]) -> tuple[int, ...]:
     return tuple(map(int, prompt))
 
 
-def _read_messages(prompt: Sequence[Any]) -> tuple[Message, ...]:
+def _with_images(messages: tuple[Message, ...], images: Any, uploads: set[bytes]) -> tuple[Message, ...]:
+    """The setting `images` goes before the text of the last message."""
+    if not isinstance(images, list | tuple):
+        raise UsageError(f"images is a {type(images).__name__}; give a list")
+    check_prompt_size(len(images), MAX_IMAGES, "images")
+    if not (images and messages):
+        return messages
+    *earlier, last = messages
+    parts = [_finish_part(read_image(image), uploads) for image in images]
+    return (*earlier, last._replace(parts=(*parts, *last.parts)))
+
+
+def _read_messages(prompt: Sequence[Any], uploads: set[bytes]) -> tuple[Message, ...]:
     if isinstance(prompt, str):
         return (Message.from_text("user", mend_text(prompt)),)
     try:
-        return tuple(map(_read_message, prompt))
+        return tuple(_read_message(message, uploads) for message in prompt)
     except (KeyError, TypeError, AttributeError):
         raise UsageError("cannot read the prompt; give a string, or a list of dicts with role and content") from None
 
 
-def _read_message(message: Mapping[str, Any]) -> Message:
+def _read_message(message: Mapping[str, Any], uploads: set[bytes]) -> Message:
     role = message["role"]
     # The assistant may have only thought, or only called a tool, and a tool may have returned nothing.
     may_be_empty = role in ("assistant", "tool") or message.get("tool_calls")
     content = "" if may_be_empty and message.get("content") in (None, [], ()) else message["content"]
     return Message(
         role="system" if role == "developer" else role,
-        parts=_read_parts(content),
+        parts=_read_parts(content, uploads),
         reasoning=mend_text(message.get("reasoning_content") or message.get("reasoning") or ""),
         tool_calls=tuple(map(_read_tool_call, message.get("tool_calls") or ())),
         tool_call_id=mend_text(message.get("tool_call_id") or ""),
@@ -169,11 +192,18 @@ def _read_message(message: Mapping[str, Any]) -> Message:
     )
 
 
-def _read_parts(content: Any) -> tuple[Part, ...]:
-    """Content is a string, or a tuple of the parts that the HTTP layer has parsed. `Open` refuses anything else."""
-    if isinstance(content, tuple) and content and all(isinstance(part, TextPart) for part in content):
-        return tuple(TextPart(mend_text(part.text)) for part in content)
+def _read_parts(content: Any, uploads: set[bytes]) -> tuple[Part, ...]:
+    """Content is a string, or a list of parts. `Open` refuses anything else."""
+    if isinstance(content, list | tuple) and content:
+        return tuple(_finish_part(read_part(part), uploads) for part in content)
     return (TextPart(mend_text(content)),)
+
+
+def _finish_part(part: GivenPart, uploads: set[bytes]) -> Part:
+    if isinstance(part, ImageFile):
+        uploads.add(part.data)
+        return part.part
+    return TextPart(mend_text(part.text)) if isinstance(part, TextPart) else part
 
 
 def _read_tool_call(call: Any) -> ToolCall:

@@ -12,6 +12,7 @@ from edgespec.core.messages import MAX_WEIGHTS
 from edgespec.draft_models.loading import parse_drafter
 from edgespec.drafting.energy import EnergyMeter
 from edgespec.drafting.proposer import DEFAULT_TOP_K
+from edgespec.hub import DEFAULT_IMAGE_SHARE
 from edgespec.wire.address import Endpoint, parse_servers
 from edgespec.wire.link import Link, parse_link
 
@@ -36,6 +37,7 @@ class Options(TypedDict, total=False):
     offline: bool
     broker: str | None
     memory: str | os.PathLike[str] | None
+    image_share: float
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class ClientConfig:
     upload_top_k: int
     retry_s: float
     offline: bool
+    image_share: float
 
 
 def read_options(server: str, options: Mapping[str, Any]) -> ClientConfig:
@@ -68,6 +71,8 @@ def read_options(server: str, options: Mapping[str, Any]) -> ClientConfig:
     check_range("retry_s", retry_s, 0, 86400)
     weight = options.get("weight", 1.0)
     check_range("weight", weight, 0.01, 100)
+    image_share = options.get("image_share", DEFAULT_IMAGE_SHARE)
+    check_range("image_share", image_share, 0, 1)
 
     drafter_name = _read_text(options, "drafter", default="ngram")
     drafter = parse_drafter("none" if drafter_name is None else drafter_name)
@@ -88,6 +93,7 @@ def read_options(server: str, options: Mapping[str, Any]) -> ClientConfig:
         upload_top_k=upload_top_k,
         retry_s=retry_s,
         offline=options.get("offline", False),
+        image_share=image_share,
     )
 
 

@@ -5,6 +5,7 @@ on its standard output, and exits when its input ends. The requests and their an
 
     LoadRequest   loads the model           DraftModelInfo
     DraftBatch    runs one forward pass     the candidates for each path
+    Look          works on the images       whether they are done
     Open          tokenizes the prompt      the same request, with token ids
 
 The answer to a request that fails is an EdgespecError.
@@ -20,13 +21,15 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.errors import EdgespecError
+from edgespec.core.images import without_images
 from edgespec.core.interfaces import DraftBatch
 from edgespec.core.messages import Open
-from edgespec.draft_models.backend import Backend
+from edgespec.draft_models.backend import Backend, Look
 from edgespec.draft_models.loading import SMALLEST_BATCH, load_backend
 
 # A request counts as hung once it has taken both this many seconds and the time of this many one-row forward passes.
@@ -53,10 +56,12 @@ class DraftModelInfo(NamedTuple):
     encodes: bool
     # The time of a forward pass over one row.
     pass_s: float
+    # Whether it can see images.
+    sees: bool = False
 
 
 class _Pending(NamedTuple):
-    request: LoadRequest | DraftBatch | Open
+    request: LoadRequest | DraftBatch | Look | Open
     answer: asyncio.Future[Any]
 
 
@@ -88,7 +93,7 @@ class DrafterProcess:
         )
         return cls(process, on_failure)
 
-    async def ask(self, request: LoadRequest | DraftBatch | Open) -> Any:
+    async def ask(self, request: LoadRequest | DraftBatch | Look | Open) -> Any:
         """Sends a request and returns its answer. Raises an EdgespecError if the request or the child fails."""
         if self._error:
             raise self._error
@@ -182,7 +187,9 @@ def main() -> None:
                     backend = load_backend(name, context, threads)
                     answer = _describe(backend)
                 case DraftBatch() as batch:
-                    answer = backend.drafter.run(batch)
+                    answer = backend.drafter.run(backend.sight.view(batch) if backend.sight else _blinded(batch))
+                case Look() as look if backend.sight:
+                    answer = backend.sight.look(look)
                 case Open() as request if backend.encode:
                     answer = backend.encode(request)
         except EdgespecError as error:
@@ -193,6 +200,10 @@ def main() -> None:
             answers.write(_frame(answer))
             answers.flush()
     os._exit(0)
+
+
+def _blinded(batch: DraftBatch) -> DraftBatch:
+    return replace(batch, prefix=without_images(batch.prefix, batch.images), images=()) if batch.images else batch
 
 
 def _describe(backend: Backend) -> DraftModelInfo:
@@ -206,6 +217,7 @@ def _describe(backend: Backend) -> DraftModelInfo:
         trees=backend.trees,
         encodes=bool(backend.encode),
         pass_s=pass_s,
+        sees=bool(backend.sight),
     )
 
 

@@ -17,12 +17,14 @@ from grpclib.client import Stream
 from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 from h2.exceptions import H2Error
 
-from edgespec.core.errors import EdgespecError
+from edgespec.core.errors import IMAGE_NOT_FOUND, EdgespecError
 from edgespec.core.interfaces import Candidates, DraftBatch
-from edgespec.core.messages import Commit, Down, Draft, Opened, States, Up
+from edgespec.core.messages import Commit, Down, Draft, Open, Opened, States, Up
 from edgespec.device.battery import battery_w
 from edgespec.device.connection import CALL_ERRORS, Connection, describe_error
+from edgespec.device.image_uploads import Upload
 from edgespec.device.supervisor import DrafterSupervisor, log
+from edgespec.draft_models.backend import Look
 from edgespec.drafting.energy import EnergyMeter
 from edgespec.drafting.local import LocalDecoder
 from edgespec.drafting.proposer import Proposer
@@ -42,6 +44,7 @@ class Driver:
     """Runs one reply to its end, over as many calls as it takes.
 
     After a break it keeps trying for `retry_s`. If `offline`, the draft model answers a request that no server takes.
+    `images` are those that the request names, and a draft model that can see gets `image_share` of their tokens.
     """
 
     def __init__(
@@ -52,6 +55,8 @@ class Driver:
         supervisor: DrafterSupervisor | None,
         retry_s: float,
         offline: bool,
+        images: Sequence[Upload] = (),
+        image_share: float = 0.0,
     ) -> None:
         # Is called with each message but the commits, from a server that has taken the reply.
         self.on_news: Callable[[Down], None] = lambda message: None
@@ -59,6 +64,10 @@ class Driver:
         self.on_break: Callable[[], None] = lambda: None
         self._proposer = proposer
         self._state = proposer.state
+        self._images = images
+        self._image_share = image_share
+        # Whether the last call named an image without uploading it.
+        self._has_withheld_images = False
         self._meter = meter
         self._connection = connection
         self._supervisor = supervisor
@@ -105,7 +114,10 @@ class Driver:
                     return
                 if self._fault:
                     raise self._fault
-                await self._recover(broken)
+                if broken.code == IMAGE_NOT_FOUND and self._has_withheld_images:
+                    self._mark_images(is_on_server=False)
+                else:
+                    await self._recover(broken)
         finally:
             self._meter.close(time.monotonic())
 
@@ -140,7 +152,7 @@ class Driver:
         return None
 
     async def _exchange_messages(self, call: _Call, deliver: _Deliver) -> None:
-        await self._transmit(call, self._proposer.open(time.monotonic()))
+        await self._transmit(call, self._with_uploads(self._proposer.open(time.monotonic())))
         writer = asyncio.create_task(self._drain_outbox(call))
         try:
             async for encoded in call:
@@ -151,14 +163,26 @@ class Driver:
         finally:
             writer.cancel()
 
+    def _with_uploads(self, request: Open) -> Open:
+        uploads = tuple(image.data for image in self._images if not image.is_on_server)
+        self._has_withheld_images = len(uploads) < len(self._images)
+        return request.copy_unchecked(uploads=uploads)
+
+    def _mark_images(self, *, is_on_server: bool) -> None:
+        for image in self._images:
+            image.is_on_server = is_on_server
+
     def _receive(self, encoded: pb.Down, deliver: _Deliver) -> bool:
         """Handles one message from the server. Returns whether it was the call's last."""
         self._meter.carried(0, codec.framed_size(encoded), time.monotonic())
         message = codec.decode_down(encoded)
         if not message:
             return False
-        if isinstance(message, Opened) and self._supervisor and not self._supervisor.context_for(message.model):
-            self._proposer.detach_model()
+        if isinstance(message, Opened):
+            # With no credential, the server keeps nothing.
+            self._mark_images(is_on_server=bool(self._state.request.credential))
+            if self._supervisor and not self._supervisor.context_for(message.model):
+                self._proposer.detach_model()
         self._send(self._proposer.receive(message, time.monotonic()))
         if self.alone:
             return True
@@ -238,6 +262,11 @@ class Driver:
         while not self.opened:
             await self._wait_for_message()
         await supervisor.check(self.opened.model, self._connection)
+        if self._images:
+            # The server encodes the images meanwhile. In lockstep mode, the rounds go on without drafts until then.
+            self._proposer.detach_model()
+            files = {image.digest: image.data for image in self._images} if self._image_share else {}
+            await supervisor.look(Look(self.opened.prompt, self.opened.images, files, self._image_share))
         scores_trees = bool(supervisor.model_info and supervisor.model_info.trees)
         self._proposer.attach_model(supervisor.context_for(self.opened.model), scores_trees=scores_trees)
 

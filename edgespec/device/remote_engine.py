@@ -24,6 +24,7 @@ from edgespec.device.connect_options import ClientConfig
 from edgespec.device.connection import Connection
 from edgespec.device.drafter_process import LoadRequest
 from edgespec.device.driver import Driver
+from edgespec.device.image_uploads import ImageUploads
 from edgespec.device.memory.recall import Recall
 from edgespec.device.pool import ConnectionPool
 from edgespec.device.supervisor import DrafterSupervisor
@@ -53,6 +54,7 @@ class RemoteEngine:
         self.cache_secret = secrets.token_bytes(16)
         self._config = config
         self._pool = ConnectionPool(config.servers, config.link)
+        self._image_uploads = ImageUploads()
         self._stats = _make_stats(config)
         self._recall = None if config.memory is None else Recall(user_path(config.memory))
         self._discovery: Discovery | None = None
@@ -189,10 +191,14 @@ class RemoteEngine:
         began_at = time.monotonic()
         meter.advance(began_at)
         energy_before_j = meter.energy_j
+        request, images = await self._image_uploads.shrink(request, self.target)
         proposer = self._make_proposer(request, await self._load_corpus(connection))
         # A prefill-only request must leave the draft model free for the reply that follows it.
         supervisor = None if request.prefill_only else self.supervisor
-        driver = Driver(proposer, meter, connection, supervisor, self._config.retry_s, self._config.offline)
+        config = self._config
+        driver = Driver(
+            proposer, meter, connection, supervisor, config.retry_s, config.offline, images, config.image_share
+        )
         driver.on_news = partial(_record_news, reply, follower)
         if follower:
             driver.on_break = follower.observe_break

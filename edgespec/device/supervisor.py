@@ -8,6 +8,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 from edgespec.chat.vocabulary import disagreement
 from edgespec.core.errors import EdgespecError, UsageError
@@ -15,6 +16,7 @@ from edgespec.core.interfaces import Candidates, DraftBatch
 from edgespec.core.messages import ModelInfo, Open
 from edgespec.device.connection import Connection
 from edgespec.device.drafter_process import DrafterProcess, DraftModelInfo, LoadRequest
+from edgespec.draft_models.backend import Look
 
 log = logging.getLogger("edgespec")
 
@@ -107,6 +109,13 @@ class DrafterSupervisor:
         if self._passes_since_failure >= RECOVERED_PASSES:
             self._failures = 0
         return candidates
+
+    async def look(self, look: Look) -> None:
+        """Shows a prompt's images to a draft model that can see. If that fails, it drafts blind."""
+        with suppress(EdgespecError):
+            while self._process and self.model_info and self.model_info.sees:
+                if await self._process.ask(look):
+                    return
 
     async def encode(self, request: Open) -> Open:
         """Tokenizes the prompt with the draft model's own chat template, for a reply that no server has opened."""

@@ -1,11 +1,30 @@
 """A loaded draft model, as every runtime's `load` function returns it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 from edgespec.chat.vocabulary import Vocabulary
-from edgespec.core.interfaces import Drafter
+from edgespec.core.interfaces import DraftBatch, Drafter
 from edgespec.core.messages import Open
+from edgespec.core.prompt import PlacedImage
+
+
+class Look(NamedTuple):
+    """Asks a draft model to see `share` of the visual tokens of a prompt's images. `files` is by digest."""
+
+    prompt: tuple[int, ...]
+    images: tuple[PlacedImage, ...]
+    files: Mapping[bytes, bytes]
+    share: float
+
+
+class Sight(Protocol):
+    def look(self, look: Look) -> bool:
+        """Works on the images for a moment, and returns whether they are done."""
+
+    def view(self, batch: DraftBatch) -> DraftBatch:
+        """Returns the batch with what the model has seen of each image in place of the target's tokens for it."""
 
 
 @dataclass(frozen=True)
@@ -19,3 +38,5 @@ class Backend:
     trees: bool = True
     # Tokenizes a request's prompt on the device, for replies with no server. None if the runtime has no tokenizer.
     encode: Callable[[Open], Open] | None = None
+    # None if the model is blind, so that it reads only the text around images.
+    sight: Sight | None = None

@@ -1,25 +1,53 @@
 """A GGUF draft model, on llama.cpp in this process. This is the default kind."""
 
+import logging
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.errors import EdgespecError, UsageError
 from edgespec.draft_models.backend import Backend
+from edgespec.hub import DEFAULT_IMAGE_TOKENS
+from edgespec.hub.projectors import has_projector, pull_projector
 from edgespec.hub.pull import DRAFTER_QUANT, pull
 from edgespec.models.drafter import BATCH_ROWS, SEQUENCES, TREE_CACHE_TOKENS, DecoderDrafter
 from edgespec.models.llamacpp.llama import Llama
 from edgespec.models.llamacpp.tokenizer import read_tokenizer
+
+if TYPE_CHECKING:
+    from edgespec.draft_models.sight import PrunedSight
+
+log = logging.getLogger("edgespec")
 
 
 def load(name: str, context: int, threads: int) -> Backend:
     # Jinja is installed with llama-cpp-python. Importing it late lets the error name that package, if both are missing.
     from edgespec.chat.template import ChatTemplate
 
-    llama = open_draft_model(pull(name, DRAFTER_QUANT), context + TREE_CACHE_TOKENS, SEQUENCES, threads)
+    path = pull(name, DRAFTER_QUANT)
+    llama = open_draft_model(path, context + TREE_CACHE_TOKENS, SEQUENCES, threads)
     tokenizer = read_tokenizer(llama)
     template = ChatTemplate(tokenizer)
-    drafter = DecoderDrafter(llama, min(context, llama.trained_context), tokenizer.padding)
-    return Backend(drafter, template.vocabulary, f"the CPU, {llama.runs_on}", llama.close, encode=template.encode)
+    sight = _try_sight(name, path, llama, tokenizer.vocabulary, threads) if has_projector(name) else None
+    context = min(context, llama.trained_context)
+    drafter = DecoderDrafter(llama, context, tokenizer.padding, image_rows=sight.rows if sight else None)
+    return Backend(
+        drafter, template.vocabulary, f"the CPU, {llama.runs_on}", llama.close, encode=template.encode, sight=sight
+    )
+
+
+def _try_sight(name: str, path: Path, llama: Llama, vocabulary: Vocabulary, threads: int) -> "PrunedSight | None":
+    try:
+        # These need Pillow and llama.cpp's mtmd.
+        from edgespec.draft_models.sight import PrunedSight
+        from edgespec.models.llamacpp.projector import Projector
+
+        projector = Projector(pull_projector(name), llama, threads=threads, max_tokens=DEFAULT_IMAGE_TOKENS)
+    except EdgespecError as error:
+        log.warning("the drafter %s will not see images: %s", name, error)
+        return None
+    return PrunedSight(projector, path, vocabulary)
 
 
 def open_draft_model(

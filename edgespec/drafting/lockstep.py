@@ -89,6 +89,7 @@ class LockstepMode:
             paths=(path,),
             width=self._top_k if self._rule in WEIGHTED_RULES else SHARED_NOISE_WIDTH,
             vocabulary_size=opened.model.vocabulary_size,
+            images=opened.images,
             prefill_rows=PREFILL_ROWS if speed_known else NODES_PER_PASS,
             states=self._rule in HEAD_RULES,
         )

@@ -131,7 +131,7 @@ class Proposer:
             return request
         committed = tuple(state.history.tokens[state.history.prompt_length :])
         resume = Resume(state.opened.model.fingerprint, committed, self._text_bytes)
-        return request.with_token_ids(state.opened.prompt).copy_unchecked(resume=resume)
+        return request.with_token_ids(state.opened.prompt, state.opened.images).copy_unchecked(resume=resume)
 
     def receive(self, message: Down, now: float) -> list[Up]:
         """Takes a message from the server, and returns those to send."""

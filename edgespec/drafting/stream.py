@@ -68,6 +68,7 @@ class StreamMode:
             paths=tuple(paths),
             width=SHARED_NOISE_WIDTH,
             vocabulary_size=opened.model.vocabulary_size,
+            images=opened.images,
             prefill_rows=PREFILL_ROWS if proved_quick else NODES_PER_PASS,
             prune_vocabulary=True,
         )

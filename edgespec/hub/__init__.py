@@ -6,3 +6,7 @@ safetensors, and api.py to list and download files.
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# For SmolVLM, this is up to four tiles. Its own default is up to sixteen.
+DEFAULT_IMAGE_TOKENS = 256
+# The share of an image's tokens that a draft model sees, if it can see.
+DEFAULT_IMAGE_SHARE = 0.25

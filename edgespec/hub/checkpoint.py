@@ -7,7 +7,7 @@ It refuses any feature that they would otherwise silently ignore, since the resu
 import json
 import math
 import struct
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +23,8 @@ Json = dict[str, Any]
 LLAMA = "LlamaForCausalLM"
 QWEN2 = "Qwen2ForCausalLM"
 QWEN3 = "Qwen3ForCausalLM"
+# These vision models have a Llama inside, whose settings are under `text_config`.
+IDEFICS3 = ("Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration")
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 
@@ -42,6 +44,8 @@ _REQUIRED_VALUES = {
     "partial_rotary_factor": 1,
     "use_sliding_window": False,
 }
+# A nested config leaves out the values that are the defaults in transformers.
+_LLAMA_DEFAULTS = {"num_hidden_layers": 32, "num_attention_heads": 32}
 _LLAMA3_SCALING_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
@@ -149,6 +153,9 @@ def parse_config(config: Json, architectures: Collection[str], rope_scalings: Co
     architecture = (config.get("architectures") or ["not stated"])[0]
     if architecture not in architectures:
         raise UnusableModel(f"its architecture is {architecture}, not {' or '.join(architectures)}")
+    if architecture in IDEFICS3:
+        # As in transformers, the outer config alone says whether the head is tied.
+        config = _LLAMA_DEFAULTS | config["text_config"] | {"tie_word_embeddings": config.get("tie_word_embeddings")}
     # Newer versions of transformers write `rope_parameters`, and put `rope_theta` inside it.
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     scaling = rope.get("rope_type", rope.get("type", "default"))
@@ -295,15 +302,30 @@ class Weight:
 
 def find_weights(folder: Path, config: ModelConfig) -> dict[str, Weight]:
     """Locates each tensor of `config.shapes()` in the folder's safetensors, and refuses a model that has others."""
-    shapes = config.shapes()
+    if config.architecture not in IDEFICS3:
+        return locate_weights(folder, config.shapes(), config.architecture, lambda name: True)
+    stored_names = {name: name.replace("model.", "model.text_model.", 1) for name in config.shapes()}
+    shapes = {stored_names[name]: shape for name, shape in config.shapes().items()}
+    weights = locate_weights(folder, shapes, config.architecture, lambda name: not is_vision_tensor(name))
+    return {name: weights[stored_name] for name, stored_name in stored_names.items()}
+
+
+def is_vision_tensor(name: str) -> bool:
+    return name.startswith(("model.vision_model.", "model.connector."))
+
+
+def locate_weights(
+    folder: Path, shapes: Mapping[str, tuple[int, ...]], kind: str, belongs: Callable[[str], bool]
+) -> dict[str, Weight]:
+    """Locates the tensors of `shapes`. Any other that `belongs` to the same part of the model is refused."""
     weights = {}
     for path in sorted(folder.glob("*.safetensors")):
         index, data_start = _read_index(path)
         for name, entry in index.items():
             if name in shapes:
                 weights[name] = _locate_weight(name, shapes[name], entry, path, data_start)
-            elif not _is_redundant(name):
-                raise UnusableModel(f"its tensor {name} is no part of a plain {config.architecture}")
+            elif belongs(name) and not _is_redundant(name):
+                raise UnusableModel(f"its tensor {name} is no part of a plain {kind}")
     if missing := shapes.keys() - weights.keys():
         raise UnusableModel(f"its weights lack {min(missing)}")
     return {name: weights[name] for name in shapes}

@@ -1,12 +1,11 @@
 """Converts a Hugging Face checkpoint of the Llama architecture to one GGUF file.
 
+Of an Idefics3 vision model, it converts the language model. convert_projector.py does the rest.
+
 It does the job of llama.cpp's convert_hf_to_gguf.py without PyTorch, and holds only a few rows in memory at a time.
 """
 
-import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from edgespec.config.files import read_text
 from edgespec.core.errors import UsageError, needs_extra
 from edgespec.hub import checkpoint
 from edgespec.hub.checkpoint import Json, ModelConfig, Token, UnusableModel, Weight, read_json, stage_steps
-from edgespec.hub.progress import show_progress
+from edgespec.hub.gguf_writing import GgufTensor, refusing, write_gguf
 
 with needs_extra("llama"):
     import gguf
@@ -85,22 +84,9 @@ _PRE_TOKENIZERS = {
 }
 
 
-@dataclass(frozen=True)
-class _GgufTensor:
-    name: str
-    checkpoint_name: str
-    shape: tuple[int, ...]
-    type: GgmlType
-
-    @property
-    def size_bytes(self) -> int:
-        block_weights, block_bytes = gguf.GGML_QUANT_SIZES[self.type]
-        return math.prod(self.shape) // block_weights * block_bytes
-
-
 def check(folder: Path, model: str, quant: str) -> int:
     """Does every check of `convert` that needs no weights, and returns the size in bytes of the GGUF's tensors."""
-    with _refusing(model):
+    with refusing(model):
         config = _read_config(folder)
         _writer_with_metadata(folder, config, model, quant)
         return sum(tensor.size_bytes for tensor in _plan_tensors(config, quant))
@@ -108,42 +94,23 @@ def check(folder: Path, model: str, quant: str) -> int:
 
 def convert(folder: Path, model: str, quant: str, out: Path) -> None:
     """Converts the checkpoint in `folder` to the file `out`. `model` is its name, and `quant` is a key of QUANTS."""
-    with _refusing(model):
+    with refusing(model):
         config = _read_config(folder)
         writer = _writer_with_metadata(folder, config, model, quant)
         tensors = _plan_tensors(config, quant)
         weights = checkpoint.find_weights(folder, config)
-        for tensor in tensors:
-            writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.size_bytes, tensor.type)
-        with closing(writer):
-            writer.write_header_to_file(out)
-            writer.write_kv_data_to_file()
-            writer.write_ti_data_to_file()
 
-        # The writer would want each tensor whole in memory, so the data is appended here, chunk by chunk.
-        total = sum(tensor.size_bytes for tensor in tensors)
-        done = 0
-        with out.open("ab") as file, show_progress(f"converting to {quant}", total, "B") as advance_to:
-            for tensor in tensors:
-                writer.write_padding(file, file.tell())
-                for rows in _rows_in_gguf_order(weights[tensor.checkpoint_name], config.head_size):
-                    data = gguf.quantize(rows, tensor.type).tobytes()
-                    file.write(data)
-                    done += len(data)
-                    advance_to(done)
-            writer.write_padding(file, file.tell())
+        def read_rows(name: str) -> Iterator[NDArray[np.float32]]:
+            return _rows_in_gguf_order(weights[name], config.head_size)
 
-
-def _refusing(model: str) -> AbstractContextManager[None]:
-    advice = "use a ready GGUF of it, or make one with llama.cpp's convert_hf_to_gguf.py"
-    return checkpoint.refusing(f"convert {model}", advice)
+        write_gguf(writer, tensors, read_rows, out, f"converting to {quant}")
 
 
 def _read_config(folder: Path) -> ModelConfig:
-    return checkpoint.parse_config(read_json(folder / "config.json"), [checkpoint.LLAMA])
+    return checkpoint.parse_config(read_json(folder / "config.json"), [checkpoint.LLAMA, *checkpoint.IDEFICS3])
 
 
-def _plan_tensors(config: ModelConfig, quant: str) -> list[_GgufTensor]:
+def _plan_tensors(config: ModelConfig, quant: str) -> list[GgufTensor]:
     tensors = []
     for checkpoint_name, shape in config.shapes().items():
         name = checkpoint_name
@@ -158,7 +125,7 @@ def _plan_tensors(config: ModelConfig, quant: str) -> list[_GgufTensor]:
         block_weights, _ = gguf.GGML_QUANT_SIZES[ggml_type]
         if shape[-1] % block_weights:
             raise UnusableModel(f"rows of {shape[-1]} weights do not fill whole {quant} blocks, so only :F16 fits")
-        tensors.append(_GgufTensor(name, checkpoint_name, shape, ggml_type))
+        tensors.append(GgufTensor(name, checkpoint_name, shape, ggml_type))
     return tensors
 
 
@@ -276,7 +243,9 @@ def _read_chat_template(folder: Path) -> Any:
     """Returns the template's source, or a list of named templates, or None."""
     path = folder / "chat_template.jinja"
     if not path.exists():
-        return read_json(folder / "tokenizer_config.json", required=False).get("chat_template")
+        # A vision model's processor keeps its template in a file of its own.
+        processor = read_json(folder / "chat_template.json", required=False)
+        return (processor or read_json(folder / "tokenizer_config.json", required=False)).get("chat_template")
     try:
         return read_text(path)
     except UsageError:

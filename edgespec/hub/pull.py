@@ -7,6 +7,7 @@ The cache has a folder for each repository, `models/OWNER/REPO/`. Its layout is 
     TAG.alias       a pointer: the entry that was taken when a user wrote owner/repo:TAG
     QUANT.default   a pointer: the entry that was taken when a user wrote no tag, and the default was QUANT
     only            a pointer: the repository's one model, which is taken whatever the default is
+    projector.mmproj, has-projector   a vision model's projector, and the mark that there is one (projectors.py)
 
 A pointer is a text file that holds the tag of an entry. It lets the same request find that entry with no network.
 """
@@ -23,6 +24,7 @@ from edgespec.hub import api
 from edgespec.hub.gguf_length import MAGIC, is_cut_short
 from edgespec.hub.gguf_names import ReadyGguf, choose, find_ready_ggufs, tag_error
 from edgespec.hub.links import short_name
+from edgespec.hub.projectors import convert_projector_too, note_ready_projector
 from edgespec.hub.repository import (
     Repository,
     build_from_safetensors,
@@ -83,7 +85,9 @@ def pull(model: str, default_quant: str) -> Path:
 
     files = list_files(repo.name, cached)
     if ggufs := find_ready_ggufs([file.name for file in files]):
-        return _first_file(_pull_ready_gguf(repo, tag, ggufs, files, cached))
+        entry = _pull_ready_gguf(repo, tag, ggufs, files, cached)
+        note_ready_projector(repo, files)
+        return _first_file(entry)
     return _convert(repo, tag, files)
 
 
@@ -203,6 +207,7 @@ def _convert(repo: Repository, quant: str, files: list[api.File]) -> Path:
         return convert.check(folder, repo.name, quant)
 
     def build(folder: Path) -> Path:
+        convert_projector_too(repo, folder)
         converted = folder / "model.gguf"
         if not is_k_quant:
             convert.convert(folder, repo.name, quant, converted)

@@ -23,6 +23,8 @@ _CONFIG_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
 )
 # Qwen3.5 has the longer stem, as in model.safetensors-00001-of-00004.safetensors.
 _SHARD = re.compile(r"(model|model\.safetensors)-([0-9]{1,6})-of-([0-9]{1,6})\.safetensors")

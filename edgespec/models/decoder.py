@@ -10,6 +10,7 @@ from typing import Protocol
 
 import numpy as np
 
+from edgespec.core.prompt import no_images_error
 from edgespec.core.sampling import Floats
 
 
@@ -28,6 +29,12 @@ class Decoder(Protocol):
         Each argument has one item for each row. A row that lies on several branches of a tree lists all their
         sequences. Returns the logits of the rows flagged in `outputs`, in order. They are valid until the next pass.
         """
+
+    def prefill_embeddings(
+        self, embeddings: Floats, positions: Sequence[int], sequences: Sequence[Sequence[int]]
+    ) -> None:
+        """Like `decode` with no outputs, for rows that have an image's embeddings in place of tokens."""
+        raise no_images_error()
 
     def copy(self, source: int, destination: int, end: int) -> None:
         """Lets the empty sequence `destination` share the cached positions of `source` below `end`."""

@@ -1,6 +1,6 @@
 """Draft models on a decoder: they score the paths of draft trees, for one reply on a device or many on a server."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from edgespec.core.messages import HORIZON
 from edgespec.core.sampling import Floats, top_indices
 from edgespec.models.decoder import Decoder
 from edgespec.models.draft_cache import DraftCache, Row, Tokens
+from edgespec.models.image_rows import prefill_through_images
 
 SEQUENCES = 24
 BATCH_ROWS = 128
@@ -25,12 +26,21 @@ _MAX_STATE = 6e4
 class DecoderDrafter:
     """Implements `Drafter` on any decoder. The token ids in `padding` are never drafted.
 
-    Without `may_prune`, it scores the whole vocabulary even for a batch that allows pruning.
+    Without `may_prune`, it scores the whole vocabulary even for a batch that allows pruning. A negative id in a prefix
+    stands for the embedding that `image_rows` has for it at that time.
     """
 
-    def __init__(self, decoder: Decoder, context: int, padding: Sequence[int] = (), *, may_prune: bool = True) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        context: int,
+        padding: Sequence[int] = (),
+        *,
+        may_prune: bool = True,
+        image_rows: Mapping[int, Floats] | None = None,
+    ) -> None:
         self.context = context
-        self._scorer = _Scorer(decoder, padding, may_prune=may_prune)
+        self._scorer = _Scorer(decoder, padding, {} if image_rows is None else image_rows, may_prune=may_prune)
         self._cache = DraftCache(decoder, range(SEQUENCES))
 
     def run(self, batch: DraftBatch) -> list[Candidates]:
@@ -43,7 +53,7 @@ class DecoderServerDrafter:
     def __init__(
         self, decoder: Decoder, slots: int, sequences: int, padding: Sequence[int] = (), *, may_prune: bool = True
     ) -> None:
-        self._scorer = _Scorer(decoder, padding, may_prune=may_prune)
+        self._scorer = _Scorer(decoder, padding, {}, may_prune=may_prune)
         share = sequences // slots
         self._caches = [DraftCache(decoder, range(slot * share, (slot + 1) * share)) for slot in range(slots)]
 
@@ -58,7 +68,10 @@ class DecoderServerDrafter:
 class _Scorer:
     """Runs the batches of any number of replies together, each on its own part of the KV cache."""
 
-    def __init__(self, decoder: Decoder, padding: Sequence[int], *, may_prune: bool) -> None:
+    def __init__(
+        self, decoder: Decoder, padding: Sequence[int], image_rows: Mapping[int, Floats], *, may_prune: bool
+    ) -> None:
+        self._image_rows = image_rows
         self._decoder = decoder
         self._padding = np.array(padding, np.intp)
         self._may_prune = may_prune
@@ -115,7 +128,12 @@ class _Scorer:
         tokens = [row.token if row.token < self._decoder.vocabulary_size else 0 for row in rows]
         positions = [row.position for row in rows]
         sequences = [row.sequences for row in rows]
-        logits = self._decoder.decode(tokens, positions, sequences, [index in outputs for index in range(len(rows))])
+        embeddings = {index: self._image_rows[token] for index, token in enumerate(tokens) if token < 0}
+        done = prefill_through_images(self._decoder, tokens, embeddings, positions, sequences)
+        if done == len(rows):
+            return np.empty(0)
+        flags = [index in outputs for index in range(done, len(rows))]
+        logits = self._decoder.decode(tokens[done:], positions[done:], sequences[done:], flags)
         if outputs:
             logits[:, self._padding] = _MASKED_LOGIT
         return logits

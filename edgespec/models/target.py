@@ -17,6 +17,7 @@ from edgespec.core.lockstep_rules import RULES
 from edgespec.core.messages import Draft, Rule
 from edgespec.core.sampling import Floats, History
 from edgespec.models.decoder import Decoder
+from edgespec.models.image_rows import prefill_through_images
 
 
 @dataclass(frozen=True)
@@ -71,12 +72,15 @@ class DecoderTarget:
             ends = _path_ends(tree)
             # The trunk's last row is node 0. The rows before it are prefill, and need no logits.
             prefill_rows = len(tree.trunk) - 1
-            tokens += [*tree.trunk, *(branch.token for branch in tree.branches)]
-            positions += [*range(tree.start, tree.start + prefill_rows), *(end - 1 for end in ends)]
-            sequences += [leaves[0]] * prefill_rows + leaves
-            outputs += [False] * prefill_rows + [tree.sampled] * len(ends)
+            tree_positions = [*range(tree.start, tree.start + prefill_rows), *(end - 1 for end in ends)]
+            tree_sequences = [leaves[0]] * prefill_rows + leaves
+            done = prefill_through_images(self._decoder, tree.trunk, tree.embeddings, tree_positions, tree_sequences)
+            tokens += [*tree.trunk[done:], *(branch.token for branch in tree.branches)]
+            positions += tree_positions[done:]
+            sequences += tree_sequences[done:]
+            outputs += ([False] * prefill_rows + [tree.sampled] * len(ends))[done:]
             keep_functions.append(partial(self._keep, tree.slot, leaves, ends))
-        logits = self._decoder.decode(tokens, positions, sequences, outputs)
+        logits = self._decoder.decode(tokens, positions, sequences, outputs) if tokens else np.empty(0)
 
         results = []
         first_row = 0

@@ -25,7 +25,7 @@ def working_blocks(prefix: Sequence[int], vocabulary_size: int) -> NDArray[np.bo
     """Returns a mask of the blocks to compute after `prefix`, or None if the whole vocabulary is needed."""
     block_count = (vocabulary_size + BLOCK - 1) // BLOCK
     frequent_count = int(block_count * _FREQUENT_SHARE)
-    window = np.array(prefix[-_WINDOW_TOKENS:]).clip(max=vocabulary_size - 1) // BLOCK
+    window = np.array(prefix[-_WINDOW_TOKENS:]).clip(0, vocabulary_size - 1) // BLOCK
     used_blocks, first_uses = np.unique(window, return_index=True)
 
     is_recent_miss = (used_blocks >= frequent_count) & (first_uses >= len(window) - _RECENT_TOKENS)

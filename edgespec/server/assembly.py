@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.cost import CostCurve
-from edgespec.core.interfaces import GrammarFactory, Target, TimedDrafter
+from edgespec.core.interfaces import GrammarFactory, ImageEncoder, Target, TimedDrafter
 from edgespec.core.messages import ModelInfo, Open
 from edgespec.schedulers.policy import Policy
 from edgespec.server.daemon import Daemon, NetworkSettings
@@ -59,6 +59,7 @@ class ServedTarget:
     max_rollback_tokens: int | None = None
     # The draft model that the server runs itself, if any.
     drafter: TimedDrafter | None = None
+    encoder: ImageEncoder | None = None
 
 
 def prepare_target(loaded: "LoadedTarget", head: Head | None, drafter: TimedDrafter | None) -> ServedTarget:
@@ -71,12 +72,13 @@ def prepare_target(loaded: "LoadedTarget", head: Head | None, drafter: TimedDraf
         target=loaded.target,
         vocabulary=loaded.template.vocabulary,
         curve=loaded.curve,
-        encode=loaded.rules.encode,
+        encode=loaded.encode,
         grammars=loaded.grammars,
         cache_tokens=loaded.llama.cache_tokens,
         sequences=loaded.llama.sequences,
         max_rollback_tokens=loaded.llama.max_rollback_tokens,
         drafter=drafter,
+        encoder=loaded.vision.encoder if loaded.vision else None,
     )
 
 
@@ -97,7 +99,7 @@ def assemble_daemon(served: ServedTarget, settings: VerifierSettings, network: N
     )
     # Without this, every full garbage collection would walk the vocabulary again, in the middle of a step.
     gc.freeze()
-    models = Models(served.target, served.drafter.model if served.drafter else None)
+    models = Models(served.target, served.drafter.model if served.drafter else None, served.encoder)
     return Daemon(verifier, models, served.encode, network)
 
 

@@ -294,14 +294,14 @@ class Calls:
                 self._pass_to_verifier(call, message)
 
     def _prepare(self, request: Open, caller: Caller) -> ServerReply:
-        """Tokenizes the prompt and compiles any grammar. It runs on a worker thread, so it must change no state."""
+        """Decodes images, tokenizes and compiles any grammar. It runs on a worker thread, beside the verifier."""
         with caller.preparing_share.charging():
-            request = self._tokenize(request).copy_unchecked(
+            request = request.copy_unchecked(
                 device=caller.name,
                 credential=self._callers.scope_credential(caller, request.credential),
                 report=self._with_channel(request.report or Report(), caller),
             )
-            return self._verifier.prepare(request, time.monotonic())
+            return self._verifier.prepare(self._tokenize(request), time.monotonic())
 
     def _with_channel(self, report: Report, caller: Caller) -> Report:
         """Returns the report with the radio controller's measurements of the device's channel, if there are any."""

@@ -51,6 +51,8 @@ _GRPC_OPTIONS = (
     # gRPC probes bandwidth with pings, and the answers would use up a slow uplink.
     ("grpc.http2.bdp_probe", 0),
 )
+# The default of 4 MB is too little for a chat's images, which a device sends all at once when it changes its server.
+_LARGE_MESSAGES = ("grpc.max_receive_message_length", 16 << 20)
 
 log = logging.getLogger("edgespec")
 
@@ -130,7 +132,8 @@ class Daemon:
                 await server.stop(_STOP_GRACE_S)
 
     def _make_server(self, health_service: health.aio.HealthServicer) -> grpc.aio.Server:
-        server = grpc.aio.server(options=_GRPC_OPTIONS, maximum_concurrent_rpcs=MAX_CALLS)
+        options = (*_GRPC_OPTIONS, _LARGE_MESSAGES) if self._verifier.model.image_pixels else _GRPC_OPTIONS
+        server = grpc.aio.server(options=options, maximum_concurrent_rpcs=MAX_CALLS)
         Servicer(self._calls).add_to(server)
         health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
         reflection.enable_server_reflection((codec.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME), server)

@@ -10,7 +10,8 @@ from edgespec.chat.template import ChatTemplate
 from edgespec.core.cost import CostCurve
 from edgespec.core.errors import UsageError
 from edgespec.core.interfaces import Target
-from edgespec.core.messages import ModelInfo
+from edgespec.core.messages import ModelInfo, Open
+from edgespec.core.prompt import image_digests, no_images_error
 from edgespec.hub import known_pairs
 from edgespec.hub.split import parts
 from edgespec.models.invariance import batch_gap
@@ -21,6 +22,7 @@ from edgespec.models.target import DecoderTarget
 from edgespec.models.timing import measure_curve
 from edgespec.server import cache_size
 from edgespec.server.operator_rules import OperatorRules
+from edgespec.server.vision import Vision, VisionSettings, try_vision
 
 # How many llama.cpp sequences the target has. Each running reply takes one, and so does each fork of a draft tree.
 SEQUENCES = 96
@@ -46,6 +48,7 @@ class TargetSettings:
     drafter: str | None = None
     system_prompt: str = ""
     max_tokens: int | None = None
+    vision: VisionSettings | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,16 @@ class LoadedTarget:
     known_drafter: str
     # The lines that the daemon prints for the operator when it starts.
     summary: list[str]
+    # This is None if the model takes no images.
+    vision: Vision | None
+
+    def encode(self, request: Open) -> Open:
+        """Returns the request with its images decoded and its prompt tokenized."""
+        if image_digests(request.prompt) or request.uploads:
+            if not self.vision:
+                raise no_images_error()
+            request = self.vision.store.attach(request)
+        return self.rules.encode(request)
 
 
 @dataclass(frozen=True)
@@ -99,6 +112,8 @@ def load_target(path: Path, name: str, settings: TargetSettings) -> LoadedTarget
     )
     tokenizer = read_tokenizer(llama)
     template = ChatTemplate(tokenizer, settings.chat_template)
+    is_on_gpu = placement.gpu_layers == placement.all_layers
+    vision, vision_lines = try_vision(settings.vision, llama, settings.threads, on_gpu=is_on_gpu)
     logit_gap = batch_gap(llama, llama.max_rollback_tokens)
     token_bytes = max(1, llama.token_bytes())
     free_tokens = _free_cache_tokens(placement, token_bytes)
@@ -121,6 +136,7 @@ def load_target(path: Path, name: str, settings: TargetSettings) -> LoadedTarget
         context=context,
         exact=llama.exact and not logit_gap,
         drafter=known_drafter if settings.drafter is None else settings.drafter,
+        image_pixels=vision.max_pixels if vision else 0,
     )
     curve = measure_curve(llama, min(BATCH_ROWS, llama.cache_tokens), llama.cache_tokens)
 
@@ -132,6 +148,7 @@ def load_target(path: Path, name: str, settings: TargetSettings) -> LoadedTarget
         f"a step of {describe_curve(curve)}",
         _describe_exactness(model.exact, logit_gap),
         f"recommended drafter: {model.drafter or 'ngram'}",
+        *vision_lines,
     ]
     if settings.system_prompt:
         sharing = "cached once for all users" if llama.max_rollback_tokens is None else "which this model cannot share"
@@ -144,8 +161,9 @@ def load_target(path: Path, name: str, settings: TargetSettings) -> LoadedTarget
             summary.append(advice)
     grammars = Grammars(template.vocabulary, tokenizer.encode)
     target = DecoderTarget(llama, llama.sequences)
-    is_on_gpu = placement.gpu_layers == placement.all_layers
-    return LoadedTarget(model, template, rules, grammars, target, curve, llama, is_on_gpu, known_drafter, summary)
+    return LoadedTarget(
+        model, template, rules, grammars, target, curve, llama, is_on_gpu, known_drafter, summary, vision
+    )
 
 
 def fingerprint(path: Path) -> bytes:

@@ -8,10 +8,14 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from edgespec.core.errors import EdgespecError
-from edgespec.core.interfaces import ServerDrafter, Target
+from edgespec.core.interfaces import ImageEncoder, ServerDrafter, Target
 from edgespec.server.calls import Calls
 from edgespec.server.metrics import Metrics
 from edgespec.verifier.verifier import Verifier
+
+# After each step, an image gets as much time as the step took, so that the replies keep half of their speed. It gets
+# this much at least, since to change between the two takes time too.
+_MIN_ENCODING_S = 0.02
 
 log = logging.getLogger("edgespec")
 
@@ -19,6 +23,7 @@ log = logging.getLogger("edgespec")
 class Models(NamedTuple):
     target: Target
     drafter: ServerDrafter | None = None
+    encoder: ImageEncoder | None = None
 
 
 async def run_steps(verifier: Verifier, models: Models, calls: Calls, metrics: Metrics, thread: Executor) -> None:
@@ -39,7 +44,9 @@ async def run_steps(verifier: Verifier, models: Models, calls: Calls, metrics: M
             metrics.step_seconds.observe(time.monotonic() - began_at)
             # Let the writers send the commits before the next forward pass takes the core.
             await asyncio.sleep(0)
-        else:
+        slice_s = max(_MIN_ENCODING_S, time.monotonic() - began_at)
+        has_encoded = models.encoder and await _encode(verifier, models.encoder, slice_s, calls, thread)
+        if not (batch or has_encoded):
             await _wait_for_work(verifier, calls)
 
 
@@ -53,6 +60,16 @@ async def _draft(verifier: Verifier, drafter: ServerDrafter, thread: Executor) -
             cause = str(error) if isinstance(error, EdgespecError) else type(error).__name__
             log.error("the draft model failed, and the server goes on without it", extra={"fields": {"error": cause}})
             verifier.stop_draft_model()
+
+
+async def _encode(verifier: Verifier, encoder: ImageEncoder, seconds: float, calls: Calls, thread: Executor) -> bool:
+    """Gives the encoder a slice of time, and returns whether it had any work."""
+    failures = verifier.end_failed_images(time.monotonic())
+    calls.send(failures)
+    image = verifier.image_to_encode(expects_reply=calls.is_preparing)
+    if image:
+        await asyncio.get_running_loop().run_in_executor(thread, encoder.work_on, image, seconds)
+    return bool(image or failures)
 
 
 async def _wait_for_work(verifier: Verifier, calls: Calls) -> None:

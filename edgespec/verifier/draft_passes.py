@@ -28,6 +28,7 @@ from typing import NamedTuple
 
 from edgespec.core.calibration import SHARED_NOISE_WIDTH
 from edgespec.core.cost import CostCurve, Overrun
+from edgespec.core.images import without_images
 from edgespec.core.interfaces import Candidates, DraftBatch, ReplyDraft
 from edgespec.schedulers.rows import RowChoice, TreeNode
 from edgespec.verifier.model_hints import ModelHints, TrackRecord
@@ -189,7 +190,7 @@ class DraftPasses:
         return tokens_left / _TOKENS_PER_STEP
 
     def _draft(self, offer: _Offer) -> ReplyDraft:
-        tokens = offer.reply.history.tokens
+        tokens = without_images(offer.reply.history.tokens, offer.reply.request.placed_images)
         unread = offer.hints.unread_tokens
         window = self._windows.get(offer.reply_id)
         is_new = window is None or len(tokens) - window.skipped > _MAX_WINDOW_TOKENS
@@ -206,7 +207,7 @@ class DraftPasses:
             prefill_rows=_MAX_WINDOW_TOKENS,
             prune_vocabulary=True,
         )
-        return ReplyDraft(window.slot, is_new, batch, unread, offer.reply.request.sampling.seed, len(tokens))
+        return ReplyDraft(window.slot, is_new, batch, unread, offer.reply.request.sampling.seed, offer.reply.position)
 
 
 def pass_seconds(drafts: Sequence[ReplyDraft], curve: CostCurve) -> float:

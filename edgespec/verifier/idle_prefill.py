@@ -3,6 +3,7 @@
 Such a request yields no token, and must cost the replies nothing:
 
 - It runs only in steps that no reply wants, and in chunks so small that a reply which arrives waits about one step.
+- Its images are encoded only then too, and before any of its tokens are prefilled.
 - It holds a slot only during its own step. Between steps its tokens are part of the prefix cache, where the real
   request will find them, and from which they are the first to be evicted (kv_cache.py).
 - It gives way to the next request with its credential, which is the same message with more typed, or the one sent.
@@ -14,10 +15,12 @@ from typing import NamedTuple
 
 from edgespec.core.cost import CostCurve
 from edgespec.core.errors import Refusal
+from edgespec.core.images import HeldImage
 from edgespec.core.interfaces import Batch, TokenTree, TreeResult
 from edgespec.core.messages import Commit, FinishReason, Open
 from edgespec.schedulers.rows import StepLoad, choose_prefill_rows
 from edgespec.verifier.kv_cache import KVCacheManager, Slot
+from edgespec.verifier.prompt_images import PromptImages
 
 # Beyond these numbers of requests, the one that has gone longest without a step gives way.
 MAX_WAITING = 64
@@ -75,20 +78,38 @@ class IdlePrefill:
         self._requests.pop(reply_id, None)
         self._cached.pop(reply_id, None)
 
+    def image_to_encode(self) -> HeldImage | None:
+        return next((image for request in self._requests.values() for image in _waiting_images(request)), None)
+
+    def end_failed(self) -> list[tuple[int, Commit]]:
+        """Ends the requests with an image that could not be encoded. The real request will say so."""
+        failed = [
+            reply_id
+            for reply_id, request in self._requests.items()
+            if any(image.failure for image in request.held_images.values())
+        ]
+        return [self._end(reply_id, "stop") for reply_id in failed]
+
     def begin(self) -> Batch | None:
         """Schedules a chunk of the request whose turn it is. No reply may be running."""
-        if not self._requests:
+        ready = (reply_id for reply_id, request in self._requests.items() if not _waiting_images(request))
+        reply_id = next(ready, None)
+        if reply_id is None:
             return None
-        reply_id = next(iter(self._requests))
         request = self._requests[reply_id] = self._requests.pop(reply_id)
         tokens = list(request.prompt_token_ids)
-        slot = self._kv_cache.admit(request.credential, tokens, request.shared_tokens, unsent=True)
+        slot = self._kv_cache.admit(
+            request.credential, tokens, request.shared_tokens, request.placed_images, unsent=True
+        )
         assert slot, "a prompt that is shorter than the context fits in a cache that no reply uses"
         max_rows = self._curve.max_rows - 1
         rows = choose_prefill_rows(self._curve, StepLoad(rows=1), slot.cached, max_rows, hurry=False, slowdown=1.0)
         trunk = tuple(tokens[slot.cached : slot.cached + rows])
         self._step = _Step(reply_id, slot, len(trunk), slot.cached < self._cached.get(reply_id, 0))
-        return self._kv_cache.make_batch((TokenTree(slot.id, slot.cached, trunk, sampled=False),))
+        embeddings = PromptImages(request).embeddings(slot.cached, len(trunk))
+        return self._kv_cache.make_batch(
+            (TokenTree(slot.id, slot.cached, trunk, sampled=False, embeddings=embeddings),)
+        )
 
     def finish(self, result: TreeResult) -> list[tuple[int, Commit]]:
         assert self._step
@@ -108,3 +129,7 @@ class IdlePrefill:
         request = self._requests[reply_id]
         self.cancel(reply_id)
         return reply_id, Commit(len(request.prompt_token_ids), tokens=(), text="", finish_reason=reason)
+
+
+def _waiting_images(request: Open) -> list[HeldImage]:
+    return [image for image in request.held_images.values() if image.embeddings is None]

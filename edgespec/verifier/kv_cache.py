@@ -4,7 +4,8 @@ All replies share one pool of tokens and of sequence ids. Running replies have t
 branches borrow what is left for one step. The slots of finished replies stay as the prefix cache, and are evicted
 oldest first. A cached prefix is reused only by requests with the credential that made it, so that timing cannot
 reveal one user's prompt to another. The one exception is a request's first `shared` tokens, which are the operator's
-system prompt. Those may be copied from any slot.
+system prompt. Those may be copied from any slot. Different images have the same placeholders, so a prefix also ends
+where two prompts' images differ.
 
 When a reply needs room, tokens that were prefilled for a message which has not been sent yet (idle_prefill.py) are
 evicted first. A prefill-only request evicts by age alone. Otherwise, once old chats had filled the cache, two users who
@@ -17,7 +18,9 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from edgespec.chat.vocabulary import common_length
+from edgespec.core.images import first_difference
 from edgespec.core.interfaces import Batch, TokenTree
+from edgespec.core.prompt import PlacedImage
 
 # A reply is admitted only if this many tokens stay free for each running one, so that none is preempted at once.
 _HEADROOM_TOKENS = 32
@@ -44,6 +47,7 @@ class Slot:
     copyable: bool = True
     # The cached tokens from here on are there only for prefill-only requests. It is None if no token is.
     unsent_from: int | None = None
+    images: Sequence[PlacedImage] = ()
 
     @property
     def uncached(self) -> int:
@@ -95,18 +99,28 @@ class KVCacheManager:
         """The share of the pool that running replies have reserved."""
         return 1 - self.free_tokens / self._cache_tokens
 
-    def prefix_is_coming(self, credential: bytes, tokens: list[int], shared: int = 0) -> bool:
+    def prefix_is_coming(
+        self, credential: bytes, tokens: list[int], shared: int = 0, images: Sequence[PlacedImage] = ()
+    ) -> bool:
         """Whether a running reply is still prefilling a prefix of `tokens` that is worth waiting for."""
         if not self._can_roll_back:
             return False
-        common = _common_lengths(self._running, credential, tokens, shared)
+        common = _common_lengths(self._running, credential, tokens, shared, images)
         return any(slot.copyable and length >= slot.cached + _MIN_PREFIX_TO_AWAIT for slot, length in common.items())
 
     def has_room(self, tokens: list[int], without: Sequence[Slot] = ()) -> bool:
         """Whether `tokens` could be admitted, once the running slots in `without` were released."""
         return len(self._running) - len(without) < self._max_running and self._room_after(tokens, without) >= 0
 
-    def admit(self, credential: bytes, tokens: list[int], shared: int = 0, *, unsent: bool = False) -> Slot | None:
+    def admit(
+        self,
+        credential: bytes,
+        tokens: list[int],
+        shared: int = 0,
+        images: Sequence[PlacedImage] = (),
+        *,
+        unsent: bool = False,
+    ) -> Slot | None:
         """Returns a slot for `tokens` that starts with their longest cached prefix, or None if there is no room.
 
         `unsent` says that the tokens are those of a prefill-only request.
@@ -114,7 +128,7 @@ class KVCacheManager:
         if not self.has_room(tokens):
             return None
         room = self._room_after(tokens)
-        hits = self._prefix_hits(credential, tokens, shared)
+        hits = self._prefix_hits(credential, tokens, shared, images)
         own_idle = [slot for slot in self._idle if slot.belongs_to(credential)]
         takeable = [slot for slot in own_idle if _may_take_over(slot, hits.get(slot, 0), shared)]
         can_pin = len(self._running) + 1 < self._max_running
@@ -135,6 +149,7 @@ class KVCacheManager:
             if source:
                 self._copy_prefix(source, slot, hits[source])
         slot.tokens = tokens
+        slot.images = images
         slot.admitted_length = len(tokens)
         if not unsent:
             slot.unsent_from = None
@@ -211,12 +226,14 @@ class KVCacheManager:
         free_tokens = self.free_tokens + sum(slot.reserved for slot in without)
         return free_tokens - len(tokens) - _HEADROOM_TOKENS * (len(self._running) - len(without))
 
-    def _prefix_hits(self, credential: bytes, tokens: list[int], shared: int) -> dict[Slot, int]:
+    def _prefix_hits(
+        self, credential: bytes, tokens: list[int], shared: int, images: Sequence[PlacedImage]
+    ) -> dict[Slot, int]:
         """Returns how many of `tokens` each slot could supply from its cache."""
         if self._can_roll_back:
-            common = _common_lengths(self._idle + self._running, credential, tokens, shared)
+            common = _common_lengths(self._idle + self._running, credential, tokens, shared, images)
             return {slot: min(length, slot.cached) for slot, length in common.items()}
-        common = _common_lengths(self._idle, credential, tokens, shared=0)
+        common = _common_lengths(self._idle, credential, tokens, shared=0, images=images)
         return {slot: slot.cached for slot, length in common.items() if length >= slot.cached}
 
     def _copy_prefix(self, source: Slot, destination: Slot, length: int) -> None:
@@ -239,11 +256,15 @@ def _may_take_over(slot: Slot, hit_tokens: int, shared: int) -> bool:
     return hit_tokens - start >= (min(slot.admitted_length, slot.cached) - start) / 2
 
 
-def _common_lengths(slots: Iterable[Slot], credential: bytes, tokens: list[int], shared: int) -> dict[Slot, int]:
+def _common_lengths(
+    slots: Iterable[Slot], credential: bytes, tokens: list[int], shared: int, images: Sequence[PlacedImage]
+) -> dict[Slot, int]:
     """Returns the length of the prefix that `tokens` has in common with each slot, as far as it may be reused."""
     # The last token must always run, because its logits are needed.
     own_prefix = tokens[:-1]
     shared_prefix = own_prefix[:shared]
-    return {
-        slot: common_length(slot.tokens, own_prefix if slot.belongs_to(credential) else shared_prefix) for slot in slots
-    }
+    lengths = {}
+    for slot in slots:
+        length = common_length(slot.tokens, own_prefix if slot.belongs_to(credential) else shared_prefix)
+        lengths[slot] = int(min(length, first_difference(slot.images, images)))
+    return lengths

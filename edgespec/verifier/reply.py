@@ -33,6 +33,7 @@ from edgespec.verifier.grammar_hints import GrammarHints
 from edgespec.verifier.kv_cache import Slot
 from edgespec.verifier.lookup_hints import LookupHints
 from edgespec.verifier.model_hints import ModelHints, TrackRecord
+from edgespec.verifier.prompt_images import PromptImages
 from edgespec.verifier.status import TRANSITIONS, ReplyStatus
 
 MAX_HINTS_BETWEEN_COMMITS = 4096
@@ -78,6 +79,7 @@ class ServerReply:
         self._target = target
         prompt = request.prompt_token_ids
         self._check_prompt(prompt)
+        self.images = PromptImages(request)
 
         # The text so far. `key` is the hash of its tokens, by which hints name their parent.
         self.history = History(request.sampling, len(prompt), list(prompt))
@@ -136,6 +138,16 @@ class ServerReply:
     def awaits_mask(self) -> bool:
         """Whether the grammar has yet to give the mask for the next token. Until it does, the reply gets no rows."""
         return self.grammar is not None and self.history.allowed is None and not (self.finish_reason or self.failure)
+
+    @property
+    def ready_tokens(self) -> int:
+        """How many tokens a reply that has a slot can prefill now. An image that is not encoded holds up the rest."""
+        return self.images.ready_tokens(self.slot.cached, self.position)
+
+    @property
+    def sits_out(self) -> bool:
+        """Whether it can take no rows just now, for want of a mask or of an image's embeddings."""
+        return self.awaits_mask or (self.status is ReplyStatus.PREFILLING and not self.ready_tokens)
 
     @property
     def step_end_position(self) -> int:

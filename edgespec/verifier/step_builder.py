@@ -90,7 +90,7 @@ class StepBuilder:
             return
         load = self._load
         if not load.rows and len(self._running) > len(self._prefilling):
-            # The others await a lockstep draft or a grammar's mask. They will have to wait for this step too.
+            # The others await a lockstep draft, a grammar's mask or an image. They will have to wait for this step too.
             load = StepLoad(rows=1)
         context = max(reply.slot.cached for reply in self._prefilling.values())
         # A lockstep reply, or one that awaits a mask, needs two steps for a token, so it cannot afford long ones.
@@ -101,24 +101,27 @@ class StepBuilder:
         rows = choose_prefill_rows(self._curve, load, context, max_rows, hurry=hurry, slowdown=slowdown)
 
         # Shares are equal. The shortest prompt goes first, so that what it does not need is left for the longer ones.
-        shortest_first = sorted(self._prefilling.items(), key=lambda item: item[1].slot.uncached)
+        shortest_first = sorted(self._prefilling.items(), key=lambda item: item[1].ready_tokens)
         for index, (reply_id, reply) in enumerate(shortest_first):
             share = math.ceil(rows / (len(shortest_first) - index))
-            chunk_rows = min(reply.slot.uncached, share)
+            chunk_rows = min(reply.ready_tokens, share)
             if chunk_rows:
                 self._add_tree(reply_id, chunk_rows, [])
                 rows -= chunk_rows
 
     def _add_tree(self, reply_id: int, trunk_rows: int, branches: Sequence[Branch]) -> None:
-        slot = self._running[reply_id].slot
+        reply = self._running[reply_id]
+        slot = reply.slot
         end = slot.cached + trunk_rows
         trunk = tuple(slot.tokens[slot.cached : end])
-        self.trees[reply_id] = TokenTree(slot.id, slot.cached, trunk, tuple(branches), sampled=end == len(slot.tokens))
+        is_sampled = end == len(slot.tokens)
+        embeddings = reply.images.embeddings(slot.cached, trunk_rows)
+        self.trees[reply_id] = TokenTree(slot.id, slot.cached, trunk, tuple(branches), is_sampled, embeddings)
 
     def _with_status(self, status: ReplyStatus) -> dict[int, ServerReply]:
-        """Returns the replies that have `status`, less those that must sit this step out for want of a mask."""
+        """Returns the replies that have `status`, less those that must sit this step out."""
         return {
             reply_id: reply
             for reply_id, reply in self._running.items()
-            if reply.status is status and not reply.awaits_mask
+            if reply.status is status and not reply.sits_out
         }

@@ -13,6 +13,7 @@ runs this loop, and calls `receive` whenever a message arrives, even between `be
     outgoing = verifier.finish(results, now)    # accept or reject drafted tokens, and commit
 
 The daemon also sends what `queue_updates` and `expire` return. When there is no batch, it sleeps until `wake_at`.
+Between steps it encodes a slice of any `image_to_encode`.
 
 `begin` first manages the KV cache. It frees the slots of finished replies, preempts while the cache is overfull, and
 admits waiting replies, in orders that are fair between devices (fair_share.py). Then it fills the batch
@@ -30,8 +31,8 @@ Three properties follow, and every change must keep them:
 - The verifier never waits. A reply whose hints are late, wrong or absent still gets one token from every step.
 - Hints never change the text. Every committed token was sampled from the target, with noise that depends only on the
   seed and the position. A hint only decides whether the next logits are ready in this step or in the next.
-- One reply cannot stop the others. If sampling or verifying it raises, it alone ends. If its grammar's mask is not
-  ready, it sits steps out until `collect_masks` finds that mask.
+- One reply cannot stop the others. If sampling or verifying it raises, it alone ends. If its grammar's mask or its
+  image is not ready, it sits steps out.
 
 All of this is stream mode, the default. Lockstep mode, in which a reply waits for one draft each round, is in
 lockstep.py, and its lossy rules are in lossy.py.
@@ -46,6 +47,7 @@ from itertools import count
 from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.cost import CostCurve, Overrun, Slowdown
 from edgespec.core.errors import Refusal
+from edgespec.core.images import HeldImage
 from edgespec.core.interfaces import Batch, Candidates, Grammar, GrammarFactory, ReplyDraft, TokenTree, TreeResult
 from edgespec.core.messages import (
     LOSSY_RULES,
@@ -204,12 +206,27 @@ class Verifier:
                 outgoing += self._fail(reply_id, error, now)
         return outgoing
 
+    def image_to_encode(self, *, expects_reply: bool = False) -> HeldImage | None:
+        """Returns the image that should get the encoder's time. Replies take turns, an image at a time."""
+        wanted = self._wanted_images()
+        if wanted:
+            return wanted[min(wanted, key=lambda reply_id: self._running[reply_id].images.encoded_count)]
+        return None if self._replies or expects_reply else self._idle_prefill.image_to_encode()
+
+    def end_failed_images(self, now: float) -> list[Outgoing]:
+        """Ends the replies that need an image which could not be encoded. Call it before `image_to_encode`."""
+        outgoing: list[Outgoing] = [*self._idle_prefill.end_failed()]
+        for reply_id, image in self._wanted_images().items():
+            if image.failure:
+                outgoing += self._fail(reply_id, image.failure, now)
+        return outgoing
+
     def begin_pass(self, now: float) -> list[ReplyDraft]:
         """Schedules a pass of the server's draft model. Returns nothing once it is time to `begin` the step."""
         if not self._draft_passes:
             return []
         # Nobody's first token waits for drafting, and nor does a lockstep round.
-        if any(reply.status in _AWAITING_STEP and not reply.awaits_mask for reply in self._replies.values()):
+        if any(reply.status in _AWAITING_STEP and not reply.sits_out for reply in self._replies.values()):
             return []
         step = StepBuilder(self._running, self._curve, self._kv_cache)
         if not step.has_decodes:
@@ -324,7 +341,8 @@ class Verifier:
 
     def _opened(self, reply: ServerReply, plan: Plan) -> Opened:
         step_s = self._curve.seconds(1, reply.position, reply.position)
-        return Opened(self.model, reply.request.prompt_token_ids, reply.end_position, step_s, plan)
+        request = reply.request
+        return Opened(self.model, request.prompt_token_ids, reply.end_position, step_s, plan, request.placed_images)
 
     def _enqueue(self, reply_id: int, reply: ServerReply, now: float) -> None:
         open_requests = (other.request for other in self._replies.values())
@@ -411,12 +429,14 @@ class Verifier:
             if all_are_blocked or request.device in blocked_devices:
                 reply.set_status(ReplyStatus.QUEUED)
                 continue
-            if self._kv_cache.prefix_is_coming(request.credential, tokens, request.shared_tokens):
+            if self._kv_cache.prefix_is_coming(
+                request.credential, tokens, request.shared_tokens, request.placed_images
+            ):
                 reply.set_status(ReplyStatus.AWAITING_PREFIX)
                 continue
             if rank == 0 and may_preempt:
                 self._make_room(tokens)
-            if slot := self._kv_cache.admit(request.credential, tokens, request.shared_tokens):
+            if slot := self._kv_cache.admit(request.credential, tokens, request.shared_tokens, request.placed_images):
                 reply.start(slot)
                 self._running[reply_id] = reply
                 self.counts.looked_up += len(slot.tokens)
@@ -481,6 +501,14 @@ class Verifier:
         assert isinstance(verdict.message, Commit)
         self._kv_cache.roll_back(self._running[reply_id].slot, verdict.message.position + verdict.message.accepted)
         return self._settle(reply_id, verdict, now)
+
+    def _wanted_images(self) -> dict[int, HeldImage]:
+        """Returns the next image that each prefill lacks, by reply id."""
+        return {
+            reply_id: image
+            for reply_id, reply in self._running.items()
+            if reply.status is ReplyStatus.PREFILLING and (image := reply.images.next_to_encode(reply.slot.cached))
+        }
 
     def _replan(self, now: float) -> list[Outgoing]:
         waiting = {reply_id: reply for reply_id, reply in self._replies.items() if reply.status in WAITING}

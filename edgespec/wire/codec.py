@@ -9,15 +9,19 @@ decode, and the code here spells out only those that differ. Protobuf takes a di
 
 import dataclasses
 from collections.abc import Iterable
-from itertools import repeat
+from itertools import accumulate, repeat
 from typing import Any, NamedTuple, TypeVar, get_args
 
 from edgespec.core import messages as m
 from edgespec.core.errors import Refusal, check_range
 from edgespec.core.prompt import (
+    MAX_IMAGES,
     MAX_PROMPT_BYTES,
     ChatPrompt,
+    ImagePart,
     Message,
+    Part,
+    PlacedImage,
     Prompt,
     TextPart,
     TextPrompt,
@@ -25,6 +29,7 @@ from edgespec.core.prompt import (
     Tool,
     ToolCall,
     check_json_object,
+    image_digests,
     missing_prompt_error,
 )
 from edgespec.core.sampling import Sampling
@@ -44,6 +49,7 @@ FEATURES = (
     "continue_final_message",
     "special_tokens",
     "prefill_only",
+    "images",
 )
 SERVICE = "edgespec.v1.Verifier"
 # A load balancer hashes this header, to send all replies of a chat to the daemon that has its prefix cache.
@@ -113,7 +119,8 @@ def encode_down(message: m.Down) -> pb.Down:
         return pb.Down(mismatches=vars(message))
     if isinstance(message, m.Plan):
         return pb.Down(plan=_encode_plan(message))
-    return pb.Down(opened=vars(message) | {"model": vars(message.model), "plan": _encode_plan(message.plan)})
+    nested = {"model": vars(message.model), "plan": _encode_plan(message.plan), "images": _to_dicts(message.images)}
+    return pb.Down(opened=vars(message) | nested)
 
 
 def decode_down(message: pb.Down) -> m.Down | None:
@@ -182,7 +189,7 @@ def _decode_hints(hints: pb.Hints) -> m.Hints:
 
 def _encode_open(request: m.Open) -> pb.Open:
     fields = dict(vars(request))
-    del fields["device"], fields["shared_tokens"]  # Only the daemon fills these in.
+    del fields["device"], fields["shared_tokens"], fields["held_images"]  # Only the daemon fills these in.
     del fields["prompt"]
     # A field that is absent reads as false, and requests of release 1 are strict.
     fields["lenient_schema"] = not fields.pop("strict_schema")
@@ -222,6 +229,7 @@ def _features_used(request: m.Open) -> list[str]:
         "continue_final_message": isinstance(prompt, ChatPrompt) and prompt.continue_final_message,
         "special_tokens": isinstance(prompt, TextPrompt) and prompt.special_tokens,
         "prefill_only": request.prefill_only,
+        "images": bool(image_digests(prompt)),
     }
     return [request.mode, *(name for name, is_used in features.items() if is_used)]
 
@@ -245,6 +253,8 @@ def _decode_open(request: pb.Open) -> m.Open:
         prompt=_decode_prompt(request),
         device="",
         shared_tokens=0,
+        uploads=tuple(request.uploads),
+        held_images={},
     )
 
 
@@ -302,7 +312,7 @@ def _decode_tool(tool: pb.Tool) -> Tool:
 
 def _encode_prompt(prompt: Prompt) -> dict[str, Any]:
     if isinstance(prompt, TokensPrompt):
-        return {"prompt": prompt.token_ids, "chat": prompt.is_chat}
+        return {"prompt": prompt.token_ids, "chat": prompt.is_chat, "images": _to_dicts(prompt.images)}
     if isinstance(prompt, TextPrompt):
         return {"text": prompt.text, "chat": prompt.is_chat, "special_tokens": prompt.special_tokens}
     return {
@@ -322,7 +332,11 @@ def _decode_prompt(request: pb.Open) -> Prompt:
     _check_unused_variables(request.template_variables)
     if request.text:
         return TextPrompt(request.text, is_chat=request.chat, special_tokens=request.special_tokens)
-    return TokensPrompt(tuple(request.prompt), is_chat=request.chat)
+    return TokensPrompt(tuple(request.prompt), is_chat=request.chat, images=_decode_placed_images(request.images))
+
+
+def _decode_placed_images(images: Iterable[pb.PlacedImage]) -> tuple[PlacedImage, ...]:
+    return tuple(PlacedImage(image.start, image.end, image.digest) for image in images)
 
 
 def _check_unused_variables(variables: str) -> None:
@@ -332,7 +346,10 @@ def _check_unused_variables(variables: str) -> None:
 
 
 def _encode_chat_message(message: Message) -> pb.Message:
+    offsets = accumulate(map(len, message.texts_around_images))
+    images = zip(message.images, offsets, strict=False)
     return pb.Message(
+        images=[pb.MessageImage(digest=image.digest, offset=offset) for image, offset in images],
         role=message.role,
         content=message.text,
         reasoning=message.reasoning,
@@ -345,12 +362,24 @@ def _encode_chat_message(message: Message) -> pb.Message:
 def _decode_chat_message(message: pb.Message) -> Message:
     return Message(
         role=message.role,
-        parts=(TextPart(message.content),),
+        parts=_decode_parts(message),
         reasoning=message.reasoning,
         tool_calls=tuple(map(_decode_tool_call, message.tool_calls)),
         tool_call_id=message.tool_call_id,
         name=message.name,
     )
+
+
+def _decode_parts(message: pb.Message) -> tuple[Part, ...]:
+    check_range("the number of images in a message", len(message.images), 0, MAX_IMAGES)
+    content = message.content
+    parts: list[Part] = []
+    start = 0
+    for image in message.images:
+        check_range("an image's offset", image.offset, start, len(content))
+        parts += [TextPart(content[start : image.offset]), ImagePart(image.digest)]
+        start = image.offset
+    return (*parts, TextPart(content[start:]))
 
 
 def _decode_tool_call(call: pb.ToolCall) -> ToolCall:
@@ -362,7 +391,12 @@ def _decode_tool_call(call: pb.ToolCall) -> ToolCall:
 
 def _decode_opened(opened: pb.Opened) -> m.Opened:
     return _from_fields(
-        m.Opened, opened, model=decode_model(opened.model), prompt=tuple(opened.prompt), plan=_decode_plan(opened.plan)
+        m.Opened,
+        opened,
+        model=decode_model(opened.model),
+        prompt=tuple(opened.prompt),
+        plan=_decode_plan(opened.plan),
+        images=_decode_placed_images(opened.images),
     )
 
 

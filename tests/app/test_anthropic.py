@@ -200,8 +200,8 @@ def test_blocks_and_turns_of_one_role_are_joined(scripted):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"messages": [user(IMAGE)]}, "'image'"),
-        ({"messages": [user({"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]})]}, "'image'"),
+        ({"messages": [user(IMAGE)]}, "takes no images"),
+        ({"messages": [user({"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]})]}, "takes no images"),
         ({"messages": [user({"type": "document"})]}, "'document'"),
         ({"messages": [{"role": "robot", "content": "Hi"}]}, "role"),
         ({"messages": []}, "messages"),

@@ -191,7 +191,7 @@ def test_a_stream_that_fails_ends_with_an_error_and_a_failed_response(client, en
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "item_reference.*set store to false"),
         ({"input": [{"id": "msg_1"}]}, "item_reference"),
         ({"input": [{"type": "mcp_call"}]}, "mcp_call"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]}, "not text"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]}, "takes no images"),
         ({"input": []}, "input has no message"),
         ({"text": {"format": {"type": "grammar"}}}, "text.format"),
     ],

@@ -24,13 +24,15 @@ from edgespec.app.body_fields import (
     unsupported,
 )
 from edgespec.app.exchange import Json
+from edgespec.core.content import GivenPart, image_url_error, read_base64_image
 from edgespec.core.errors import UsageError, check_choice
 from edgespec.core.messages import Open
+from edgespec.core.prompt import TextPart
 
 # The types of block that each role's turn may have. Redacted thinking is encrypted, so it is taken and left out.
 _BLOCK_TYPES = {
     "system": ("text",),
-    "user": ("text", "tool_result"),
+    "user": ("text", "image", "tool_result"),
     "assistant": ("text", "thinking", "redacted_thinking", "tool_use"),
 }
 # Claude Code starts its system prompt with this line. It is not for the model, and it varies, which would defeat the
@@ -113,9 +115,9 @@ def _read_messages(body: Json) -> list[Json]:
             continue
         results = [_read_tool_result(block) for block in _of_type(blocks, "tool_result")]
         messages += results
-        text = _join_text(blocks)
-        if text or not results:
-            messages.append({"role": role, "content": text})
+        content = _read_content(blocks)
+        if content or not results:
+            messages.append({"role": role, "content": content})
     return messages
 
 
@@ -134,11 +136,26 @@ def _read_tool_use(block: Json) -> Json:
 
 
 def _read_tool_result(block: Json) -> Json:
-    text = _join_text(_read_blocks(block, "content", ("text",)))
+    content = _read_content(_read_blocks(block, "content", ("text", "image")))
     # Chat templates have no flag for a failed call, so the text has to say it.
     if read_flag(block, "is_error"):
-        text = f"Error: {text}"
-    return {"role": "tool", "content": text, "tool_call_id": read_text(block, "tool_use_id")}
+        content = f"Error: {content}" if isinstance(content, str) else (TextPart("Error:"), *content)
+    return {"role": "tool", "content": content, "tool_call_id": read_text(block, "tool_use_id")}
+
+
+def _read_content(blocks: list[Json]) -> str | tuple[GivenPart, ...]:
+    if not _of_type(blocks, "image"):
+        return _join_text(blocks)
+    return tuple(_read_part(block) for block in blocks if block["type"] in ("text", "image"))
+
+
+def _read_part(block: Json) -> GivenPart:
+    if block["type"] == "text":
+        return TextPart(read_text(block, "text"))
+    source = read_object(block, "source")
+    if source.get("type") in ("url", "file"):
+        raise image_url_error()
+    return read_base64_image(source.get("data"))
 
 
 def _read_blocks(parent: Json, name: str, types: tuple[str, ...]) -> list[Json]:

@@ -1,16 +1,18 @@
 """The routes under /page/, which only the chat page uses. They change with it, and are no public API.
 
-    GET  info                  the model's name, and whether the page may draft
+    GET  info                  the model's name, whether the page may draft, and the size to shrink a photo to
     POST replies/ID            starts a reply unless it is running already, and streams its events (kept_reply.py)
     POST replies/ID/stop       stops it
     POST replies/ID/hints      takes what the page's own draft model has drafted for it (page_hints.py)
     POST markdown              renders a reply's text (markdown.py)
+    POST shrink                shrinks a photo that the browser cannot read
     GET  draft-model           prepares the draft model for the page, and describes it (draft_model.py)
     GET  draft-model/ID        its weights, in ranges
 
 The page asks for prefill through /v1/chat/completions, as any client can.
 """
 
+import base64
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -28,8 +30,11 @@ from edgespec.app.chat_page.kept_reply import KeptReplies, KeptReply
 from edgespec.app.chat_page.markdown import render_markdown
 from edgespec.app.chat_page.page_hints import read_drafted
 from edgespec.app.delivery import Delivery
+from edgespec.app.exchange import Json
 from edgespec.app.gateway import Gateway
 from edgespec.app.request_log import log_fields
+from edgespec.core.content import read_base64_image
+from edgespec.core.prompt import no_images_error
 
 
 def make_routes(gateway: Gateway, draft_model: PageDraftModel) -> list[Route]:
@@ -40,6 +45,7 @@ def make_routes(gateway: Gateway, draft_model: PageDraftModel) -> list[Route]:
         Route("/page/replies/{id}/stop", page.stop, methods=["POST"]),
         Route("/page/replies/{id}/hints", page.hints, methods=["POST"]),
         Route("/page/markdown", page.markdown, methods=["POST"]),
+        Route("/page/shrink", page.shrink, methods=["POST"]),
         Route("/page/draft-model", page.describe_draft_model),
         Route("/page/draft-model/{id}", page.draft_model_weights),
     ]
@@ -55,6 +61,15 @@ class _Download(FileResponse):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._held:
             await super().__call__(scope, receive, send)
+
+
+def _shrink_photo(max_pixels: int, body: Json) -> Json:
+    if not max_pixels:
+        raise no_images_error()
+    from edgespec.images.photos import shrink  # Pillow is an optional extra.
+
+    shrunk = shrink(read_base64_image(body.get("url")).data, max_pixels)
+    return {"url": "data:image/jpeg;base64," + base64.b64encode(shrunk).decode()}
 
 
 def _log_token_counts(request: Request, reply: KeptReply) -> None:
@@ -77,6 +92,7 @@ class _PageRoutes:
                 "model": self._gateway.model_name,
                 "has_draft_model": bool(self._draft_model.name),
                 "server_drafts": self._draft_model.runs_on_server,
+                "image_pixels": self._gateway.image_pixels,
             }
         )
 
@@ -113,6 +129,12 @@ class _PageRoutes:
         with ExitStack() as held:
             user = self._gateway.open_request(request, "", held)
             return JSONResponse(await self._gateway.parse_body(request, user, render_markdown, lane="markdown"))
+
+    async def shrink(self, request: Request) -> Response:
+        with ExitStack() as held:
+            user = self._gateway.open_request(request, "/page/shrink", held)
+            shrink = partial(_shrink_photo, self._gateway.image_pixels)
+            return JSONResponse(await self._gateway.parse_body(request, user, shrink, lane="shrink"))
 
     async def describe_draft_model(self, request: Request) -> Response:
         with ExitStack() as held:

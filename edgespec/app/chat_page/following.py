@@ -1,8 +1,8 @@
 """One connection that follows a kept reply. It streams lines of JSON: the reply's log, and these events among it.
 
 start    run        what to send back with `seen`, the number of the log's events that the page has
-opened   tokens     the prompt and the reply so far, with prompt_length, end_position, vocabulary_size and step_s,
-                    for a page that drafts
+opened   tokens     the prompt and the reply so far, with prompt_length, images, end_position, vocabulary_size and
+                    step_s, for a page that drafts
 status   plan, queue_place, prefilled, reconnecting
                     comes whenever it changes, and after two silent seconds, so that the page can tell a dead link
 """
@@ -99,6 +99,7 @@ class ReplyFollowing:
             "type": "opened",
             "tokens": [*opened.prompt, *self._reply.totals.tokens[:committed]],
             "prompt_length": len(opened.prompt),
+            "images": [[image.start, image.end] for image in opened.images],
             "end_position": opened.end_position,
             "vocabulary_size": opened.model.vocabulary_size,
             "step_s": opened.step_s,

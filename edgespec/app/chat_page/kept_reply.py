@@ -7,7 +7,8 @@ of connections follow that log, each from where its page had got to (following.p
            thinking, tokens, step_s, model, alone, figures
     end    reason     stop: the model has finished. length: it has reached the operator's limit.
                       context: the chat does not fit. stopped: the user has stopped it. failed: see `message`.
-                      lost: it can be continued, though not here. `retry_after_s` says that the server is busy.
+                      lost: it can be continued, though not here. `retry_after_s` says that the server is busy,
+                      and `lacks_images` that it needs the photos again.
 """
 
 import asyncio
@@ -22,7 +23,7 @@ from edgespec.app.chat_page.page_hints import HintQueue
 from edgespec.app.exchange import Json, encode_json
 from edgespec.app.failure import Failure, describe_failure
 from edgespec.core.engine import EngineReply, Totals
-from edgespec.core.errors import CONTEXT_LENGTH_EXCEEDED, EdgespecError
+from edgespec.core.errors import CONTEXT_LENGTH_EXCEEDED, IMAGE_NOT_FOUND, EdgespecError
 from edgespec.core.messages import Commit, Down, Hints, Opened, Plan, Prefilled, Queued, Report, Source
 
 # A reply that nobody follows goes on for this long. One that has ended is kept for this long.
@@ -193,6 +194,8 @@ class KeptReplies:
 def _describe_end(failure: Failure) -> Json:
     if failure.code == CONTEXT_LENGTH_EXCEEDED:
         return {"reason": "context"}
+    if failure.code == IMAGE_NOT_FOUND:
+        return {"reason": "lost", "lacks_images": True}
     if failure.status == 429:
         return {"reason": "lost", "message": failure.message, "retry_after_s": float(failure.headers["retry-after"])}
     return {"reason": "lost" if failure.status == 503 else "failed", "message": failure.message}

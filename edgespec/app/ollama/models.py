@@ -43,7 +43,7 @@ def show_model(gateway: Gateway) -> Json:
         "template": "",
         "details": _DETAILS,
         "model_info": model_info,
-        "capabilities": ["completion", "tools"],
+        "capabilities": ["completion", "tools", *(["vision"] if gateway.image_pixels else [])],
         "modified_at": _UNKNOWN_TIME,
     }
 

@@ -21,8 +21,10 @@ from edgespec.app.body_fields import (
     unsupported,
 )
 from edgespec.app.exchange import Json
+from edgespec.core.content import GivenPart, read_base64_image
 from edgespec.core.errors import UsageError
 from edgespec.core.messages import Open
+from edgespec.core.prompt import TextPart
 from edgespec.core.reply_settings import make_request
 
 # These options have the same name and meaning among the Python API's settings.
@@ -47,19 +49,20 @@ def read_chat(body: Json) -> Open | None:
 
 def read_generate(body: Json) -> Open | None:
     """Returns None if there is no prompt, which is how a client asks for the model to be loaded."""
-    refuse_fields(body, ("images", "suffix", "template", "context"))
+    refuse_fields(body, ("suffix", "template", "context"))
     prompt = read_text(body, "prompt")
-    if not prompt:
+    if not (prompt or body.get("images")):
         return None
     settings = _read_settings(body)
     system = read_text(body, "system")
     if read_flag(body, "raw"):
+        refuse_fields(body, ("images",))
         if system:
             raise UsageError("a raw prompt has no place for system; write that text into the prompt, or leave raw out")
         # The client has applied the chat template itself, so its text spells out the control tokens.
         return make_request(prompt, settings | {"raw": True, "special_tokens": True})
-    messages = [{"role": "system", "content": system}] if system else []
-    return make_request([*messages, {"role": "user", "content": prompt}], settings)
+    messages: list[Json] = [{"role": "system", "content": system}] if system else []
+    return make_request([*messages, {"role": "user", "content": _with_images(body, prompt)}], settings)
 
 
 def _read_settings(body: Json) -> Json:
@@ -111,15 +114,22 @@ def _read_think(value: Any) -> Json:
 
 
 def _read_message(message: Json) -> Json:
-    refuse_fields(message, ("images",))
     return {
         "role": read_text(message, "role").lower(),
-        "content": read_text(message, "content"),
+        "content": _with_images(message, read_text(message, "content")),
         "reasoning_content": read_text(message, "thinking"),
         "tool_calls": [_read_tool_call(call) for call in read_objects(message, "tool_calls")],
         "tool_call_id": read_text(message, "tool_call_id"),
         "name": read_text(message, "tool_name"),
     }
+
+
+def _with_images(parent: Json, text: str) -> str | tuple[GivenPart, ...]:
+    """As in Ollama, the images come before the text."""
+    images = parent.get("images") or []
+    if not isinstance(images, list):
+        raise malformed("images", images, "a list of files in base64")
+    return (*map(read_base64_image, images), TextPart(text)) if images else text
 
 
 def _read_tool_call(call: Json) -> Json:

@@ -16,8 +16,8 @@ from edgespec.app.body_fields import (
     unsupported,
 )
 from edgespec.app.exchange import Json
+from edgespec.core.content import read_part
 from edgespec.core.errors import UsageError
-from edgespec.core.prompt import Part, TextPart
 from edgespec.core.sampling import Sampling
 
 # These are fields of OpenAI, llama-server and vLLM that are not implemented. Clients often send them with values
@@ -114,10 +114,3 @@ def read_content(content: Any) -> Any:
     if not content:
         return ""
     return tuple(map(read_part, content)) if isinstance(content, list) else content
-
-
-def read_part(part: Any) -> Part:
-    match part:
-        case {"text": str(text)} | {"refusal": str(text)}:
-            return TextPart(text)
-    raise UsageError("a message's content has a part that is not text; send text parts only")

@@ -11,13 +11,20 @@ from edgespec.app.exchange import Json
 from edgespec.app.openai.common_request import (
     read_common_settings,
     read_content,
-    read_part,
     read_schema_settings,
     refuse_unsupported_fields,
 )
+from edgespec.core.content import read_part
 from edgespec.core.errors import UsageError, check_range
 from edgespec.core.messages import Open
-from edgespec.core.prompt import MAX_MESSAGES, MAX_SCHEMA_BYTES, TextPart, check_json_object, check_prompt_size
+from edgespec.core.prompt import (
+    MAX_MESSAGES,
+    MAX_SCHEMA_BYTES,
+    TextPart,
+    assistant_image_error,
+    check_json_object,
+    check_prompt_size,
+)
 from edgespec.core.reply_settings import make_request, mend_text
 
 # Each field that needs a server which stores things, and what to do instead.
@@ -148,7 +155,10 @@ def _read_item(item: Json) -> Json | None:
 def _read_parts(content: Any) -> tuple[TextPart, ...]:
     """Empty parts are left out, since each would add a line break to the turn."""
     parts = content if isinstance(content, list) else [{"text": content or ""}]
-    return tuple(part for part in map(read_part, parts) if part.text)
+    texts = [part for part in map(read_part, parts) if isinstance(part, TextPart)]
+    if len(texts) < len(parts):
+        raise assistant_image_error()
+    return tuple(part for part in texts if part.text)
 
 
 def _join_turn(pieces: list[Json]) -> Json:

@@ -1,4 +1,7 @@
-// Reads the text files that a user attaches.
+// Reads the files that a user attaches, and shows them.
+
+import { element } from "./dom.js";
+import { isPhoto, readPhoto } from "./photos.js";
 
 /** @import { Attachment } from "./store.js" */
 
@@ -11,6 +14,7 @@ const MAX_BYTES = 1_000_000;
  * @returns {Promise<Attachment>}
  */
 export async function readAttachment(file) {
+  if (isPhoto(file)) return readPhoto(file);
   if (file.size > MAX_BYTES) throw new Error(`${file.name} is over 1 MB. Attach the part that matters.`);
   // Unlike `file.text()`, this follows a byte order mark, which a UTF-16 file from Windows has.
   const reader = new FileReader();
@@ -24,4 +28,13 @@ export async function readAttachment(file) {
   }
   if (!reader.result.trim()) throw new Error(`${file.name} is empty.`);
   return { name: file.name, text: reader.result.replace(/\r\n?/g, "\n") };
+}
+
+/**
+ * Returns what shows the file in a message.
+ * @param {Attachment} file
+ */
+export function viewOf(file) {
+  if ("url" in file) return element("img", { className: "photo", src: file.url, alt: file.name });
+  return element("details", { className: "file" }, element("summary", {}, file.name), element("pre", {}, file.text));
 }

@@ -1,10 +1,10 @@
 // The message box of the open chat: typing, attaching, editing an earlier message, sending and stopping.
 
-import { MAX_FILES, readAttachment } from "./attachments.js";
+import { MAX_FILES, readAttachment, viewOf } from "./attachments.js";
 import { openingOf, textOf } from "./chat.js";
 import { button, element, find, showProblem } from "./dom.js";
 import { cancelPrefill, schedulePrefill } from "./prefill.js";
-import { firstTurnOf, turnsOf, withFiles } from "./prompt.js";
+import { contentOf, firstTurnOf, turnsOf } from "./prompt.js";
 import { composeReply } from "./reply.js";
 import { holdUnsent, loadUnsent, storeUnsent } from "./unsent.js";
 
@@ -20,8 +20,10 @@ const form = find("composer", HTMLFormElement);
 const box = find("text", HTMLTextAreaElement);
 const sendButton = find("send", HTMLButtonElement);
 const picker = find("picker", HTMLInputElement);
+const camera = find("camera", HTMLInputElement);
 
 find("attach", HTMLButtonElement).onclick = () => picker.click();
+find("take-photo", HTMLButtonElement).onclick = () => camera.click();
 
 export class Composer {
   /** Is called when a message has been sent. */
@@ -32,6 +34,8 @@ export class Composer {
   #shownFiles = null;
   /** Whether the box holds anything that was typed in this tab. Until it does, it shows what other tabs have. */
   #hasOwnText = false;
+  /** A photo takes a moment to be read, and a message that is sent meanwhile waits for it. */
+  #attaching = Promise.resolve();
 
   /**
    * @param {Chat} chat
@@ -45,7 +49,10 @@ export class Composer {
     form.addEventListener("submit", (event) => this.#onSubmit(event), until);
     box.addEventListener("input", () => this.#onInput(), until);
     box.addEventListener("keydown", (event) => this.#onKey(event), until);
-    picker.addEventListener("change", () => this.#attach([...(picker.files ?? [])]), until);
+    for (const input of [picker, camera]) {
+      input.addEventListener("change", () => this.#onFilesChosen(input), until);
+    }
+    box.addEventListener("paste", (event) => this.#onPaste(event), until);
     find("cancel-edit", HTMLButtonElement).addEventListener("click", () => this.#cancelEdit(), until);
     window.addEventListener("storage", () => this.#takeOtherTabsText(), until);
     closed.addEventListener("abort", cancelPrefill);
@@ -116,7 +123,7 @@ export class Composer {
     this.#shownFiles = files;
     const items = files.map((file) => {
       const remove = button("×", () => this.#removeFile(file), { ariaLabel: `Remove ${file.name}` });
-      return element("li", {}, element("span", {}, file.name), remove);
+      return element("li", {}, "url" in file ? viewOf(file) : element("span", {}, file.name), remove);
     });
     find("files", HTMLUListElement).replaceChildren(...items);
   }
@@ -136,7 +143,7 @@ export class Composer {
     const { parent, text, files } = this.#message;
     if (this.#runningReply || !(parent || text || files.length)) return null;
     const history = this.#chat.leadingTo(parent);
-    return [...turnsOf(this.#chat, history, firstTurnOf(history)), { role: "user", content: withFiles(text, files) }];
+    return [...turnsOf(this.#chat, history, firstTurnOf(history)), { role: "user", content: contentOf(text, files) }];
   }
 
   /** @param {import("./unsent.js").Unsent["edit"]} edit */
@@ -164,9 +171,24 @@ export class Composer {
     this.#show();
   }
 
+  /** @param {HTMLInputElement} input */
+  #onFilesChosen(input) {
+    const chosen = [...(input.files ?? [])];
+    input.value = "";
+    this.#attaching = this.#attaching.then(() => this.#attach(chosen));
+  }
+
+  /**
+   * A word processor puts a picture of the copied text on the clipboard too.
+   * @param {ClipboardEvent} event
+   */
+  #onPaste({ clipboardData }) {
+    const files = clipboardData?.types.includes("text/plain") ? [] : [...(clipboardData?.files ?? [])];
+    if (files.length) this.#attaching = this.#attaching.then(() => this.#attach(files));
+  }
+
   /** @param {File[]} chosen */
   async #attach(chosen) {
-    picker.value = "";
     const problems = [];
     for (const file of chosen) {
       try {
@@ -204,6 +226,7 @@ export class Composer {
   }
 
   async #send() {
+    await this.#attaching;
     const chat = this.#chat;
     const { parent, text, files } = this.#message;
     if (!(text || files.length)) return;

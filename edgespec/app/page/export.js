@@ -20,6 +20,9 @@ export function exportChat(chat, title) {
   for (const message of chat.branch) {
     sections.push(message.role === "user" ? "## You" : `## ${message.model || "Assistant"}`);
     if (message.thinking) sections.push(message.thinking.trim().replace(/^/gm, "> "));
+    for (const file of message.files ?? []) {
+      if ("url" in file) sections.push(`![photo](${file.url})`);
+    }
     sections.push(withFenceClosed(withFiles(textOf(message), message.files)));
     const end = describeEnd(chat, message);
     if (end) sections.push(`*${end.text}*`);

@@ -3,6 +3,7 @@
 //   chat.js, store.js, migrate.js, unsent.js, preferences.js   what is kept in the browser
 //   reply.js, prefill.js, formatting.js, prompt.js, api.js     what is asked of the server
 //   thread.js, composer.js, history.js, settings.js            the views, of which thread.js uses message-view.js
+//   attachments.js, photos.js                                  the files in a message
 //   drafting-offer.js, drafter/                                the draft model that runs in the page
 
 import { Refusal, requestJson } from "./api.js";
@@ -13,6 +14,7 @@ import { setUpDrafting } from "./drafting-offer.js";
 import { showHistory } from "./history.js";
 import { migrateChats } from "./migrate.js";
 import { keepForOffline } from "./offline.js";
+import { photoLimit } from "./photos.js";
 import { prefer, preferences } from "./preferences.js";
 import { follow } from "./reply.js";
 import { showSettings } from "./settings.js";
@@ -65,6 +67,8 @@ async function meetServer() {
     const info = await requestJson("page/info");
     find("model", HTMLElement).textContent = info.model.split("/").at(-1);
     find("full-model", HTMLElement).textContent = info.model;
+    photoLimit.pixels = info.image_pixels;
+    find("take-photo", HTMLButtonElement).hidden = !(info.image_pixels && matchMedia("(pointer: coarse)").matches);
     await setUpDrafting(info.has_draft_model, info.server_drafts);
   } catch (error) {
     // Saved chats can be read with no server.

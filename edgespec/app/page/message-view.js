@@ -1,5 +1,6 @@
 // Shows one message with its buttons. A view keeps its nodes, so that a tap is not lost while a reply streams.
 
+import { viewOf } from "./attachments.js";
 import { textOf } from "./chat.js";
 import { button, copyText, element } from "./dom.js";
 import { formatIfStale } from "./formatting.js";
@@ -76,9 +77,7 @@ export class UserView {
    * @param {(message: Message) => void} edit
    */
   constructor(chat, message, edit) {
-    const files = (message.files ?? []).map(({ name, text }) =>
-      element("details", { className: "file" }, element("summary", {}, name), element("pre", {}, text)),
-    );
+    const files = (message.files ?? []).map(viewOf);
     const bubble = element(
       "div",
       { className: "bubble" },

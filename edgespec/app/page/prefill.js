@@ -1,7 +1,10 @@
 // Sends the server what the user has typed so far, so that the model has read it by the time that it is sent.
 
 import { Refusal, requestJson } from "./api.js";
+import { needsUploads, uploadAgain, withUploads } from "./photos.js";
 import { preferences } from "./preferences.js";
+
+/** @import { Turn } from "./photos.js" */
 
 // Each prefill holds the whole chat, and replaces the one before it on the server. Between two lie this long, and a
 // millisecond for so many characters.
@@ -13,15 +16,17 @@ const MAX_IN_FLIGHT = 2;
 const RETRY_MS = 3000;
 const MAX_RETRIES = 3;
 
-/** @type {(() => object[] | null) | null} */
+/** @type {(() => Turn[] | null) | null} */
 let makeMessages = null;
 let isScheduled = false;
 let inFlight = 0;
+// A prefill must not overtake the upload of a photo that it names.
+let isUploading = false;
 let last = { json: "", tries: 0, isDue: false };
 let tooLongFrom = Number.POSITIVE_INFINITY;
 let requests = new AbortController();
 
-/** @param {() => object[] | null} make Returns the chat as it would be sent then, or null if it cannot be. */
+/** @param {() => Turn[] | null} make Returns the chat as it would be sent then, or null if it cannot be. */
 export function schedulePrefill(make) {
   makeMessages = make;
   schedule();
@@ -43,7 +48,7 @@ function schedule(delayMs = PERIOD_MS + last.json.length / CHARACTERS_PER_MS) {
 async function prefill() {
   isScheduled = false;
   const messages = preferences().prefills ? makeMessages?.() : null;
-  if (!messages || inFlight === MAX_IN_FLIGHT) return;
+  if (!messages || inFlight === MAX_IN_FLIGHT || isUploading) return;
   const json = JSON.stringify(messages);
   if (json !== last.json) last = { json, tries: 0, isDue: true };
   if (!last.isDue || json.length >= tooLongFrom) return;
@@ -51,14 +56,19 @@ async function prefill() {
   const sent = last;
   sent.isDue = false;
   inFlight++;
+  const uploads = needsUploads(messages);
+  isUploading = uploads;
   let isComplete = false;
   try {
-    const answer = await requestJson("v1/chat/completions", { messages, prefill_only: true }, requests.signal);
+    const body = { messages: withUploads(messages), prefill_only: true };
+    const answer = await requestJson("v1/chat/completions", body, requests.signal);
     isComplete = answer.choices[0].finish_reason === "length";
   } catch (error) {
     // The real request will say what is wrong.
     if (error instanceof Refusal && error.code === "context_length_exceeded") tooLongFrom = json.length;
+    if (error instanceof Refusal && error.code === "image_not_found") uploadAgain(messages);
   }
+  if (uploads) isUploading = false;
   inFlight--;
   sent.isDue = !isComplete && sent.tries++ < MAX_RETRIES;
   schedule(last.isDue ? RETRY_MS : undefined);

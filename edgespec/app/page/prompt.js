@@ -1,9 +1,11 @@
 // Turns a chat into the messages that the model is sent. A prefill and the request after it must agree to the letter.
 
 import { textOf } from "./chat.js";
+import { photoPart } from "./photos.js";
 
 /**
  * @import { Chat } from "./chat.js"
+ * @import { Turn } from "./photos.js"
  * @import { Attachment, Message } from "./store.js"
  */
 
@@ -13,7 +15,18 @@ import { textOf } from "./chat.js";
  * @param {Attachment[]} files
  */
 export function withFiles(text, files = []) {
-  return [...files.map((file) => `File: ${file.name}\n\n${file.text.trimEnd()}`), text].join("\n\n").trimEnd();
+  const texts = files.flatMap((file) => ("text" in file ? [`File: ${file.name}\n\n${file.text.trimEnd()}`] : []));
+  return [...texts, text].join("\n\n").trimEnd();
+}
+
+/**
+ * @param {string} text
+ * @param {Attachment[]} files
+ * @returns {Turn["content"]}
+ */
+export function contentOf(text, files) {
+  const photos = files.flatMap((file) => ("url" in file ? [photoPart(file)] : []));
+  return photos.length ? [...photos, { type: "text", text: withFiles(text, files) }] : withFiles(text, files);
 }
 
 /**
@@ -28,11 +41,12 @@ export function firstTurnOf(history) {
  * @param {Chat} chat
  * @param {Message[]} history
  * @param {number} firstTurn
+ * @returns {Turn[]}
  */
 export function turnsOf(chat, history, firstTurn) {
   const turns = history.slice(firstTurn).map((message) => ({
-    role: /** @type {string} */ (message.role),
-    content: message.files?.length ? withFiles(textOf(message), message.files) : textOf(message),
+    role: message.role,
+    content: message.files?.length ? contentOf(textOf(message), message.files) : textOf(message),
   }));
   const system = chat.record.system?.trim();
   return system ? [{ role: "system", content: system }, ...turns] : turns;

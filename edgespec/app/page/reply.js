@@ -8,6 +8,7 @@ import { Refusal, requestJson, streamEvents } from "./api.js";
 import { textOf } from "./chat.js";
 import { sleep } from "./dom.js";
 import { drafter } from "./drafter/control.js";
+import { uploadAgain, withUploads } from "./photos.js";
 import { DEFAULT_TEMPERATURE, preferences } from "./preferences.js";
 import { firstTurnOf, shortening, turnsOf } from "./prompt.js";
 import { askToSignIn, signIns } from "./sign-in.js";
@@ -178,10 +179,14 @@ export class Following {
     const reply = this.#reply;
     const drafts = Boolean(preferences().draftModel);
     if (run) return { run, seen, drafts };
-    const messages = turnsOf(this.#chat, this.#chat.leadingTo(reply.parent), reply.firstTurn ?? 0);
+    const messages = withUploads(this.#turns());
     const begun = textOf(reply).slice(reply.skipped ?? 0);
     if (begun) messages.push({ role: "assistant", content: begun });
     return { messages, continues: Boolean(begun), drafts, ...this.#sampling() };
+  }
+
+  #turns() {
+    return turnsOf(this.#chat, this.#chat.leadingTo(this.#reply.parent), this.#reply.firstTurn ?? 0);
   }
 
   #sampling() {
@@ -204,6 +209,7 @@ export class Following {
       this.#addText(event, request);
     } else if (event.reason === "lost") {
       this.#retryAfterS = event.retry_after_s ?? 0;
+      if (event.lacks_images) uploadAgain(this.#turns());
       renewRequest(this.#reply);
     } else {
       this.#end(event.reason, event.message);

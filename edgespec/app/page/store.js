@@ -4,7 +4,9 @@
 // write in two tabs at once adds a branch, and overwrites nothing.
 
 /**
- * @typedef {{name: string, text: string}} Attachment
+ * @typedef {{name: string, text: string}} TextFile
+ * @typedef {{name: string, url: string, digest: string}} Photo A JPEG file as a data URL, and its SHA-256 or ""
+ * @typedef {TextFile | Photo} Attachment
  * @typedef {"device" | "server_model" | "server_lookup" | boolean} Source Who drafted a text. True does not say who.
  * @typedef {[text: string, source: Source]} Piece
  * @typedef {{html: string, start: number}} Block A top-level block, and where in the text its Markdown starts

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,7 +42,7 @@ _loading_lock = threading.Lock()
 
 
 @lib.llama_log_callback  # type: ignore[untyped-decorator]
-def _log(level: int, text: bytes, _: object) -> None:
+def log_errors(level: int, text: bytes, _: object) -> None:
     if level != _LOG_LEVEL_ERROR:
         return
     line = " ".join(text.decode(errors="replace").split())
@@ -52,7 +52,7 @@ def _log(level: int, text: bytes, _: object) -> None:
 
 def quiet() -> None:
     """Stops llama.cpp from printing, and forgets the errors that it has logged so far."""
-    lib.llama_log_set(_log, ctypes.c_void_p())
+    lib.llama_log_set(log_errors, ctypes.c_void_p())
     _errors.clear()
 
 
@@ -131,7 +131,7 @@ class Llama:
         with self._kernel_attached():
             # A mapped file would stay resident beside the kernel's packed copy of the weights.
             model = _load_model(path, gpu_layers, mmap=not self._kernel)
-        self._model = model
+        self.model = model
         self.vocab = lib.llama_model_get_vocab(model)
         self.vocabulary_size: int = lib.llama_vocab_n_tokens(self.vocab)
         self.trained_context: int = lib.llama_model_n_ctx_train(model)
@@ -182,10 +182,10 @@ class Llama:
         params.n_ctx = max(cache_tokens, params.n_batch)
         coverage_before = self._total_coverage()
         with self._kernel_attached(), nullcontext() if self._rotate_cache else _cache_rotation_disabled():
-            context = lib.llama_init_from_model(self._model, params)
+            context = lib.llama_init_from_model(self.model, params)
         coverage = self._total_coverage() - coverage_before
         if not context:
-            lib.llama_model_free(self._model)
+            lib.llama_model_free(self.model)
             raise EdgespecError(
                 f"cannot make a cache of {cache_tokens} tokens: {last_error()}; try another size or type"
             )
@@ -213,11 +213,11 @@ class Llama:
     def metadata(self, key: str) -> str | None:
         """Returns a value of the GGUF's metadata as text, or None if it has no such key."""
         self._live_context()
-        size = lib.llama_model_meta_val_str(self._model, key.encode(), b"", 0)
+        size = lib.llama_model_meta_val_str(self.model, key.encode(), b"", 0)
         if size < 0:
             return None
         value = ctypes.create_string_buffer(size + 1)
-        lib.llama_model_meta_val_str(self._model, key.encode(), value, size + 1)
+        lib.llama_model_meta_val_str(self.model, key.encode(), value, size + 1)
         return value.value.decode(errors="replace")
 
     def decode(
@@ -231,12 +231,8 @@ class Llama:
         context = self._live_context()
         self._check_batch(tokens, positions, sequences, outputs)
         self._fill_batch(tokens, positions, sequences, outputs)
-        _errors.clear()
         with self._vocabulary_pruned():
-            status = self._forward(context)
-        if status:
-            cause = "the cache is full" if status == _STATUS_CACHE_FULL else last_error()
-            raise EdgespecError(f"the forward pass failed: {cause}")
+            self._forward(context, self._batch)
 
         output_rows = [row for row, output in enumerate(outputs) if output]
         if not output_rows:
@@ -247,6 +243,25 @@ class Llama:
         states = np.ctypeslib.as_array(lib.llama_get_embeddings(context), (len(tokens), self.state_size))
         self._states = states[output_rows]
         return np.ctypeslib.as_array(lib.llama_get_logits(context), (len(tokens), self.vocabulary_size))[output_rows]
+
+    def prefill_embeddings(
+        self, embeddings: NDArray[np.floating], positions: Sequence[int], sequences: Sequence[Sequence[int]]
+    ) -> None:
+        context = self._live_context()
+        rows = len(embeddings)
+        self._check_batch([0] * rows, positions, sequences, [False] * rows)
+        if embeddings.shape[1:] != (self.state_size,):
+            raise EdgespecError(f"an embedding must have {self.state_size} values")
+        self._fill_batch([0] * rows, positions, sequences, [False] * rows)
+        values = np.ascontiguousarray(embeddings, np.float32)
+        batch: Any = lib.llama_batch.from_buffer_copy(self._batch)
+        batch.token = None
+        batch.embd = values.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+        self._forward(context, batch)
+
+    def encoder_device(self, threads: int) -> int | None:
+        """Returns the ggml device on which a vision encoder gets the kernel, if this model has that."""
+        return self._kernel.encoder_device(threads) if self._kernel else None
 
     def state(self, output: int) -> NDArray[np.float32]:
         return self._states[output] if self._params.embeddings else np.empty(0, np.float32)
@@ -276,13 +291,17 @@ class Llama:
     def close(self) -> None:
         if self._context:
             self._close_context()
-            lib.llama_model_free(self._model)
+            lib.llama_model_free(self.model)
 
-    def _forward(self, context: lib.llama_context_p) -> int:
-        if self._kernel and self.exact and self._batch.n_tokens < _SMALL_BATCH_ROWS:
-            return self._kernel.decode(context, self._batch, self._params.n_threads)
-        status: int = lib.llama_decode(context, self._batch)
-        return status
+    def _forward(self, context: lib.llama_context_p, batch: lib.llama_batch) -> None:
+        _errors.clear()
+        if self._kernel and self.exact and batch.n_tokens < _SMALL_BATCH_ROWS:
+            status = self._kernel.decode(context, batch, self._params.n_threads)
+        else:
+            status = lib.llama_decode(context, batch)
+        if status:
+            cause = "the cache is full" if status == _STATUS_CACHE_FULL else last_error()
+            raise EdgespecError(f"the forward pass failed: {cause}")
 
     def _close_context(self) -> None:
         if self._context:
@@ -386,7 +405,7 @@ def _context_params(sequence_ids: int, threads: int, gpu_layers: int, cache_type
     return params
 
 
-def _check_file(path: Path) -> None:
+def check_gguf_file(path: Path) -> None:
     try:
         with path.open("rb") as file:
             magic = file.read(4)
@@ -397,7 +416,7 @@ def _check_file(path: Path) -> None:
 
 
 def _load_model(path: Path, gpu_layers: int, *, mmap: bool, weights: bool = True) -> lib.llama_model_p:
-    _check_file(path)
+    check_gguf_file(path)
     quiet()
     lib.llama_backend_init()
     params = lib.llama_model_default_params()

@@ -81,7 +81,7 @@ class Description(_message.Message):
     def __init__(self, version: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[_Iterable[bytes]] = ..., device: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "fingerprint", "vocabulary_fingerprint", "vocabulary_size", "context", "exact", "drafter")
+    __slots__ = ("name", "fingerprint", "vocabulary_fingerprint", "vocabulary_size", "context", "exact", "drafter", "image_pixels")
     NAME_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     VOCABULARY_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
@@ -89,6 +89,7 @@ class Model(_message.Message):
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
     EXACT_FIELD_NUMBER: _ClassVar[int]
     DRAFTER_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_PIXELS_FIELD_NUMBER: _ClassVar[int]
     name: str
     fingerprint: bytes
     vocabulary_fingerprint: bytes
@@ -96,7 +97,8 @@ class Model(_message.Message):
     context: int
     exact: bool
     drafter: str
-    def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[bytes] = ..., vocabulary_fingerprint: _Optional[bytes] = ..., vocabulary_size: _Optional[int] = ..., context: _Optional[int] = ..., exact: bool = ..., drafter: _Optional[str] = ...) -> None: ...
+    image_pixels: int
+    def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[bytes] = ..., vocabulary_fingerprint: _Optional[bytes] = ..., vocabulary_size: _Optional[int] = ..., context: _Optional[int] = ..., exact: bool = ..., drafter: _Optional[str] = ..., image_pixels: _Optional[int] = ...) -> None: ...
 
 class Up(_message.Message):
     __slots__ = ("open", "hints", "draft", "report", "states")
@@ -129,7 +131,7 @@ class Down(_message.Message):
     def __init__(self, opened: _Optional[_Union[Opened, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., queued: _Optional[_Union[Queued, _Mapping]] = ..., mismatches: _Optional[_Union[Mismatches, _Mapping]] = ..., prefilled: _Optional[_Union[Prefilled, _Mapping]] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("version", "features", "messages", "prompt", "sampling", "max_tokens", "stop", "logprobs", "mode", "rule", "resume", "credential", "report", "text", "json_schema", "tools", "tool_choice", "only_tool", "one_call", "template_variables", "chat", "reply_id", "no_lookup", "continue_final_message", "special_tokens", "lenient_schema", "prefill_only", "details")
+    __slots__ = ("version", "features", "messages", "prompt", "sampling", "max_tokens", "stop", "logprobs", "mode", "rule", "resume", "credential", "report", "text", "json_schema", "tools", "tool_choice", "only_tool", "one_call", "template_variables", "chat", "reply_id", "no_lookup", "continue_final_message", "special_tokens", "lenient_schema", "prefill_only", "details", "uploads", "images")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
@@ -158,6 +160,8 @@ class Open(_message.Message):
     LENIENT_SCHEMA_FIELD_NUMBER: _ClassVar[int]
     PREFILL_ONLY_FIELD_NUMBER: _ClassVar[int]
     DETAILS_FIELD_NUMBER: _ClassVar[int]
+    UPLOADS_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     version: int
     features: _containers.RepeatedScalarFieldContainer[str]
     messages: _containers.RepeatedCompositeFieldContainer[Message]
@@ -186,23 +190,45 @@ class Open(_message.Message):
     lenient_schema: bool
     prefill_only: bool
     details: bool
-    def __init__(self, version: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., logprobs: _Optional[int] = ..., mode: _Optional[_Union[Mode, str]] = ..., rule: _Optional[_Union[Rule, str]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., credential: _Optional[bytes] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., text: _Optional[str] = ..., json_schema: _Optional[str] = ..., tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., tool_choice: _Optional[_Union[ToolChoice, str]] = ..., only_tool: _Optional[str] = ..., one_call: bool = ..., template_variables: _Optional[str] = ..., chat: bool = ..., reply_id: _Optional[bytes] = ..., no_lookup: bool = ..., continue_final_message: bool = ..., special_tokens: bool = ..., lenient_schema: bool = ..., prefill_only: bool = ..., details: bool = ...) -> None: ...
+    uploads: _containers.RepeatedScalarFieldContainer[bytes]
+    images: _containers.RepeatedCompositeFieldContainer[PlacedImage]
+    def __init__(self, version: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., logprobs: _Optional[int] = ..., mode: _Optional[_Union[Mode, str]] = ..., rule: _Optional[_Union[Rule, str]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., credential: _Optional[bytes] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., text: _Optional[str] = ..., json_schema: _Optional[str] = ..., tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., tool_choice: _Optional[_Union[ToolChoice, str]] = ..., only_tool: _Optional[str] = ..., one_call: bool = ..., template_variables: _Optional[str] = ..., chat: bool = ..., reply_id: _Optional[bytes] = ..., no_lookup: bool = ..., continue_final_message: bool = ..., special_tokens: bool = ..., lenient_schema: bool = ..., prefill_only: bool = ..., details: bool = ..., uploads: _Optional[_Iterable[bytes]] = ..., images: _Optional[_Iterable[_Union[PlacedImage, _Mapping]]] = ...) -> None: ...
 
 class Message(_message.Message):
-    __slots__ = ("role", "content", "reasoning", "tool_calls", "tool_call_id", "name")
+    __slots__ = ("role", "content", "reasoning", "tool_calls", "tool_call_id", "name", "images")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FIELD_NUMBER: _ClassVar[int]
     REASONING_FIELD_NUMBER: _ClassVar[int]
     TOOL_CALLS_FIELD_NUMBER: _ClassVar[int]
     TOOL_CALL_ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     role: str
     content: str
     reasoning: str
     tool_calls: _containers.RepeatedCompositeFieldContainer[ToolCall]
     tool_call_id: str
     name: str
-    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., reasoning: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., tool_call_id: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+    images: _containers.RepeatedCompositeFieldContainer[MessageImage]
+    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., reasoning: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., tool_call_id: _Optional[str] = ..., name: _Optional[str] = ..., images: _Optional[_Iterable[_Union[MessageImage, _Mapping]]] = ...) -> None: ...
+
+class MessageImage(_message.Message):
+    __slots__ = ("digest", "offset")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    digest: bytes
+    offset: int
+    def __init__(self, digest: _Optional[bytes] = ..., offset: _Optional[int] = ...) -> None: ...
+
+class PlacedImage(_message.Message):
+    __slots__ = ("start", "end", "digest")
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    end: int
+    digest: bytes
+    def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ..., digest: _Optional[bytes] = ...) -> None: ...
 
 class Tool(_message.Message):
     __slots__ = ("name", "description", "parameters", "strict")
@@ -343,18 +369,20 @@ class Report(_message.Message):
     def __init__(self, rtt_s: _Optional[float] = ..., uplink_bps: _Optional[float] = ..., snr: _Optional[float] = ..., has_model: bool = ..., pass_s: _Optional[float] = ..., acceptance: _Optional[float] = ..., entropy: _Optional[float] = ..., token_bits: _Optional[float] = ..., energy_j: _Optional[float] = ..., budget_w: _Optional[float] = ..., backlog_j: _Optional[float] = ..., base_w: _Optional[float] = ..., drafting_w: _Optional[float] = ..., bit_j: _Optional[float] = ..., weight: _Optional[float] = ...) -> None: ...
 
 class Opened(_message.Message):
-    __slots__ = ("model", "prompt", "end_position", "step_s", "plan")
+    __slots__ = ("model", "prompt", "end_position", "step_s", "plan", "images")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     END_POSITION_FIELD_NUMBER: _ClassVar[int]
     STEP_S_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     model: Model
     prompt: _containers.RepeatedScalarFieldContainer[int]
     end_position: int
     step_s: float
     plan: Plan
-    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., prompt: _Optional[_Iterable[int]] = ..., end_position: _Optional[int] = ..., step_s: _Optional[float] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ...) -> None: ...
+    images: _containers.RepeatedCompositeFieldContainer[PlacedImage]
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., prompt: _Optional[_Iterable[int]] = ..., end_position: _Optional[int] = ..., step_s: _Optional[float] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., images: _Optional[_Iterable[_Union[PlacedImage, _Mapping]]] = ...) -> None: ...
 
 class Queued(_message.Message):
     __slots__ = ("place", "wait_s")

@@ -8,7 +8,7 @@ import { DraftTree } from "./tree.js";
  * @import { Effort } from "./effort.js"
  * @import { DraftModel } from "./model.js"
  * @import { Plan, Text } from "./tree.js"
- * @typedef {Text & {vocabulary_size: number, step_s: number}} Opened
+ * @typedef {Text & {vocabulary_size: number, step_s: number, images: [start: number, end: number][]}} Opened
  * @typedef {{tokens: number[], drafted_here: number, drafted_by_server: number, step_s: number}} Commit
  */
 
@@ -75,12 +75,18 @@ export class Proposer {
         ? []
         : this.#tree.frontier(this.#plan, this.#lateness(beganAt), NODES_PER_PASS);
     if (!paths.length) return false;
-    const results = model.score(this.#opened.tokens, paths, this.#opened.vocabulary_size);
+    const results = model.score(this.#textAlone(), paths, this.#opened.vocabulary_size);
     for (const [index, candidates] of results.entries()) this.#tree.grow(paths[index], candidates);
     // Until the first commit, the passes overlap the server's prefill.
     const kind = { isTimed: results.length > 0, isCharged: this.#committedAt !== null };
     this.#effort.spend(clock() - beganAt, this.#stepS, kind);
     return true;
+  }
+
+  /** The page's draft model is blind, so it skips the tokens that stand for images. */
+  #textAlone() {
+    const { tokens, images } = this.#opened;
+    return tokens.filter((_, position) => !images.some(([start, end]) => start <= position && position < end));
   }
 
   /** @param {number} now */

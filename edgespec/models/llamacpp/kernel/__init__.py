@@ -35,6 +35,9 @@ FLASH_ATTN_EXT ops that it supports, and the small ops between them (row_ops.c).
 CPU backend, which we call stock. If any matmul or attention falls back to stock, the model still runs, but is not
 batch-invariant.
 
+A vision encoder (encoder.c) is loaded by another library, which gives the kernel no say in where its weights go. So the
+kernel makes a packed copy of each when it is first used.
+
 simd.h holds everything that depends on the instruction set. check.c compares each op with stock at every load.
 """
 
@@ -119,6 +122,12 @@ class Kernel:
             llama_cpp.llama_decode, ctypes.c_void_p(context), ctypes.byref(batch), threads
         )
         return status
+
+    def encoder_device(self, threads: int) -> int:
+        """Returns the device to give `mtmd`. The next backend that is opened on it gets `threads` threads."""
+        self.library.edgespec_encoder_device.restype = ctypes.c_void_p
+        device: int = self.library.edgespec_encoder_device(threads)
+        return device
 
     def coverage(self) -> Coverage:
         """Returns the running totals of this thread."""

@@ -39,10 +39,12 @@ static bool compute_op(struct workspace *workspace, tensor *op) {
         return true;
     case GGML_OP_MUL_MAT:
         if (is_packed(op->src[0])) return matmul(workspace, op);
+        if (supports_encoder_matmul(op)) return encoder_matmul(workspace, op);
         router_matmul(op);
         return true;
     case GGML_OP_MUL_MAT_ID: return expert_matmul(workspace, op);
     case GGML_OP_FLASH_ATTN_EXT:
+        if (!op->src[3]) return encoder_attention(workspace, op);
         use_huge_pages(workspace, op->src[1]->buffer);
         return attention(workspace, op);
     default: return !supports_row_op(op) || row_op(workspace, op);  // The others are views.
@@ -113,7 +115,15 @@ static bool count_attention(bool supported) {
 // transform of each row alone, which is already batch-invariant.
 static bool is_rotation(const tensor *op) { return op->op_params[1] == GGML_HINT_SRC0_IS_HADAMARD; }
 
+static struct ggml_backend_device encoder_device;
+
+static bool supports_encoder_op(const tensor *op) {
+    if (op->op == GGML_OP_FLASH_ATTN_EXT) return supports_encoder_attention(op);
+    return op->op == GGML_OP_MUL_MAT ? supports_encoder_matmul(op) : supports_row_op(op);
+}
+
 static bool supports_op(ggml_backend_dev_t device, const tensor *op) {
+    if (device == &encoder_device) return supports_encoder_op(op);
     switch (op->op) {
     case GGML_OP_MUL_MAT:
         if (is_rotation(op)) return false;
@@ -145,9 +155,17 @@ static void set_threads(ggml_backend_t backend, int threads) {
 }
 
 static void close_backend(ggml_backend_t backend) {
-    free(((struct workspace *)backend->context)->scratch);
+    struct workspace *workspace = backend->context;
+    for (tensor *copy = workspace->copies, *next; copy; copy = next) {
+        next = copy->extra;
+        free_packed_copy(copy);
+    }
+    free(workspace->scratch);
     free(backend);
 }
+
+// `mtmd` sets the threads of no backend but stock.
+static _Thread_local int encoder_threads;
 
 static ggml_backend_t open_backend(ggml_backend_dev_t device, const char *parameters) {
     static ggml_guid guid = "edgespec kernel";
@@ -156,9 +174,10 @@ static ggml_backend_t open_backend(ggml_backend_dev_t device, const char *parame
         struct workspace workspace;
     } *allocation = malloc(sizeof *allocation);
     if (!allocation) return NULL;
-    allocation->workspace = (struct workspace){.threads = 1};
+    bool is_encoder = device == &encoder_device;
+    allocation->workspace = (struct workspace){.threads = is_encoder ? encoder_threads : 1};
     allocation->backend = (struct ggml_backend){.guid = &guid, .name = backend_name, .free = close_backend,
-                                                .compute = compute, .device = &running_device,
+                                                .compute = compute, .device = is_encoder ? device : &running_device,
                                                 .context = &allocation->workspace};
     return &allocation->backend;
 }
@@ -185,6 +204,7 @@ static ggml_backend_buffer_type_t buffer_type(ggml_backend_dev_t device) {
 
 struct ggml_backend_device loading_device = DEVICE;
 static struct ggml_backend_device running_device = DEVICE;
+static struct ggml_backend_device encoder_device = DEVICE;
 
 static const char *registration_name(ggml_backend_reg_t self) { return "edgespec"; }
 static size_t device_count(ggml_backend_reg_t self) { return 1; }
@@ -199,5 +219,10 @@ static struct ggml_backend_reg registration = {BACKEND_API_VERSION, registration
 // Models and contexts created between these two calls use the kernel for as long as they live.
 EXPORT void edgespec_attach(void) { ggml_backend_register(&registration); }
 EXPORT void edgespec_detach(void) { ggml_backend_unload(&registration); }
+
+EXPORT ggml_backend_dev_t edgespec_encoder_device(int threads) {
+    encoder_threads = threads;
+    return &encoder_device;
+}
 
 EXPORT void edgespec_coverage(struct coverage *to) { *to = coverage; }

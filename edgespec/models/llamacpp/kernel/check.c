@@ -46,30 +46,20 @@ static bool agree(struct ggml_context *context, ggml_backend_t kernel, ggml_back
     return error < 2e-4 * size;
 }
 
-// Returns a packed copy of `plain` in a new buffer, which the caller frees.
-static tensor *packed_copy(struct ggml_context *context, const tensor *plain) {
-    tensor *packed = ggml_dup_tensor(context, plain);
-    size_t bytes = ggml_backend_buft_get_alloc_size(&packed_buffer_type, packed);
-    if (!(packed->buffer = ggml_backend_buft_alloc_buffer(&packed_buffer_type, bytes))) return NULL;
-    packed->data = ggml_backend_buffer_get_base(packed->buffer);
-    ggml_backend_tensor_set(packed, plain->data, 0, ggml_nbytes(plain));
-    return packed;
-}
-
 static bool check_weights(struct ggml_context *context, ggml_backend_t kernel, ggml_backend_t stock,
                           enum ggml_type type) {
     uint32_t state = type;
     tensor *plain = randomised(ggml_new_tensor_2d(context, type, WIDTH, COLUMNS), &state);
     tensor *x = randomised(ggml_new_tensor_2d(context, GGML_TYPE_F32, WIDTH, ROWS), &state);
     tensor *tokens = random_indices(ggml_new_tensor_1d(context, GGML_TYPE_I32, ROWS), COLUMNS, &state);
-    tensor *packed = packed_copy(context, plain), *copy = ggml_dup_tensor(context, plain);
+    tensor *packed = new_packed_copy(plain), *copy = ggml_dup_tensor(context, plain);
     if (!packed) return false;
     ggml_backend_tensor_get(packed, copy->data, 0, ggml_nbytes(plain));
     bool ok = !memcmp(copy->data, plain->data, ggml_nbytes(plain)) &&
               agree(context, kernel, stock, ggml_mul_mat(context, packed, x), ggml_mul_mat(context, plain, x)) &&
               agree(context, kernel, stock, ggml_get_rows(context, packed, tokens),
                     ggml_get_rows(context, plain, tokens));
-    ggml_backend_buffer_free(packed->buffer);
+    free_packed_copy(packed);
     return ok;
 }
 
@@ -78,13 +68,13 @@ static bool check_experts(struct ggml_context *context, ggml_backend_t kernel, g
     tensor *gate = randomised(ggml_new_tensor_2d(context, GGML_TYPE_F32, WIDTH, EXPERTS), &state);
     tensor *plain = randomised(ggml_new_tensor_3d(context, GGML_TYPE_Q8_0, WIDTH, PANEL, EXPERTS), &state);
     tensor *x = randomised(ggml_new_tensor_3d(context, GGML_TYPE_F32, WIDTH, 1, ROWS), &state);
-    tensor *ids = ggml_new_tensor_2d(context, GGML_TYPE_I32, 2, ROWS), *packed = packed_copy(context, plain);
+    tensor *ids = ggml_new_tensor_2d(context, GGML_TYPE_I32, 2, ROWS), *packed = new_packed_copy(plain);
     if (!packed) return false;
     for (int i = 0; i < 2 * ROWS; i++) ((int32_t *)ids->data)[i] = i % (EXPERTS + 1) - 1;
     bool ok = agree(context, kernel, stock, ggml_mul_mat(context, gate, x), ggml_mul_mat(context, gate, x)) &&
               agree(context, kernel, stock, ggml_mul_mat_id(context, packed, x, ids),
                     ggml_mul_mat_id(context, plain, x, ids));
-    ggml_backend_buffer_free(packed->buffer);
+    free_packed_copy(packed);
     return ok;
 }
 

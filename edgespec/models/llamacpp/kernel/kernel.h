@@ -22,6 +22,7 @@ struct workspace {
     void *scratch;
     size_t scratch_bytes;
     ggml_backend_buffer_t caches[2];  // KV buffers already on huge pages. Sliding-window layers have a second one.
+    tensor *copies;  // The packed copies of a vision encoder's weights. Each links to the next by `extra`.
 };
 
 // Grows `scratch` to at least `bytes`.
@@ -42,6 +43,10 @@ void in_parallel(work_function *, const void *job, int64_t items, int64_t grain)
 
 extern struct ggml_backend_buffer_type packed_buffer_type;
 bool is_packed(const tensor *);
+bool can_pack(const tensor *);
+// Returns a packed copy of weights that lie in ordinary memory, or null when out of memory.
+tensor *new_packed_copy(const tensor *);
+void free_packed_copy(tensor *);
 bool supports_get_rows(const tensor *op);
 void get_rows(tensor *op);
 
@@ -53,6 +58,13 @@ bool matmul(struct workspace *, tensor *op);
 // Computes the output rows listed in `rows`, or the first `count` if that is null. `matrix` selects one matrix from a
 // stack of experts.
 bool matmul_rows(struct workspace *, tensor *op, int64_t matrix, const int32_t *rows, int64_t count);
+
+// encoder.c
+
+bool supports_encoder_attention(const tensor *op);
+bool encoder_attention(struct workspace *, tensor *op);
+bool supports_encoder_matmul(const tensor *op);
+bool encoder_matmul(struct workspace *, tensor *op);
 
 // experts.c
 

@@ -1,5 +1,6 @@
 // The ggml buffer type that holds packed weights, in place of llama.cpp's own copy. format.h gives the layout.
 
+#include <stdlib.h>
 #include <sys/mman.h>
 
 #include "ggml_private.h"
@@ -45,7 +46,7 @@ static const char *name(ggml_backend_buffer_type_t type) { return "edgespec"; }
 static size_t alignment(ggml_backend_buffer_type_t type) { return CACHE_LINE; }
 
 // A stack of experts is packed as one wide matrix, so each expert must fill a whole number of panels.
-static bool can_pack(const tensor *weights) {
+bool can_pack(const tensor *weights) {
     return format_of(weights->type).bits && !weights->view_src && weights->ne[3] == 1 &&
            (weights->ne[2] == 1 || weights->ne[1] % PANEL == 0);
 }
@@ -60,6 +61,25 @@ struct ggml_backend_buffer_type packed_buffer_type = {.name = name, .allocate = 
 // llama.cpp offers each weight in an empty buffer as it loads a model, so this also decides which weights get packed.
 bool is_packed(const tensor *weights) {
     return weights->buffer && weights->buffer->type == &packed_buffer_type && can_pack(weights);
+}
+
+tensor *new_packed_copy(const tensor *weights) {
+    tensor *copy = malloc(sizeof *copy);
+    if (!copy) return NULL;
+    *copy = *weights;
+    copy->buffer = allocate(&packed_buffer_type, packed_bytes(&packed_buffer_type, weights));
+    if (!copy->buffer) {
+        free(copy);
+        return NULL;
+    }
+    copy->data = base(copy->buffer);
+    set(copy->buffer, copy, weights->data, 0, ggml_nbytes(weights));
+    return copy;
+}
+
+void free_packed_copy(tensor *copy) {
+    ggml_backend_buffer_free(copy->buffer);
+    free(copy);
 }
 
 // Running GET_ROWS on packed weights lets a tied embedding and output head share one copy.

@@ -1,0 +1,1 @@
+"""Photos as phones save them, and the choice of the visual tokens that a draft model gets to see."""
