@@ -72,6 +72,7 @@ class WorkloadConfig:
     speed: Annotated[float, 0.001, 1000] = 1.0
     prompt_tokens: Annotated[Span, 1, MAX_CONTEXT] = Span(30, 200)
     reply_tokens: Annotated[Span, 1, MAX_CONTEXT] = Span(100, 400)
+    image_bytes: Annotated[int, 0, 4_000_000] = 0
 
 
 @dataclass(frozen=True)

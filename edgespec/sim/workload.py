@@ -108,6 +108,8 @@ class Workload:
         user.requests_made += 1
         server = self._scenario.server
         request = replace(request, no_lookup=not (server.lookup or server.draft_profile))
+        if image_bytes := self._scenario.workload.image_bytes:
+            request = replace(request, uploads=(bytes(image_bytes),))
         if self._scenario.mode == "lockstep":
             request = replace(request, mode="lockstep", rule=self._scenario.rule)
         user.record = user.phone.ask(request, partial(self._finish_reply, user))

@@ -1,0 +1,1 @@
+"""Questions about photos. docs/reference/images.md has the method and the results."""
