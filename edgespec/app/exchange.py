@@ -60,6 +60,10 @@ def encode_json(data: Json) -> str:
     return "".join(json.JSONEncoder().iterencode(data))
 
 
+def json_line(data: Json) -> str:
+    return encode_json(data) + "\n"
+
+
 def server_sent_event(data: Json, name: str = "") -> str:
     name_line = f"event: {name}\n" if name else ""
     return f"{name_line}data: {encode_json(data)}\n\n"

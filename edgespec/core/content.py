@@ -4,7 +4,6 @@ No part makes edgespec fetch a URL. None that JSON can express makes it read a f
 """
 
 import base64
-import binascii
 import hashlib
 import os
 import re
@@ -66,7 +65,7 @@ def read_base64_image(text: Any) -> ImageFile:
         start = _DATA_URL_START.match(text)
         encoded = text[start.end() if start else 0 :]
         return read_image(base64.b64decode(encoded.translate(_URL_SAFE_TO_STANDARD) + "=="))
-    except (binascii.Error, TypeError, ValueError):
+    except (TypeError, ValueError):
         raise UsageError("an image's data is not base64; encode the bytes of its file") from None
 
 

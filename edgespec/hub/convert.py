@@ -16,7 +16,7 @@ from edgespec.config.files import read_text
 from edgespec.core.errors import UsageError, needs_extra
 from edgespec.hub import checkpoint
 from edgespec.hub.checkpoint import Json, ModelConfig, Token, UnusableModel, Weight, read_json, stage_steps
-from edgespec.hub.gguf_writing import GgufTensor, refusing, write_gguf
+from edgespec.hub.gguf_writing import GgufTensor, gguf_name, refusing, write_gguf
 
 with needs_extra("llama"):
     import gguf
@@ -113,9 +113,7 @@ def _read_config(folder: Path) -> ModelConfig:
 def _plan_tensors(config: ModelConfig, quant: str) -> list[GgufTensor]:
     tensors = []
     for checkpoint_name, shape in config.shapes().items():
-        name = checkpoint_name
-        for hf_part, gguf_part in _GGUF_NAMES.items():
-            name = name.replace(hf_part, gguf_part)
+        name = gguf_name(checkpoint_name, _GGUF_NAMES)
         if len(shape) == 1:
             ggml_type = GgmlType.F32
         elif name.startswith("blk"):

@@ -5,7 +5,7 @@ from pathlib import Path
 from edgespec.core.errors import needs_extra
 from edgespec.hub import checkpoint
 from edgespec.hub.checkpoint import IDEFICS3, Json, UnusableModel, positive_int, read_json
-from edgespec.hub.gguf_writing import GgufTensor, refusing, write_gguf
+from edgespec.hub.gguf_writing import GgufTensor, gguf_name, refusing, write_gguf
 
 with needs_extra("llama"):
     import gguf
@@ -36,7 +36,7 @@ _DEFAULT_SIZES = {
     "image_size": 224,
     "patch_size": 32,
 }
-_Q8_0_BLOCK = 32
+_Q8_0_BLOCK, _ = gguf.GGML_QUANT_SIZES[GgmlType.Q8_0]
 
 
 def is_vision_model(folder: Path) -> bool:
@@ -123,9 +123,7 @@ def _shapes(sizes: dict[str, int], scale: int, text_width: int) -> dict[str, tup
 
 
 def _plan_tensor(checkpoint_name: str, shape: tuple[int, ...]) -> GgufTensor:
-    name = checkpoint_name
-    for hf_part, gguf_part in _GGUF_NAMES.items():
-        name = name.replace(hf_part, gguf_part)
+    name = gguf_name(checkpoint_name, _GGUF_NAMES)
     if len(shape) == 1 or "embd" in name:
         ggml_type = GgmlType.F32
     else:

@@ -1,7 +1,7 @@
 """Writes a checkpoint's tensors to a GGUF file, with only a few rows in memory at a time."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +28,14 @@ class GgufTensor:
     def size_bytes(self) -> int:
         block_weights, block_bytes = gguf.GGML_QUANT_SIZES[self.type]
         return math.prod(self.shape) // block_weights * block_bytes
+
+
+def gguf_name(checkpoint_name: str, renames: Mapping[str, str]) -> str:
+    """`renames` has each part of a tensor's name in Hugging Face, and what it is called in a GGUF."""
+    name = checkpoint_name
+    for hf_part, gguf_part in renames.items():
+        name = name.replace(hf_part, gguf_part)
+    return name
 
 
 def write_gguf(

@@ -32,16 +32,15 @@ _TYPES = ("Q8_0", "-F16", "_F16", ".F16", "BF16")
 
 def has_projector(model: str) -> bool:
     """Whether `model`, which has been pulled, is from a repository that has a projector."""
-    repo = None if user_path(model).is_file() else parse_repository(short_name(model))
+    repo = _repository_of(model)
     return bool(repo and (repo.folder / _MARKER).exists())
 
 
 def pull_projector(name: str) -> Path:
     """`name` is a path or a repository. Only the first use of a repository's projector needs the network."""
-    path = user_path(name)
-    repo = None if path.is_file() else parse_repository(short_name(name))
+    repo = _repository_of(name)
     if not repo:
-        return path
+        return user_path(name)
     entry = repo.folder / _ENTRY
     if is_built(entry, is_cut_short):
         return entry
@@ -77,6 +76,10 @@ def convert_projector_too(repo: Repository, checkpoint: Path) -> None:
             repo.folder / _ENTRY, lambda scratch: convert_projector.convert(checkpoint, repo.name, scratch / _ENTRY)
         )
         (repo.folder / _MARKER).touch()
+
+
+def _repository_of(name: str) -> Repository | None:
+    return None if user_path(name).is_file() else parse_repository(short_name(name))
 
 
 def _ready_projectors(files: Sequence[api.File]) -> list[api.File]:

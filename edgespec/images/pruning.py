@@ -23,12 +23,12 @@ def choose_visual_tokens(visual: Floats, query: Floats, count: int) -> NDArray[n
     """Returns the indices of `count` rows of `visual`, in ascending order. `query` has the question's embeddings."""
     centred = visual - visual.mean(axis=0)
     activity = np.linalg.norm(centred, axis=1)
-    relevance = (_unit(centred) @ _unit(query).T).max(axis=1, initial=-1)
+    directions = _unit(centred)
+    relevance = (directions @ _unit(query).T).max(axis=1, initial=-1)
     weights = _MIN_WEIGHT + _scaled(activity) + _scaled(relevance)
 
     # This is a pivoted Cholesky factorisation of the tokens' cosines. `novelty` is the squared length of the part of
     # each token's direction that lies outside the span of those that are kept.
-    directions = _unit(centred)
     cosines = (directions @ directions.T).astype(np.float64)
     novelty = cosines.diagonal().copy()
     factors = np.zeros((count, len(visual)))

@@ -4,11 +4,11 @@ As in the prefix cache, an image is found only by requests with the credential t
 alone, and once it has been encoded, only its embeddings are.
 """
 
-import hashlib
 import threading
 from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
+from edgespec.core.content import ImageFile
 from edgespec.core.errors import IMAGE_NOT_FOUND, Refusal
 from edgespec.core.images import HeldImage, ImageLayout
 from edgespec.core.messages import Open
@@ -41,7 +41,7 @@ class ImageStore:
 
     def attach(self, request: Open) -> Open:
         """Returns the request with its images in place of its uploads. Raises a Refusal if it lacks one."""
-        uploads = {hashlib.sha256(data).digest(): data for data in request.uploads}
+        uploads = {ImageFile(data).part.digest: data for data in request.uploads}
         found = {digest: self._find(request, digest) for digest in image_digests(request.prompt)}
         if any(not image and digest not in uploads for digest, image in found.items()):
             raise Refusal(

@@ -2,6 +2,7 @@
 
 from edgespec.core.images import HeldImage
 from edgespec.core.messages import Open
+from edgespec.core.prompt import PlacedImage
 from edgespec.core.sampling import Floats
 
 
@@ -15,12 +16,12 @@ class PromptImages:
 
     def next_to_encode(self, cached: int) -> HeldImage | None:
         """Returns the first image that a prefill from `cached` tokens on needs, and that has no embeddings."""
-        return next((held for placed, held in self._images if placed.end > cached and held.embeddings is None), None)
+        return next((held for _, held in self._lacking(cached)), None)
 
     def ready_tokens(self, cached: int, length: int) -> int:
         """Returns how many of the tokens from `cached` to `length` can be prefilled now."""
-        lacking = (placed.start for placed, held in self._images if placed.end > cached and held.embeddings is None)
-        return max(0, min(lacking, default=length) - cached)
+        end = min((placed.start for placed, _ in self._lacking(cached)), default=length)
+        return max(0, end - cached)
 
     def embeddings(self, start: int, rows: int) -> dict[int, Floats]:
         """Returns the embeddings that a chunk of prefill has, by their index in it."""
@@ -31,3 +32,6 @@ class PromptImages:
                 indices = (placed.start + offset - start for offset in held.layout.placeholders)
                 found |= {index: row for index, row in zip(indices, held.embeddings, strict=True) if 0 <= index < rows}
         return found
+
+    def _lacking(self, cached: int) -> list[tuple[PlacedImage, HeldImage]]:
+        return [(placed, held) for placed, held in self._images if placed.end > cached and held.embeddings is None]

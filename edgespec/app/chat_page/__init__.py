@@ -110,11 +110,12 @@ class _PageRoutes:
     async def stop(self, request: Request) -> Response:
         user = self._gateway.identify(request, "/page/replies/stop")
         reply_id = request.path_params["id"]
-        # This may have overtaken the request that starts the reply, which then finds it stopped.
-        if not self._replies.find(user, reply_id):
-            self._replies.add(user, reply_id, KeptReply())
-        if reply := self._replies.find(user, reply_id):
-            reply.stop()
+        reply = self._replies.find(user, reply_id)
+        if not reply:
+            # This may have overtaken the request that starts the reply, which then finds it stopped.
+            reply = KeptReply()
+            self._replies.add(user, reply_id, reply)
+        reply.stop()
         return JSONResponse({})
 
     async def hints(self, request: Request) -> Response:

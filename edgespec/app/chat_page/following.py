@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from edgespec.app.body_fields import read_flag, read_objects, read_seed, read_text
 from edgespec.app.chat_page.kept_reply import KeptReply
-from edgespec.app.exchange import JSON_LINES, Json, Write, encode_json
+from edgespec.app.exchange import JSON_LINES, Json, Write, json_line
 from edgespec.app.failure import Failure
 from edgespec.core.engine import EngineReply
 from edgespec.core.errors import check_range
@@ -62,7 +62,7 @@ class ReplyFollowing:
     async def stream(self, replies: Sequence[EngineReply], write: Write) -> None:
         reply = self._reply
         with reply.followed():
-            await write(_line({"type": "start", "run": reply.run}))
+            await write(json_line({"type": "start", "run": reply.run}))
             while True:
                 changed = reply.changed
                 has_ended = reply.ended.done()
@@ -90,7 +90,7 @@ class ReplyFollowing:
         self._seen += len(events)
         if reply.status != self._sent_status or not events:
             self._sent_status = reply.status
-            lines.append(_line({"type": "status"} | reply.status))
+            lines.append(json_line({"type": "status"} | reply.status))
         return "".join(lines + events)
 
     def _opened_line(self, opened: Opened) -> str:
@@ -104,8 +104,4 @@ class ReplyFollowing:
             "vocabulary_size": opened.model.vocabulary_size,
             "step_s": opened.step_s,
         }
-        return _line(event)
-
-
-def _line(event: Json) -> str:
-    return encode_json(event) + "\n"
+        return json_line(event)

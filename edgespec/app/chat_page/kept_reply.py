@@ -20,7 +20,7 @@ from contextlib import ExitStack, contextmanager
 from starlette.exceptions import HTTPException
 
 from edgespec.app.chat_page.page_hints import HintQueue
-from edgespec.app.exchange import Json, encode_json
+from edgespec.app.exchange import Json, json_line
 from edgespec.app.failure import Failure, describe_failure
 from edgespec.core.engine import EngineReply, Totals
 from edgespec.core.errors import CONTEXT_LENGTH_EXCEEDED, IMAGE_NOT_FOUND, EdgespecError
@@ -131,7 +131,7 @@ class KeptReply:
             self._notify()
 
     def _append(self, event: Json, tokens: int) -> None:
-        self.log.append((encode_json(event) + "\n", tokens))
+        self.log.append((json_line(event), tokens))
 
     def _notify(self) -> None:
         self.changed.set()

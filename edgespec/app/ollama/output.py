@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from edgespec.app.exchange import JSON_LINES, Json, Write
+from edgespec.app.exchange import JSON_LINES, Json, Write, json_line
 from edgespec.app.failure import Failure
 from edgespec.app.logprobs import format_logprobs
 from edgespec.core.engine import Chunk, EngineReply, Totals
@@ -37,11 +37,11 @@ class Generation:
         (reply,) = replies
         async for chunk in reply:
             if chunk.text or chunk.reasoning or chunk.tool_calls or chunk.logprobs:
-                await write(_line(_format_chunks(reply.totals.model, [chunk], chat=self._chat)))
-        await write(_line(_format_chunks(reply.totals.model, [], chat=self._chat) | self._format_end(reply.totals)))
+                await write(json_line(_format_chunks(reply.totals.model, [chunk], chat=self._chat)))
+        await write(json_line(_format_chunks(reply.totals.model, [], chat=self._chat) | self._format_end(reply.totals)))
 
     def format_stream_failure(self, failure: Failure) -> str:
-        return _line(format_failure(failure))
+        return json_line(format_failure(failure))
 
     def _format_end(self, totals: Totals) -> Json:
         total_s = time.monotonic() - self._began_at
@@ -90,7 +90,3 @@ def _format_tool_call(index: int, call: ToolCall) -> Json:
 
 def _nanoseconds(seconds: float) -> int:
     return round(seconds * 1e9)
-
-
-def _line(data: Json) -> str:
-    return json.dumps(data) + "\n"
