@@ -245,5 +245,10 @@ class _CountingTransport:
         if not self._transport.is_closing():
             self._transport.write(data)
 
+    def close(self) -> None:
+        self._transport.close()
+        # With TLS, asyncio would keep the socket until the server answers, which may be after the event loop has ended.
+        self._transport.abort()
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._transport, name)

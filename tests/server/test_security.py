@@ -6,6 +6,7 @@ import subprocess
 
 import grpc
 import openai
+import psutil
 import pytest
 
 import edgespec
@@ -76,6 +77,22 @@ def test_a_device_with_a_wrong_url_is_told_why_and_its_token_is_not_shown(secure
     with pytest.raises(edgespec.EdgespecError, match=words) as caught, edgespec.connect(change(secured.urls["ann"])):
         pass
     assert parse_servers(secured.urls["ann"])[0].token not in str(caught.value)
+
+
+def test_closing_a_client_closes_its_socket_even_if_the_server_does_not_answer(secured):
+    def sockets_to_the_daemon():
+        port = int(secured.address.rpartition(":")[2])
+        return {each.laddr for each in psutil.Process().net_connections() if each.raddr and each.raddr.port == port}
+
+    before = sockets_to_the_daemon()
+    server = psutil.Process(secured.pid)
+    try:
+        with edgespec.connect(secured.urls["ann"]):
+            assert sockets_to_the_daemon() - before
+            server.suspend()
+        assert not sockets_to_the_daemon() - before
+    finally:
+        server.resume()
 
 
 def test_a_token_works_at_once_and_its_revocation_ends_a_running_reply(secured):
