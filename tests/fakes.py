@@ -113,22 +113,36 @@ class Scripted(Hashing):
 
 @dataclass
 class Recurrent(Hashing):
-    """Cannot share a prefix, and can roll back at most `max_rollback_tokens` of a sequence's last step."""
+    """Copies a state whole, and can roll back at most `max_rollback_tokens` of a sequence's last step."""
 
     max_rollback_tokens: int = 2
     floors: dict = field(default_factory=dict)
+    is_recurrent = True
 
     def decode(self, tokens, positions, sequences, outputs):
         firsts = {}
         for position, (sequence,) in zip(positions, sequences, strict=True):
+            assert position >= self.floors.get(sequence, 0), "the state holds later tokens"
             self.floors[sequence] = max(firsts.setdefault(sequence, position), position - self.max_rollback_tokens) + 1
         return super().decode(tokens, positions, sequences, outputs)
 
     def copy(self, source, destination, end):
-        raise AssertionError("a recurrent state cannot be shared")
+        super().copy(source, destination, end)
+        self.floors[destination] = len(self.cache.get(source, []))
+
+    def save_checkpoint(self, sequence):
+        held = self.cache[sequence]
+        return b"%d %d" % (len(held), held[-1][0])
+
+    def restore_checkpoint(self, sequence, checkpoint):
+        length, key = map(int, checkpoint.split())
+        assert self.cache[sequence][length - 1][0] == key, "the state is that of other tokens"
+        self.floors[sequence] = length
 
     def remove(self, sequence, start):
         assert not start or start >= self.floors[sequence]
+        if not start:
+            self.floors[sequence] = 0
         super().remove(sequence, start)
 
 

@@ -46,6 +46,8 @@ class TokenTree:
     sampled: bool = True
     # The embeddings that take the place of an image's placeholders, by their index in the trunk.
     embeddings: Mapping[int, Floats] = field(default_factory=dict, compare=False, repr=False)
+    # The lengths at which a recurrent target keeps this slot's state. If the trunk ends at one, the step saves it.
+    checkpoints: tuple[int, ...] = ()
 
     @property
     def rows(self) -> int:
@@ -73,6 +75,7 @@ class Batch:
     # First, for each (slot, length), cut the slot's cache to that length. A length of 0 frees the slot.
     trims: tuple[tuple[int, int], ...] = ()
     # Then, for each (source slot, new slot, length), let the new slot share that many of the source's first tokens.
+    # A recurrent target can do either only at one of the slot's checkpoints, or roll back a part of its last step.
     copies: tuple[tuple[int, int, int], ...] = ()
 
     def seconds(self, curve: CostCurve) -> float:

@@ -16,6 +16,8 @@ from edgespec.core.sampling import Floats
 
 class Decoder(Protocol):
     vocabulary_size: int
+    # Whether it keeps a recurrent state, which `copy` takes whole and `remove` can roll back by a few tokens at most.
+    is_recurrent: bool = False
 
     def decode(
         self,
@@ -41,6 +43,14 @@ class Decoder(Protocol):
 
     def remove(self, sequence: int, start: int) -> None:
         """Rolls `sequence` back, by dropping its cached positions from `start` on."""
+
+    def save_checkpoint(self, sequence: int) -> bytes:
+        """Returns the recurrent state of `sequence`, without its KV cache. Only a recurrent decoder needs this."""
+        raise NotImplementedError
+
+    def restore_checkpoint(self, sequence: int, checkpoint: bytes) -> None:
+        """Replaces the recurrent state of `sequence`. After this, `remove` can cut its KV cache to the same length."""
+        raise NotImplementedError
 
     def keep_states(self) -> None:
         """Makes later passes keep their final hidden states. A decoder that cannot do so ignores this."""

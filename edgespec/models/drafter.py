@@ -10,6 +10,7 @@ from edgespec.core.sampling import Floats, top_indices
 from edgespec.models.decoder import Decoder
 from edgespec.models.draft_cache import DraftCache, Row, Tokens
 from edgespec.models.image_rows import prefill_through_images
+from edgespec.models.recurrent_draft_cache import RecurrentDraftCache
 
 SEQUENCES = 24
 BATCH_ROWS = 128
@@ -21,6 +22,8 @@ _MAX_CATCH_UP_ROWS = 8
 _MASKED_LOGIT = -1e6
 # Hidden states are sent as float16, so they are clipped to its range.
 _MAX_STATE = 6e4
+
+_Cache = DraftCache | RecurrentDraftCache
 
 
 class DecoderDrafter:
@@ -41,7 +44,7 @@ class DecoderDrafter:
     ) -> None:
         self.context = context
         self._scorer = _Scorer(decoder, padding, {} if image_rows is None else image_rows, may_prune=may_prune)
-        self._cache = DraftCache(decoder, range(SEQUENCES))
+        self._cache = _make_cache(decoder, range(SEQUENCES))
 
     def run(self, batch: DraftBatch) -> list[Candidates]:
         return self._scorer.run({self._cache: batch})[0]
@@ -55,7 +58,7 @@ class DecoderServerDrafter:
     ) -> None:
         self._scorer = _Scorer(decoder, padding, {}, may_prune=may_prune)
         share = sequences // slots
-        self._caches = [DraftCache(decoder, range(slot * share, (slot + 1) * share)) for slot in range(slots)]
+        self._caches = [_make_cache(decoder, range(slot * share, (slot + 1) * share)) for slot in range(slots)]
 
     def run(self, drafts: Sequence[ReplyDraft]) -> list[list[Candidates]]:
         for draft in drafts:
@@ -63,6 +66,10 @@ class DecoderServerDrafter:
             if draft.is_new:
                 self._caches[draft.slot].clear()
         return self._scorer.run({self._caches[draft.slot]: draft.batch for draft in drafts})
+
+
+def _make_cache(decoder: Decoder, sequences: range) -> _Cache:
+    return RecurrentDraftCache(decoder, sequences) if decoder.is_recurrent else DraftCache(decoder, sequences)
 
 
 class _Scorer:
@@ -77,17 +84,17 @@ class _Scorer:
         self._may_prune = may_prune
         self._pruned_for: Tokens = ()
 
-    def run(self, batches: dict[DraftCache, DraftBatch]) -> list[list[Candidates]]:
+    def run(self, batches: dict[_Cache, DraftBatch]) -> list[list[Candidates]]:
         """Returns each batch's candidates, in order."""
         if any(batch.states for batch in batches.values()):
             self._decoder.keep_states()
         self._prune_vocabulary(list(batches.values()))
 
         tails = {cache: self._catch_up(cache, batch) for cache, batch in batches.items()}
-        results: dict[DraftCache, list[Candidates]] = {cache: [] for cache in batches}
+        results: dict[_Cache, list[Candidates]] = {cache: [] for cache in batches}
         for group in _in_groups_that_fit(tails):
             rows: list[Row] = []
-            last_rows: list[tuple[DraftCache, int]] = []
+            last_rows: list[tuple[_Cache, int]] = []
             for cache, cache_tails in group.items():
                 new_rows, new_last_rows = cache.add_tails(cache_tails)
                 last_rows += [(cache, len(rows) + index) for index in new_last_rows]
@@ -106,7 +113,7 @@ class _Scorer:
             self._pruned_for = prefix
             self._decoder.prune_vocabulary(prefix)
 
-    def _catch_up(self, cache: DraftCache, batch: DraftBatch) -> list[Tokens]:
+    def _catch_up(self, cache: _Cache, batch: DraftBatch) -> list[Tokens]:
         """Prefills what it must of the prefix. Returns the tails to score, or none if the prefill is not complete."""
         # The prefix's last token stays out of the trunk, because its row may have to run again for its logits.
         uncached = cache.move_trunk(batch.prefix[:-1])
@@ -118,7 +125,7 @@ class _Scorer:
             uncached = ()
         return [(*uncached, batch.prefix[-1], *path) for path in batch.paths]
 
-    def _prefill(self, cache: DraftCache, tokens: Tokens) -> None:
+    def _prefill(self, cache: _Cache, tokens: Tokens) -> None:
         for start in range(0, len(tokens), BATCH_ROWS):
             self._decode(cache.extend_trunk(tokens[start : start + BATCH_ROWS]), outputs=[])
 
@@ -150,9 +157,9 @@ class _Scorer:
         return Candidates(ids.astype(np.uint32), scores[ids], state)
 
 
-def _in_groups_that_fit(tails: dict[DraftCache, list[Tokens]]) -> Iterator[dict[DraftCache, list[Tokens]]]:
+def _in_groups_that_fit(tails: dict[_Cache, list[Tokens]]) -> Iterator[dict[_Cache, list[Tokens]]]:
     """Splits the tails into groups that each fit in one batch, even if none of their tokens is cached."""
-    group: dict[DraftCache, list[Tokens]] = {}
+    group: dict[_Cache, list[Tokens]] = {}
     rows = 0
     for cache, cache_tails in tails.items():
         for tail in cache_tails:

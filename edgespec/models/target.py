@@ -58,6 +58,8 @@ class DecoderTarget:
         self._decoder = decoder
         self._free = list(reversed(range(sequences)))
         self._sequence_of_slot: dict[int, int] = {}
+        # The saved states of a recurrent decoder, by slot and by length.
+        self._checkpoints: dict[int, dict[int, bytes]] = {}
 
     def run(self, batch: Batch) -> list[Logits]:
         self._prepare_cache(batch)
@@ -81,6 +83,9 @@ class DecoderTarget:
             outputs += ([False] * prefill_rows + [tree.sampled] * len(ends))[done:]
             keep_functions.append(partial(self._keep, tree.slot, leaves, ends))
         logits = self._decoder.decode(tokens, positions, sequences, outputs) if tokens else np.empty(0)
+        for tree in batch.trees:
+            if tree.checkpoints:
+                self._update_checkpoints(tree)
 
         results = []
         first_row = 0
@@ -94,12 +99,32 @@ class DecoderTarget:
     def _prepare_cache(self, batch: Batch) -> None:
         """Rolls back or frees the batch's trimmed slots, and then shares cached prefixes with its new ones."""
         for slot, length in batch.trims:
-            self._decoder.remove(self._sequence_of_slot[slot], length)
+            self._cut(slot, length)
             if length == 0:
                 self._free.append(self._sequence_of_slot.pop(slot))
+                self._checkpoints.pop(slot, None)
         for source, slot, length in batch.copies:
             self._sequence_of_slot[slot] = self._free.pop()
             self._decoder.copy(self._sequence_of_slot[source], self._sequence_of_slot[slot], length)
+            if source in self._checkpoints:
+                self._checkpoints[slot] = self._checkpoints[source]
+                self._cut(slot, length)
+
+    def _cut(self, slot: int, length: int) -> None:
+        sequence = self._sequence_of_slot[slot]
+        if saved := self._checkpoints.get(slot):
+            self._checkpoints[slot] = {end: state for end, state in saved.items() if end <= length}
+            if length in saved:
+                self._decoder.restore_checkpoint(sequence, saved[length])
+        self._decoder.remove(sequence, length)
+
+    def _update_checkpoints(self, tree: TokenTree) -> None:
+        """Forgets the slot's checkpoints that the tree does not list, and saves the one that it has just reached."""
+        saved = {end: state for end, state in self._checkpoints.get(tree.slot, {}).items() if end in tree.checkpoints}
+        end = tree.start + len(tree.trunk)
+        if end in tree.checkpoints:
+            saved[end] = self._decoder.save_checkpoint(self._sequence_of_slot[tree.slot])
+        self._checkpoints[tree.slot] = saved
 
     def _assign_sequences(self, tree: TokenTree) -> list[list[int]]:
         """Gives each leaf a sequence. Returns, for each node, the sequences of the leaves at or below it.

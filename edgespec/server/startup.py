@@ -16,18 +16,28 @@ from edgespec.hub import known_pairs
 from edgespec.hub.split import parts
 from edgespec.models.invariance import batch_gap
 from edgespec.models.llamacpp import gpu
-from edgespec.models.llamacpp.llama import Llama, Shape, read_shape
+from edgespec.models.llamacpp.llama import (
+    FIRST_RECURRENT_SEQUENCES,
+    RECURRENT_ROLLBACK_TOKENS,
+    Llama,
+    Shape,
+    read_shape,
+)
 from edgespec.models.llamacpp.tokenizer import read_tokenizer
 from edgespec.models.target import DecoderTarget
 from edgespec.models.timing import measure_curve
 from edgespec.server import cache_size
 from edgespec.server.operator_rules import OperatorRules
 from edgespec.server.vision import Vision, VisionSettings, try_vision
+from edgespec.verifier.checkpoints import MAX_CHECKPOINTS
 
 # How many llama.cpp sequences the target has. Each running reply takes one, and so does each fork of a draft tree.
 SEQUENCES = 96
 # The most rows in one forward pass.
 BATCH_ROWS = 128
+# A recurrent model's states may take this share of free memory, for up to this many sequences.
+_STATES_MEMORY_SHARE = 0.25
+_MAX_RECURRENT_SEQUENCES = 32
 _FINGERPRINT_SAMPLES = 1024
 _FINGERPRINT_SAMPLE_BYTES = 1 << 16
 _SUMMARY_ROWS = (1, 2, 4, 8, 16)
@@ -116,7 +126,8 @@ def load_target(path: Path, name: str, settings: TargetSettings) -> LoadedTarget
     vision, vision_lines = try_vision(settings.vision, llama, settings.threads, on_gpu=is_on_gpu)
     logit_gap = batch_gap(llama, llama.max_rollback_tokens)
     token_bytes = max(1, llama.token_bytes())
-    free_tokens = _free_cache_tokens(placement, token_bytes)
+    states_line = _size_recurrent_states(llama, placement) if llama.is_recurrent else ""
+    free_tokens = _count_that_fit(placement, token_bytes)
     if settings.context:
         context = settings.context
         cache_tokens = cache_size.cache_size(free_tokens, context, settings.cache_tokens, shrink=False)
@@ -151,10 +162,11 @@ def load_target(path: Path, name: str, settings: TargetSettings) -> LoadedTarget
         *vision_lines,
     ]
     if settings.system_prompt:
-        sharing = "cached once for all users" if llama.max_rollback_tokens is None else "which this model cannot share"
-        summary.append(f"system prompt: {system_prompt_tokens} tokens, {sharing}")
+        summary.append(f"system prompt: {system_prompt_tokens} tokens, cached once for all users")
     if llama.max_rollback_tokens is not None:
         summary.append(_describe_rollback(llama.max_rollback_tokens))
+    if states_line:
+        summary.append(states_line)
     if not placement.gpus and settings.gpu_layers != 0:
         advice = gpu.install_advice()
         if advice:
@@ -204,19 +216,37 @@ def _place_layers(shape: Shape, settings: TargetSettings, context: int) -> _Plac
     gpu_layers = settings.gpu_layers
     if gpu_layers is None:
         cache_bytes = (settings.cache_tokens or context) * shape.token_bytes
-        gpu_layers = gpu.layers_that_fit(gpus, shape.layers, shape.size_bytes + cache_bytes)
+        states_bytes = FIRST_RECURRENT_SEQUENCES * (1 + RECURRENT_ROLLBACK_TOKENS) * shape.state_bytes
+        gpu_layers = gpu.layers_that_fit(gpus, shape.layers, shape.size_bytes + cache_bytes + states_bytes)
     return _Placement(gpus, min(gpu_layers, all_layers), all_layers)
 
 
-def _free_cache_tokens(placement: _Placement, token_bytes: int) -> int:
-    """Returns how many tokens of KV cache fit in free memory. Each layer's cache is in the same memory as the layer."""
+def _size_recurrent_states(llama: Llama, placement: _Placement) -> str:
+    """Gives a recurrent model as many sequences as memory allows. Returns a line about that for the operator."""
+    state_bytes = llama.state_bytes()
+    live_bytes = (1 + (llama.max_rollback_tokens or 0)) * state_bytes
+    checkpoints_bytes = MAX_CHECKPOINTS * state_bytes
+    affordable = int(_STATES_MEMORY_SHARE * _count_that_fit(placement, live_bytes, checkpoints_bytes))
+    llama.resize_states(min(max(llama.sequences, affordable), _MAX_RECURRENT_SEQUENCES))
+    return (
+        f"recurrent states: {llama.sequences} chats of {live_bytes / 1e6:.0f} MB, "
+        f"and up to {checkpoints_bytes / 1e6:.0f} MB of checkpoints each"
+    )
+
+
+def _count_that_fit(placement: _Placement, layers_bytes: int, host_bytes: int = 0) -> int:
+    """Returns how many tokens or states fit in free memory.
+
+    Each takes `layers_bytes`, which are split between the memories as the layers are, and `host_bytes` of the CPU's.
+    """
     gpu_share = placement.gpu_layers / placement.all_layers
+    host_total = (1 - gpu_share) * layers_bytes + host_bytes
     limits = []
-    if gpu_share < 1:
-        limits.append(cache_size.free_bytes() / ((1 - gpu_share) * token_bytes))
+    if host_total:
+        limits.append(cache_size.free_bytes() / host_total)
     if gpu_share > 0:
         # List the GPUs again, since the weights have taken some of their memory.
-        limits.append(gpu.spare_bytes(gpu.gpus()) / (gpu_share * token_bytes))
+        limits.append(gpu.spare_bytes(gpu.gpus()) / (gpu_share * layers_bytes))
     return int(min(limits))
 
 

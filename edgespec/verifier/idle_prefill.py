@@ -61,7 +61,7 @@ class IdlePrefill:
         elif len(self._requests) == MAX_WAITING:
             ended.append(self._end(next(iter(self._requests)), "stop"))
         self._requests[reply_id] = request
-        # A recurrent state cannot be cut back to where the message differs, so it would only lose the chat before it.
+        # A recurrent state cannot be cut back to where the message will differ, so the work would be lost.
         if not self._can_roll_back:
             ended.append(self._end(reply_id, "stop"))
         return ended

@@ -21,6 +21,7 @@ from edgespec.chat.vocabulary import common_length
 from edgespec.core.images import first_difference
 from edgespec.core.interfaces import Batch, TokenTree
 from edgespec.core.prompt import PlacedImage
+from edgespec.verifier.checkpoints import plan_checkpoints
 
 # A reply is admitted only if this many tokens stay free for each running one, so that none is preempted at once.
 _HEADROOM_TOKENS = 32
@@ -48,6 +49,15 @@ class Slot:
     # The cached tokens from here on are there only for prefill-only requests. It is None if no token is.
     unsent_from: int | None = None
     images: Sequence[PlacedImage] = ()
+    # A recurrent target's checkpoints, as ascending lengths. Those past `cached` are yet to be saved.
+    checkpoints: tuple[int, ...] = ()
+
+    @property
+    def next_checkpoint(self) -> int | None:
+        return next((length for length in self.checkpoints if length > self.cached), None)
+
+    def checkpoints_within(self, length: int) -> tuple[int, ...]:
+        return tuple(each for each in self.checkpoints if each <= length)
 
     @property
     def uncached(self) -> int:
@@ -65,8 +75,8 @@ class Slot:
 class KVCacheManager:
     """Hands out slots from a pool of `cache_tokens` tokens and `sequences` sequence ids.
 
-    `can_roll_back` is False for a recurrent model. Its slots can be neither cut short nor shared, so only the whole of
-    a cached sequence is reused. Tokens that two slots share are counted once for each.
+    `can_roll_back` is False for a recurrent model. Its slots can be cut short or copied only at their checkpoints
+    (checkpoints.py). Tokens that two slots share are counted once for each.
     """
 
     def __init__(self, cache_tokens: int, sequences: int, max_running: int, *, can_roll_back: bool = True) -> None:
@@ -103,10 +113,10 @@ class KVCacheManager:
         self, credential: bytes, tokens: list[int], shared: int = 0, images: Sequence[PlacedImage] = ()
     ) -> bool:
         """Whether a running reply is still prefilling a prefix of `tokens` that is worth waiting for."""
-        if not self._can_roll_back:
-            return False
-        common = _common_lengths(self._running, credential, tokens, shared, images)
-        return any(slot.copyable and length >= slot.cached + _MIN_PREFIX_TO_AWAIT for slot, length in common.items())
+        common = _common_lengths((slot for slot in self._running if slot.copyable), credential, tokens, shared, images)
+        if self._can_roll_back:
+            return any(length >= slot.cached + _MIN_PREFIX_TO_AWAIT for slot, length in common.items())
+        return any(slot.next_checkpoint and slot.next_checkpoint <= length for slot, length in common.items())
 
     def has_room(self, tokens: list[int], without: Sequence[Slot] = ()) -> bool:
         """Whether `tokens` could be admitted, once the running slots in `without` were released."""
@@ -128,15 +138,20 @@ class KVCacheManager:
         if not self.has_room(tokens):
             return None
         room = self._room_after(tokens)
-        hits = self._prefix_hits(credential, tokens, shared, images)
+        common = _common_lengths(self._idle + self._running, credential, tokens, shared, images)
+        hits = {slot: self._reusable(slot, length) for slot, length in common.items()}
         own_idle = [slot for slot in self._idle if slot.belongs_to(credential)]
-        takeable = [slot for slot in own_idle if _may_take_over(slot, hits.get(slot, 0), shared)]
+        # A recurrent state can be taken over where it ends, although it cannot be copied there.
+        whole = {slot: slot.cached for slot in own_idle if common[slot] >= slot.cached}
+        takeable = {slot: whole.get(slot, hits[slot]) for slot in own_idle}
+        takeable = {slot: length for slot, length in takeable.items() if _may_take_over(slot, length, shared)}
+        hits |= takeable
         can_pin = len(self._running) + 1 < self._max_running
         # Pinning makes a slot the newest. So of equal hits the newest is taken, which leaves the order as it was.
         pinnable = [slot for slot in reversed(self._idle) if can_pin and slot.reserved <= room]
         copyable = [slot for slot in self._running + pinnable if slot.copyable]
         # Among equally long hits the first wins, so the order is from the cheapest source to the dearest.
-        candidates = [slot for slot in takeable + copyable if hits.get(slot)]
+        candidates = [slot for slot in (*takeable, *copyable) if hits[slot]]
         source = max(candidates, key=hits.__getitem__, default=None)
 
         if source and source in takeable:
@@ -148,6 +163,9 @@ class KVCacheManager:
             slot = Slot(next(self._slot_ids), credential)
             if source:
                 self._copy_prefix(source, slot, hits[source])
+        if not self._can_roll_back:
+            parting = max((min(length, other.admitted_length) for other, length in common.items()), default=0)
+            slot.checkpoints = plan_checkpoints(slot.checkpoints, slot.cached, len(tokens), shared, parting)
         slot.tokens = tokens
         slot.images = images
         slot.admitted_length = len(tokens)
@@ -161,6 +179,7 @@ class KVCacheManager:
     def roll_back(self, slot: Slot, length: int) -> None:
         """Cuts a slot's cache to its first `length` tokens."""
         slot.cached = length
+        slot.checkpoints = slot.checkpoints_within(length)
         self._trims[slot.id] = length
 
     def distrust(self, slot: Slot) -> None:
@@ -182,6 +201,7 @@ class KVCacheManager:
         # in another slot, and would then claim that the cache holds other tokens than it does.
         if slot.cached > len(slot.tokens):
             self.roll_back(slot, len(slot.tokens))
+        slot.checkpoints = slot.checkpoints_within(slot.cached)
         if slot.credential and slot.cached:
             self._idle.append(slot)
         elif slot.cached:
@@ -226,18 +246,14 @@ class KVCacheManager:
         free_tokens = self.free_tokens + sum(slot.reserved for slot in without)
         return free_tokens - len(tokens) - _HEADROOM_TOKENS * (len(self._running) - len(without))
 
-    def _prefix_hits(
-        self, credential: bytes, tokens: list[int], shared: int, images: Sequence[PlacedImage]
-    ) -> dict[Slot, int]:
-        """Returns how many of `tokens` each slot could supply from its cache."""
-        if self._can_roll_back:
-            common = _common_lengths(self._idle + self._running, credential, tokens, shared, images)
-            return {slot: min(length, slot.cached) for slot, length in common.items()}
-        common = _common_lengths(self._idle, credential, tokens, shared=0, images=images)
-        return {slot: slot.cached for slot, length in common.items() if length >= slot.cached}
+    def _reusable(self, slot: Slot, common: int) -> int:
+        """Returns how many tokens `slot` could supply to a prompt that starts with the same `common` tokens."""
+        length = min(common, slot.cached)
+        return length if self._can_roll_back else max(slot.checkpoints_within(length), default=0)
 
     def _copy_prefix(self, source: Slot, destination: Slot, length: int) -> None:
         destination.cached = length
+        destination.checkpoints = source.checkpoints_within(length)
         destination.source_id = source.id
         self._copies.append((source.id, destination.id, length))
         if source in self._idle:

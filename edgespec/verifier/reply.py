@@ -141,8 +141,8 @@ class ServerReply:
 
     @property
     def ready_tokens(self) -> int:
-        """How many tokens a reply that has a slot can prefill now. An image that is not encoded holds up the rest."""
-        return self.images.ready_tokens(self.slot.cached, self.position)
+        """How many tokens a reply that has a slot can prefill now: up to a checkpoint, or an image not yet encoded."""
+        return self.images.ready_tokens(self.slot.cached, self.slot.next_checkpoint or self.position)
 
     @property
     def sits_out(self) -> bool:

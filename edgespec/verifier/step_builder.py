@@ -116,7 +116,9 @@ class StepBuilder:
         trunk = tuple(slot.tokens[slot.cached : end])
         is_sampled = end == len(slot.tokens)
         embeddings = reply.images.embeddings(slot.cached, trunk_rows)
-        self.trees[reply_id] = TokenTree(slot.id, slot.cached, trunk, tuple(branches), is_sampled, embeddings)
+        self.trees[reply_id] = TokenTree(
+            slot.id, slot.cached, trunk, tuple(branches), is_sampled, embeddings, slot.checkpoints
+        )
 
     def _with_status(self, status: ReplyStatus) -> dict[int, ServerReply]:
         """Returns the replies that have `status`, less those that must sit this step out."""

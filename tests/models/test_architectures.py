@@ -11,8 +11,9 @@ from edgespec.core.errors import UsageError
 from edgespec.core.interfaces import Candidates
 from edgespec.draft_models.loading import load_backend
 from edgespec.models.llamacpp import kernel
-from edgespec.models.llamacpp.llama import Llama
+from edgespec.models.llamacpp.llama import Llama, read_shape
 from edgespec.schedulers.baselines import Fixed
+from edgespec.server import cache_size
 from edgespec.server.startup import TargetSettings, load_target
 from edgespec.sim.phone import PhoneDrafter
 from tests.conftest import listening
@@ -132,3 +133,40 @@ def test_a_prefix_that_has_left_the_window_outlasts_other_replies(models, choice
             forward(1, start, start + 64)
         llama.remove(0, 2 * WINDOW)
         assert np.abs(forward(0, 2 * WINDOW, 2 * WINDOW + 1) - expected).max() < 0.35
+
+
+@pytest.mark.parametrize("kind", ["qwen35", "mamba"])
+def test_replies_that_start_from_checkpoints_have_the_models_own_probabilities(models, kind):
+    loaded = load_target(models[kind], kind, TargetSettings(threads=1, cache_tokens=4 * CONTEXT))
+    text = np.random.default_rng(3).integers(3, 30000, 60).tolist()
+    # Six choices, then a next turn that rewrites the prompt's end, and then a retry of that turn beside another.
+    next_turn = [*text[:-4], *text[:20]]
+    groups = [[text] * 6, [next_turn], [next_turn, [*next_turn, 5, 6]]]
+    with closing(loaded.llama) as llama:
+        assert llama.sequences == 32
+        options = {"curve": FLAT_CURVE, "context": CONTEXT, "max_rollback_tokens": llama.max_rollback_tokens}
+        world = World(llama, loaded.template.vocabulary, policy=Fixed(), **options)
+        records = []
+        for prompts in groups:
+            for prompt in prompts:
+                phone = world.phone(link="rtt=1ms")
+                # Its wrong drafts leave a rollback pending in the slots that others copy.
+                phone._model = PhoneDrafter(Oracle([7]), DRAFTER_CURVE, None, None)
+                records.append(phone.ask(request(len(records), prompt, 12, logprobs=0, credential=b"ann")))
+            world.clock.run()
+    assert [record.commits[0][1].cached_tokens for record in records] == [0, *[52] * 6, 68, 68]
+    for prompt, record in zip([prompt for prompts in groups for prompt in prompts], records, strict=True):
+        got = [each.chosen.logprob for _, commit in record.commits for each in commit.logprobs]
+        assert got == pytest.approx(expected_logprobs(models[kind], prompt + record.tokens, len(prompt)), abs=0.35)
+
+
+def test_a_hybrid_gets_fewer_sequences_where_memory_is_short_and_its_estimated_state_is_near_the_true_one(
+    models, monkeypatch
+):
+    # One DeltaNet layer has 2 heads of 64 by 64 floats, and the last 3 inputs of its convolution.
+    state_bytes = 4 * (2 * 64 * 64 + 3 * 384)
+    monkeypatch.setattr(cache_size, "free_bytes", lambda: int(4 * 10.5 * 8 * state_bytes))
+    loaded = load_target(models["qwen35"], "qwen35", TargetSettings(threads=1, cache_tokens=CONTEXT))
+    with closing(loaded.llama) as llama:
+        assert llama.sequences == 10
+    assert state_bytes < read_shape(models["qwen35"]).state_bytes < 2 * state_bytes

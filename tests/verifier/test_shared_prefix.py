@@ -58,9 +58,9 @@ def test_users_who_come_together_prefill_the_system_prompt_once():
     assert [cached_tokens(record) for record in records] == [0, 100, 100]
 
 
-def test_a_recurrent_target_shares_nothing():
+def test_a_recurrent_target_shares_it_too():
     world = World(Recurrent(), max_rollback_tokens=2)
-    assert [cached_tokens(world.reply(chat(user, [5], max_tokens=1))) for user in (b"ann", b"bob")] == [0, 0]
+    assert [cached_tokens(world.reply(chat(user, [5], max_tokens=1))) for user in (b"ann", b"bob")] == [0, 100]
 
 
 @pytest.mark.parametrize("seed", range(8))

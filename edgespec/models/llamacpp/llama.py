@@ -27,10 +27,11 @@ with needs_extra("llama"):
 MAX_SEQUENCES = 128
 CACHE_TYPES = {"f16": lib.GGML_TYPE_F16, "q8_0": lib.GGML_TYPE_Q8_0}
 # A recurrent state takes tens of megabytes, for each sequence and for each token that can be rolled back.
-_MAX_RECURRENT_SEQUENCES = 4
-_RECURRENT_ROLLBACK_TOKENS = 4
+FIRST_RECURRENT_SEQUENCES = 4
+RECURRENT_ROLLBACK_TOKENS = 4
 # In a smaller batch, llama.cpp keeps some small ops of every layer for stock, which need no more than one thread.
 _SMALL_BATCH_ROWS = 32
+_RECURRENT_PART = lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _LOG_LEVEL_ERROR = 4
 _STATUS_CACHE_FULL = 1
 _POSITION_LIMIT = 2**31
@@ -72,6 +73,8 @@ class Shape(NamedTuple):
     size_bytes: int
     # An estimate of one token's KV cache.
     token_bytes: int
+    # An estimate of one recurrent state. It is 0 for a transformer.
+    state_bytes: int
 
 
 def read_shape(path: Path) -> Shape:
@@ -88,9 +91,33 @@ def read_shape(path: Path) -> Shape:
         size_bytes=lib.llama_model_size(model),
         # A key and a value, of two bytes each.
         token_bytes=4 * layers * lib.llama_model_n_head_kv(model) * head_size,
+        state_bytes=4 * layers * _state_values(model),
     )
     lib.llama_model_free(model)
     return shape
+
+
+def _state_values(model: lib.llama_model_p) -> int:
+    """Returns the size of one layer's recurrent state. Mamba's and DeltaNet's files give it, and others are guessed."""
+    if not _has_recurrent_layers(model):
+        return 0
+    architecture = _metadata(model, "general.architecture")
+    width = _metadata(model, f"{architecture}.ssm.inner_size") or lib.llama_model_n_embd(model)
+    depth = _metadata(model, f"{architecture}.ssm.state_size") or 128
+    return int(width) * int(depth)
+
+
+def _has_recurrent_layers(model: lib.llama_model_p) -> bool:
+    return bool(lib.llama_model_is_recurrent(model) or lib.llama_model_is_hybrid(model))
+
+
+def _metadata(model: lib.llama_model_p, key: str) -> str | None:
+    size = lib.llama_model_meta_val_str(model, key.encode(), b"", 0)
+    if size < 0:
+        return None
+    value = ctypes.create_string_buffer(size + 1)
+    lib.llama_model_meta_val_str(model, key.encode(), value, size + 1)
+    return value.value.decode(errors="replace")
 
 
 class Llama:
@@ -103,7 +130,7 @@ class Llama:
 
     - `kernel` is the instruction set in use, or "stock".
     - `exact` says whether the model is batch-invariant, so that a row's logits are the same bits in any batch.
-    - `sequences` is fewer than was asked for if the model is recurrent or hybrid. Its sequences cannot share a prefix.
+    - `sequences` is fewer than was asked for if the model `is_recurrent`, as a hybrid is too. See `resize_states`.
     - `max_rollback_tokens` is how many rows of its last step such a model can roll back. For others it is None.
     """
 
@@ -140,11 +167,11 @@ class Llama:
         # The mask of the pruned vocabulary, or empty for the whole vocabulary.
         self._active_blocks = b""
 
-        self._is_recurrent = lib.llama_model_is_recurrent(model) or lib.llama_model_is_hybrid(model)
-        self.sequences = min(sequences, _MAX_RECURRENT_SEQUENCES) if self._is_recurrent else sequences
+        self.is_recurrent = _has_recurrent_layers(model)
+        self.sequences = min(sequences, FIRST_RECURRENT_SEQUENCES) if self.is_recurrent else sequences
         # llama.cpp overwrites tokens that have left a sliding window, but the prefix cache may need them again. It
         # spares a token that two sequences hold. So each sequence gets a twin, whose id is `sequences` higher.
-        needs_twins = lib.llama_model_n_swa(model) and not self._is_recurrent
+        needs_twins = lib.llama_model_n_swa(model) and not self.is_recurrent
         self._id_offsets = (0, sequences) if needs_twins else (0,)
 
         self._max_batch_rows = batch_rows
@@ -177,7 +204,7 @@ class Llama:
         self._batch_rows = min(self._max_batch_rows, cache_tokens)
         params = self._params
         # llama.cpp reserves one output for each sequence, and caps the batch at the cache size.
-        params.n_batch = max(self._batch_rows, params.n_seq_max, 2 * _RECURRENT_ROLLBACK_TOKENS)
+        params.n_batch = max(self._batch_rows, params.n_seq_max, 2 * RECURRENT_ROLLBACK_TOKENS)
         params.n_ubatch = params.n_batch
         params.n_ctx = max(cache_tokens, params.n_batch)
         coverage_before = self._total_coverage()
@@ -197,9 +224,22 @@ class Llama:
             raise UsageError("the model has no KV cache, so it does not generate text; pick a language model")
 
         snapshots: int = lib.llama_n_rs_seq(context)
-        self.max_rollback_tokens = snapshots if self._is_recurrent or snapshots else None
+        self.max_rollback_tokens = snapshots if self.is_recurrent or snapshots else None
         is_all_on_kernel = self._kernel is not None and not (coverage.stock_matmuls or coverage.stock_attentions)
         self.exact = is_all_on_kernel and self.max_rollback_tokens is None
+
+    def resize_states(self, sequences: int, *, can_roll_back: bool = True) -> None:
+        """Gives a recurrent model that many sequences, and an empty cache. To roll back takes five times the memory."""
+        self.sequences = self._params.n_seq_max = sequences
+        self._params.n_rs_seq = RECURRENT_ROLLBACK_TOKENS if can_roll_back else 0
+        self.resize(self.cache_tokens)
+
+    def state_bytes(self) -> int:
+        """Measures one recurrent state. The cache must be empty."""
+        self.decode([0], [0], [[0]], [False])
+        size = len(self.save_checkpoint(0))
+        self.remove(0, 0)
+        return size
 
     def token_bytes(self) -> int:
         """Measures the bytes that one more token takes in the KV cache. The cache must be empty."""
@@ -213,12 +253,7 @@ class Llama:
     def metadata(self, key: str) -> str | None:
         """Returns a value of the GGUF's metadata as text, or None if it has no such key."""
         self._live_context()
-        size = lib.llama_model_meta_val_str(self.model, key.encode(), b"", 0)
-        if size < 0:
-            return None
-        value = ctypes.create_string_buffer(size + 1)
-        lib.llama_model_meta_val_str(self.model, key.encode(), value, size + 1)
-        return value.value.decode(errors="replace")
+        return _metadata(self.model, key)
 
     def decode(
         self,
@@ -287,6 +322,20 @@ class Llama:
         for offset in self._id_offsets:
             if not lib.llama_memory_seq_rm(self._memory, sequence + offset, start, -1):
                 raise EdgespecError("the model's cache cannot roll a draft back; pick a model of another architecture")
+
+    def save_checkpoint(self, sequence: int) -> bytes:
+        self._check_range(sequence, 0)
+        context = self._live_context()
+        size = lib.llama_state_seq_get_size_ext(context, sequence, _RECURRENT_PART)
+        buffer = (ctypes.c_uint8 * size)()
+        lib.llama_state_seq_get_data_ext(context, buffer, size, sequence, _RECURRENT_PART)
+        return bytes(buffer)
+
+    def restore_checkpoint(self, sequence: int, checkpoint: bytes) -> None:
+        self._check_range(sequence, 0)
+        data: Any = ctypes.cast(ctypes.c_char_p(checkpoint), ctypes.POINTER(ctypes.c_uint8))
+        if not lib.llama_state_seq_set_data_ext(self._live_context(), data, len(checkpoint), sequence, _RECURRENT_PART):
+            raise EdgespecError(f"the model's recurrent state could not be restored: {last_error()}")
 
     def close(self) -> None:
         if self._context:
@@ -393,7 +442,7 @@ def _context_params(sequence_ids: int, threads: int, gpu_layers: int, cache_type
     """Returns all of a context's settings but its sizes, which `Llama.resize` sets."""
     params: lib.llama_context_params = lib.llama_context_default_params()
     params.n_seq_max = sequence_ids
-    params.n_rs_seq = _RECURRENT_ROLLBACK_TOKENS
+    params.n_rs_seq = RECURRENT_ROLLBACK_TOKENS
     params.n_threads = params.n_threads_batch = threads
     params.type_k = params.type_v = CACHE_TYPES[cache_type]
     params.kv_unified = True
