@@ -38,23 +38,27 @@ def template_path(name):
     return sdist_models() / "templates" / f"{name}.jinja"
 
 
-def tiny_model(path, architecture="llama", vocabulary="llama-spm", template=None, nan_token=None):
+def tiny_model(path, architecture="llama", vocabulary="llama-spm", template=None, nan_token=None, mtp=False, edit=None):
     """Writes a model of two layers to `path`. `vocabulary` is one of llama.cpp's, or the path of a GGUF to copy.
 
-    With `nan_token`, one scale in that token's embedding is NaN, so only the texts that hold it go wrong.
+    With `nan_token`, one scale in that token's embedding is NaN, so only the texts that hold it go wrong. With
+    `mtp`, a Qwen3.5 gets a head as a third layer. `edit(name, values)` returns a tensor's values, or None to omit it.
     """
     source = vocabulary if isinstance(vocabulary, Path) else sdist_models() / f"ggml-vocab-{vocabulary}.gguf"
     entries, size = _tokenizer_entries(source, with_template=source == vocabulary)
     writer, rng = gguf.GGUFWriter(path, architecture), np.random.default_rng(0)
     settings, layers = _ARCHITECTURES[architecture]
     common = {"context_length": 4096, "embedding_length": _WIDTH, "block_count": 2}
+    if mtp:
+        common |= {"block_count": 3, "nextn_predict_layers": 1}
+        layers = [*layers, layers[1] | _MTP]
     for key, value in (common | {"attention.layer_norm_rms_epsilon": 1e-5} | settings).items():
         kind = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}[type(value)]
         kind(f"{architecture}.{key}", value)
     if template:
         writer.add_chat_template(template_path(template).read_text())
     shapes = {"token_embd.weight": (size, _WIDTH), "output_norm.weight": (_WIDTH,)}
-    if nan_token is not None:
+    if nan_token is not None or mtp:
         shapes["output.weight"] = (size, _WIDTH)
     for index, layer in enumerate(layers):
         shapes |= {
@@ -62,6 +66,8 @@ def tiny_model(path, architecture="llama", vocabulary="llama-spm", template=None
         }
     for name, shape in shapes.items():
         values = rng.standard_normal(shape, np.float32) / np.float32(shape[-1] ** 0.5)
+        if edit and (values := edit(name, values)) is None:
+            continue
         if "norm" in name or name.endswith("ssm_a"):
             writer.add_tensor(name, np.full(shape, 1 if "norm" in name else -0.1, np.float32))
         elif len(shape) == 1 or shape[-1] % 32 or "gate_inp" in name:
@@ -146,6 +152,7 @@ _MAMBA = _norms("attn") | {
     "ssm_a.": (2 * _WIDTH, 16),
     "ssm_out": (_WIDTH, 2 * _WIDTH),
 }
+_MTP = {"nextn.eh_proj.weight": (_WIDTH, 2 * _WIDTH), "nextn.enorm.weight": (_WIDTH,), "nextn.hnorm.weight": (_WIDTH,)}
 _AFTER = _DENSE | _norms("post_attention")
 _ARCHITECTURES = {
     "llama": (_SIZES, [_ATTENTION | _DENSE | _norms("ffn")] * 2),

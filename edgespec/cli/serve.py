@@ -379,6 +379,7 @@ def _target_settings(arguments: argparse.Namespace) -> "TargetSettings":
         drafter=arguments.drafter.devices,
         system_prompt=_read_system_prompt(arguments),
         max_tokens=arguments.max_tokens,
+        wants_mtp_head=arguments.server_drafting != "off" and arguments.drafter.server is None,
     )
 
 
@@ -404,7 +405,10 @@ def _load_draft_model(
 ) -> tuple["TimedDrafter | None", str]:
     """Also returns the line that tells the operator how the server drafts."""
     from edgespec.server.draft_model import LOOKUP_ALONE, try_draft_model
+    from edgespec.server.startup import describe_curve
 
+    if head := target.mtp_drafter:
+        return head, f"the server drafts with the target's MTP head, whose pass of {describe_curve(head.curve)}"
     if arguments.server_drafting == "off" or arguments.drafter.server == "":
         return None, LOOKUP_ALONE
     return try_draft_model(_draft_model_name(arguments, target), target, settings)

@@ -192,6 +192,8 @@ class ReplyDraft(NamedTuple):
     # By these two, a recording finds the reply and the end of its committed text.
     seed: int
     position: int
+    # The reply's slot in the target's KV cache, by which an MTP head finds the target's hidden states.
+    target_slot: int
 
 
 class ServerDrafter(Protocol):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from edgespec.core.interfaces import Candidates, DraftBatch, ReplyDraft
 from edgespec.core.messages import HORIZON
@@ -140,21 +141,25 @@ class _Scorer:
         if done == len(rows):
             return np.empty(0)
         flags = [index in outputs for index in range(done, len(rows))]
-        logits = self._decoder.decode(tokens[done:], positions[done:], sequences[done:], flags)
-        if outputs:
-            logits[:, self._padding] = _MASKED_LOGIT
-        return logits
+        return self._decoder.decode(tokens[done:], positions[done:], sequences[done:], flags)
 
     def _candidates(self, logits: Floats, output: int, batch: DraftBatch) -> Candidates:
-        scores = logits[output, : batch.vocabulary_size]
-        if not np.isfinite(scores.max()):
-            # A draft model that overflows on some text only makes useless guesses there.
-            scores = np.zeros_like(scores)
-        ids = top_indices(scores, batch.width)
-        state = b""
-        if batch.states:
-            state = self._decoder.state(output).clip(-_MAX_STATE, _MAX_STATE).astype("<f2").tobytes()
-        return Candidates(ids.astype(np.uint32), scores[ids], state)
+        candidates = top_candidates(logits[output], self._padding, batch)
+        if not batch.states:
+            return candidates
+        state = self._decoder.state(output).clip(-_MAX_STATE, _MAX_STATE)
+        return candidates._replace(state=state.astype("<f2").tobytes())
+
+
+def top_candidates(logits: Floats, padding: NDArray[np.intp], batch: DraftBatch) -> Candidates:
+    """Returns the likeliest tokens of one row. It overwrites the logits of the ids in `padding`."""
+    logits[padding] = _MASKED_LOGIT
+    scores = logits[: batch.vocabulary_size]
+    if not np.isfinite(scores.max()):
+        # A draft model that overflows on some text only makes useless guesses there.
+        scores = np.zeros_like(scores)
+    ids = top_indices(scores, batch.width)
+    return Candidates(ids.astype(np.uint32), scores[ids])
 
 
 def _in_groups_that_fit(tails: dict[_Cache, list[Tokens]]) -> Iterator[dict[_Cache, list[Tokens]]]:

@@ -61,6 +61,17 @@ def measure_curve(
     return CostCurve(base_s, per_reply_s, per_row_s)
 
 
+def measure_pruned_curve(decoder: Decoder, max_rows: int, cache_tokens: int) -> CostCurve:
+    """Times a drafter's passes that compute only the part of the vocabulary that is never pruned.
+
+    A pass for several replies computes all of it. The running mean of passes' overruns makes up for that.
+    """
+    decoder.prune_vocabulary((0,) * 16)
+    curve = measure_curve(decoder, max_rows, cache_tokens)
+    decoder.prune_vocabulary(())
+    return curve
+
+
 def _time_step(decoder: Decoder, rows: int, context: int) -> float:
     """Returns the seconds that one step takes after `context` cached tokens.
 

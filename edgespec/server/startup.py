@@ -9,7 +9,7 @@ from edgespec.chat.grammar import Grammars
 from edgespec.chat.template import ChatTemplate
 from edgespec.core.cost import CostCurve
 from edgespec.core.errors import UsageError
-from edgespec.core.interfaces import Target
+from edgespec.core.interfaces import Target, TimedDrafter
 from edgespec.core.messages import ModelInfo, Open
 from edgespec.core.prompt import image_digests, no_images_error
 from edgespec.hub import known_pairs
@@ -23,10 +23,12 @@ from edgespec.models.llamacpp.llama import (
     Shape,
     read_shape,
 )
+from edgespec.models.llamacpp.mtp_head import has_mtp_head
 from edgespec.models.llamacpp.tokenizer import read_tokenizer
 from edgespec.models.target import DecoderTarget
 from edgespec.models.timing import measure_curve
 from edgespec.server import cache_size
+from edgespec.server.mtp import attach_mtp_head
 from edgespec.server.operator_rules import OperatorRules
 from edgespec.server.vision import Vision, VisionSettings, try_vision
 from edgespec.verifier.checkpoints import MAX_CHECKPOINTS
@@ -59,6 +61,8 @@ class TargetSettings:
     system_prompt: str = ""
     max_tokens: int | None = None
     vision: VisionSettings | None = None
+    # Whether the server should draft with the target's multi-token-prediction head, if the file has one.
+    wants_mtp_head: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,7 @@ class LoadedTarget:
     summary: list[str]
     # This is None if the model takes no images.
     vision: Vision | None
+    mtp_drafter: TimedDrafter | None
 
     def encode(self, request: Open) -> Open:
         """Returns the request with its images decoded and its prompt tokenized."""
@@ -109,6 +114,8 @@ def load_target(path: Path, name: str, settings: TargetSettings) -> LoadedTarget
         raise UsageError(f"--context {settings.context} is over the {shape.context} that {name} knows; lower it")
     placement = _place_layers(shape, settings, settings.context or min(cache_size.BASE_CONTEXT, shape.context))
 
+    uses_mtp_head = settings.wants_mtp_head and has_mtp_head(shape, parts(path))
+
     # The KV cache starts small. It gets its real size once the weights are loaded and free memory can be measured.
     llama = Llama(
         path,
@@ -119,6 +126,7 @@ def load_target(path: Path, name: str, settings: TargetSettings) -> LoadedTarget
         kernel=settings.kernel,
         gpu_layers=placement.gpu_layers,
         cache_type=settings.cache_type,
+        mtp=uses_mtp_head,
     )
     tokenizer = read_tokenizer(llama)
     template = ChatTemplate(tokenizer, settings.chat_template)
@@ -137,8 +145,7 @@ def load_target(path: Path, name: str, settings: TargetSettings) -> LoadedTarget
     rules = OperatorRules(partial(template.encode, context=context), settings.system_prompt, settings.max_tokens)
     system_prompt_tokens = _count_system_prompt(rules, context) if settings.system_prompt else 0
 
-    architecture = llama.metadata("general.architecture") or ""
-    known_drafter = known_pairs.recommend(architecture, llama.vocabulary_size, shape.parameters)
+    known_drafter = known_pairs.recommend(shape.architecture, llama.vocabulary_size, shape.parameters)
     model = ModelInfo(
         name=name,
         fingerprint=fingerprint(path),
@@ -149,6 +156,10 @@ def load_target(path: Path, name: str, settings: TargetSettings) -> LoadedTarget
         drafter=known_drafter if settings.drafter is None else settings.drafter,
         image_pixels=vision.max_pixels if vision else 0,
     )
+    target: Target = DecoderTarget(llama, llama.sequences)
+    mtp_drafter = None
+    if uses_mtp_head:
+        target, mtp_drafter = attach_mtp_head(llama, target, tokenizer.padding, settings.threads)
     curve = measure_curve(llama, min(BATCH_ROWS, llama.cache_tokens), llama.cache_tokens)
 
     max_replies = min(llama.sequences, curve.max_rows // 2)
@@ -172,9 +183,8 @@ def load_target(path: Path, name: str, settings: TargetSettings) -> LoadedTarget
         if advice:
             summary.append(advice)
     grammars = Grammars(template.vocabulary, tokenizer.encode)
-    target = DecoderTarget(llama, llama.sequences)
     return LoadedTarget(
-        model, template, rules, grammars, target, curve, llama, is_on_gpu, known_drafter, summary, vision
+        model, template, rules, grammars, target, curve, llama, is_on_gpu, known_drafter, summary, vision, mtp_drafter
     )
 
 

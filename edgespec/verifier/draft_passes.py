@@ -207,7 +207,10 @@ class DraftPasses:
             prefill_rows=_MAX_WINDOW_TOKENS,
             prune_vocabulary=True,
         )
-        return ReplyDraft(window.slot, is_new, batch, unread, offer.reply.request.sampling.seed, offer.reply.position)
+        reply = offer.reply
+        return ReplyDraft(
+            window.slot, is_new, batch, unread, reply.request.sampling.seed, reply.position, reply.slot.id
+        )
 
 
 def pass_seconds(drafts: Sequence[ReplyDraft], curve: CostCurve) -> float:

@@ -30,15 +30,15 @@ def processors() -> list[Processor]:
     """Returns the CPU and the GPUs that this build of llama.cpp sees."""
     llama_cpp.llama_backend_init()
     found = []
-    for index in range(_ggml_function("dev_count", ctypes.c_size_t)()):
-        device = ctypes.c_void_p(_ggml_function("dev_get", ctypes.c_void_p)(ctypes.c_size_t(index)))
-        kind = _ggml_function("dev_type", ctypes.c_int)(device)
+    for index in range(ggml_function("ggml_backend_dev_count", ctypes.c_size_t)()):
+        device = ctypes.c_void_p(ggml_function("ggml_backend_dev_get", ctypes.c_void_p)(ctypes.c_size_t(index)))
+        kind = ggml_function("ggml_backend_dev_type", ctypes.c_int)(device)
         if kind >= len(_KINDS):
             continue
         free_bytes = ctypes.c_size_t()
         total_bytes = ctypes.c_size_t()
-        _ggml_function("dev_memory", None)(device, ctypes.byref(free_bytes), ctypes.byref(total_bytes))
-        name = _ggml_function("dev_description", ctypes.c_char_p)(device).decode(errors="replace").strip()
+        ggml_function("ggml_backend_dev_memory", None)(device, ctypes.byref(free_bytes), ctypes.byref(total_bytes))
+        name = ggml_function("ggml_backend_dev_description", ctypes.c_char_p)(device).decode(errors="replace").strip()
         found.append(Processor(_KINDS[kind], name, free_bytes.value))
     return found
 
@@ -81,9 +81,8 @@ def install_advice(root: Path = Path("/")) -> str | None:
     )
 
 
-def _ggml_function(name: str, return_type: Any) -> Any:
-    """Returns `ggml_backend_NAME`, from the copy of ggml that llama.cpp has loaded."""
-    symbol = f"ggml_backend_{name}"
+def ggml_function(symbol: str, return_type: Any) -> Any:
+    """Returns a function of the copy of ggml that llama.cpp has loaded."""
     # Windows alone does not look for a symbol in a library's dependencies.
     libraries = map(ctypes.CDLL, ("ggml", "ggml-base")) if sys.platform == "win32" else [llama_cpp.llama_cpp._lib]
     function = next(library[symbol] for library in libraries if hasattr(library, symbol))

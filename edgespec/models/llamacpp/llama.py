@@ -67,7 +67,10 @@ def last_error() -> str:
 class Shape(NamedTuple):
     """The dimensions of a model. `context` is the length that it was trained for."""
 
+    architecture: str
     layers: int
+    # The multi-token-prediction layers that it declares, beyond `layers`.
+    mtp_layers: int
     context: int
     parameters: int
     size_bytes: int
@@ -85,7 +88,9 @@ def read_shape(path: Path) -> Shape:
     heads = max(1, lib.llama_model_n_head(model))
     head_size = max(128, lib.llama_model_n_embd(model) // heads)
     shape = Shape(
+        architecture=_metadata(model, "general.architecture") or "",
         layers=layers,
+        mtp_layers=lib.llama_model_n_layer_nextn(model),
         context=lib.llama_model_n_ctx_train(model),
         parameters=lib.llama_model_n_params(model),
         size_bytes=lib.llama_model_size(model),
@@ -125,6 +130,7 @@ class Llama:
 
     `kernel` is "auto", "stock" or the name of an instruction set. With `gpu_layers`, stock llama.cpp always runs.
     llama.cpp rotates what goes into a quantised KV cache, which lessens its error, unless `rotate_cache` is false.
+    With `mtp`, the weights of the multi-token-prediction head are loaded too, for mtp_head.py.
 
     After loading, these attributes say what the caller got:
 
@@ -146,19 +152,19 @@ class Llama:
         gpu_layers: int = 0,
         cache_type: str = "f16",
         rotate_cache: bool = True,
+        mtp: bool = False,
     ) -> None:
         if not 1 <= sequences <= MAX_SEQUENCES:
             raise UsageError(f"a model has 1 to {MAX_SEQUENCES} sequences, not {sequences}")
         if min(cache_tokens, batch_rows, threads) < 1:
             raise UsageError("the cache size, the batch size and the thread count must each be at least 1")
         quiet()
+        self.path = path
+        self.gpu_layers = gpu_layers
         self._kernel = None if gpu_layers else load_kernel(kernel)
         self.kernel = self._kernel.name if self._kernel else "stock"
         coverage_before = self._total_coverage()
-        with self._kernel_attached():
-            # A mapped file would stay resident beside the kernel's packed copy of the weights.
-            model = _load_model(path, gpu_layers, mmap=not self._kernel)
-        self.model = model
+        self.model = model = self._load_weights(mtp=mtp)
         self.vocab = lib.llama_model_get_vocab(model)
         self.vocabulary_size: int = lib.llama_vocab_n_tokens(self.vocab)
         self.trained_context: int = lib.llama_model_n_ctx_train(model)
@@ -212,7 +218,7 @@ class Llama:
             context = lib.llama_init_from_model(self.model, params)
         coverage = self._total_coverage() - coverage_before
         if not context:
-            lib.llama_model_free(self.model)
+            self._free_weights()
             raise EdgespecError(
                 f"cannot make a cache of {cache_tokens} tokens: {last_error()}; try another size or type"
             )
@@ -340,7 +346,15 @@ class Llama:
     def close(self) -> None:
         if self._context:
             self._close_context()
-            lib.llama_model_free(self.model)
+            self._free_weights()
+
+    def _load_weights(self, *, mtp: bool) -> lib.llama_model_p:
+        with self._kernel_attached():
+            # A mapped file would stay resident beside the kernel's packed copy of the weights.
+            return _load_model(self.path, self.gpu_layers, mmap=not self._kernel, mtp=mtp)
+
+    def _free_weights(self) -> None:
+        lib.llama_model_free(self.model)
 
     def _forward(self, context: lib.llama_context_p, batch: lib.llama_batch) -> None:
         _errors.clear()
@@ -464,13 +478,16 @@ def check_gguf_file(path: Path) -> None:
         raise UsageError(f"{path} is not a GGUF file; pass a .gguf, or a Hugging Face repository as owner/repo")
 
 
-def _load_model(path: Path, gpu_layers: int, *, mmap: bool, weights: bool = True) -> lib.llama_model_p:
+def _load_model(
+    path: Path, gpu_layers: int, *, mmap: bool, weights: bool = True, mtp: bool = False
+) -> lib.llama_model_p:
     check_gguf_file(path)
     quiet()
     lib.llama_backend_init()
     params = lib.llama_model_default_params()
     params.n_gpu_layers = gpu_layers
     params.no_alloc = not weights
+    params.load_mtp = mtp
     if not mmap:
         params.load_mode = lib.LLAMA_LOAD_MODE_NONE
     model: lib.llama_model_p | None = lib.llama_model_load_from_file(os.fsencode(path), params)
