@@ -14,6 +14,7 @@ parameters.py        reads the types of such arguments from a tool's schema
 detokenizer.py       turns a reply's tokens into text as they come, and applies stop strings
 output_parser.py     divides that text into thinking, answer and tool calls
 tool_call_parser.py  parses the tool calls once the reply has ended
+harmony/             has the prompts, the parser and the grammar of gpt-oss, whose replies are series of messages
 vocabulary.py        holds the bytes of each token, and compares a draft model's with a target model's
 shared_work.py       lets the choices of one request share its tokens and its compiled grammar
 """

@@ -7,6 +7,7 @@ import codecs
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from edgespec.chat.harmony.parser import HarmonyParser
 from edgespec.chat.output_parser import OutputParser
 from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.messages import FinishReason, Open
@@ -31,14 +32,15 @@ class Detokenizer:
         self._vocabulary = vocabulary
         # The bytes of an incomplete character wait in the decoder. If the reply ends there, they are dropped.
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._parser = OutputParser(request, vocabulary)
+        is_harmony = vocabulary.output_format.harmony and request.prompt.is_chat
+        self._parser = HarmonyParser(request, vocabulary) if is_harmony else OutputParser(request, vocabulary)
         self._stop_checker = _StopChecker(request.stop)
 
     def follow(self, token: int, *, last: bool) -> TextDelta:
         """Takes the reply's next token. `last` says that the reply has reached its length limit with it."""
         is_end_token = token in self._vocabulary.ends
         piece = "" if is_end_token else self._decoder.decode(self._vocabulary.pieces[token])
-        reasoning, answer = self._parser.add(piece)
+        reasoning, answer = self._parser.add(piece, token)
         text = self._stop_checker.add(answer)
         if self._stop_checker.found:
             return TextDelta(text, reasoning, finish_reason="stop", stop=self._stop_checker.found)

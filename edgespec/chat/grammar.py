@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from edgespec.chat.deep_stack import on_deep_stack
 from edgespec.chat.grammar_rules import write_grammar
+from edgespec.chat.harmony.tokenizer import encode_without_markers
 from edgespec.chat.schemas import schema_refusal
 from edgespec.chat.shared_work import SharedWork
 from edgespec.chat.vocabulary import Vocabulary
@@ -101,7 +102,7 @@ class Grammars:
 
     def __init__(self, vocabulary: Vocabulary, encode: Callable[[str], list[int]]) -> None:
         self._vocabulary = vocabulary
-        self._encode = encode
+        self._encode = partial(encode_without_markers, encode) if vocabulary.output_format.harmony else encode
         self._shared_matchers: SharedWork[llguidance.LLMatcher] = SharedWork()
 
     def __call__(self, request: Open) -> Matcher:
@@ -126,10 +127,11 @@ class Grammars:
         """It is built on first use, because that is slow and most servers never get a schema."""
         pieces = self._vocabulary.pieces
         ends = sorted(self._vocabulary.ends)
+        special = {*ends, *(self._vocabulary.output_format.harmony or ())}
         adapter = _TokenizerAdapter(
             # llguidance needs some text for every token, even a special one that no rule can match.
             tokens=[piece or f"<[{token}]>".encode() for token, piece in enumerate(pieces)],
-            special_token_ids=[token for token, piece in enumerate(pieces) if not piece or token in ends],
+            special_token_ids=[token for token, piece in enumerate(pieces) if not piece or token in special],
             encode=self._encode_continuation,
             eos_token_id=ends[0],
         )

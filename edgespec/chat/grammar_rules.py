@@ -11,6 +11,7 @@ match. So `thought[lazy]: TEXT /</think>/` is any text up to and including the f
 import json
 
 from edgespec.chat.budget import Budget
+from edgespec.chat.harmony.rules import message_rules
 from edgespec.chat.lark import TERMINALS, json_value, literal, marker
 from edgespec.chat.output_format import BareArguments, TaggedArguments, ToolCallFormat, marker_pattern
 from edgespec.chat.schemas import enforceable_schema, without_unlisted_keys
@@ -24,25 +25,39 @@ from edgespec.core.prompt import Tool
 def write_grammar(request: Open, vocabulary: Vocabulary) -> str:
     """Raises a Refusal if the request's tools cannot be expressed in the model's tool call format."""
     call_format = vocabulary.output_format.calls
-    tools = request.callable_tools
-    must_call = request.tool_choice == "required"
     budget = Budget()
     rules = list(TERMINALS)
-    # The expressions for what may follow the thinking.
-    answers = []
-    if tools:
+    if request.callable_tools:
         if not call_format:
             raise Refusal("tools need a chat template; leave them out, or serve the model with --chat-template")
-        rules += _argument_rules(call_format, tools, budget)
+        rules += _argument_rules(call_format, request.callable_tools, budget)
+    json_answer = ""
+    if request.json_schema and request.tool_choice != "required":
+        schema = enforceable_schema(json.loads(request.json_schema), budget, strict=request.strict_schema)
+        json_answer = json_value(schema, strict=request.strict_schema)
+    if markers := vocabulary.output_format.harmony:
+        rules += message_rules(request, markers, vocabulary.first_part(request), json_answer)
+    else:
+        rules += _reply_rules(request, vocabulary, json_answer)
+    return "\n".join(rules)
+
+
+def _reply_rules(request: Open, vocabulary: Vocabulary, json_answer: str) -> list[str]:
+    """Defines `start`. `json_answer` is the expression that the answer must match, or "" if the request has none."""
+    call_format = vocabulary.output_format.calls
+    tools = request.callable_tools
+    rules = []
+    # The expressions for what may follow the thinking.
+    answers = []
+    if tools and call_format:
         allows_more_calls = call_format.between is not None and not request.one_call
-        if not (request.json_schema or must_call):
-            return "\n".join(rules + _free_text_rules(call_format, tools, allows_more_calls))
+        if not (json_answer or request.tool_choice == "required"):
+            return _free_text_rules(call_format, tools, allows_more_calls)
         rules.append(_call_rule(call_format, tools))
         more_calls = f"({marker(call_format.between or '')} call)*" if allows_more_calls else ""
         answers.append(f"{literal(call_format.opening)} call {more_calls} {marker(call_format.closing)}")
-    if request.json_schema and not must_call:
-        schema = enforceable_schema(json.loads(request.json_schema), budget, strict=request.strict_schema)
-        answers.append(json_value(schema, strict=request.strict_schema))
+    if json_answer:
+        answers.append(json_answer)
 
     thought = ""
     if thinking := vocabulary.output_format.thinking:
@@ -52,8 +67,7 @@ def write_grammar(request: Open, vocabulary: Vocabulary) -> str:
             thought = "thought SPACE?"
         elif first_part == "before_thinking":
             thought = f"({literal(thinking.opening)} thought SPACE?)?"
-    rules.append(f"start: {thought} ({' | '.join(answers)})")
-    return "\n".join(rules)
+    return [*rules, f"start: {thought} ({' | '.join(answers)})"]
 
 
 def _enforceable_tool(tool: Tool, budget: Budget) -> Tool:

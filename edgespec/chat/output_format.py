@@ -5,7 +5,11 @@ space in and around their markers, so markers are always matched without regard 
 """
 
 from dataclasses import astuple, dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+# The part of the output that a reply starts in. In "before_thinking", the model chooses whether to think. Only harmony
+# has "after_thinking", where the model has yet to choose between an answer and a call.
+FirstPart = Literal["before_thinking", "thinking", "after_thinking", "answer"]
 
 
 class ThinkingMarkers(NamedTuple):
@@ -57,12 +61,23 @@ class ToolCallFormat:
         return [marker for marker in (self.opening, self.between) if marker]
 
 
+class HarmonyTokens(NamedTuple):
+    """The ids of gpt-oss's markers, `<|start|>` and so on (see harmony/)."""
+
+    start: int
+    channel: int
+    constrain: int
+    message: int
+    end: int
+
+
 @dataclass(frozen=True)
 class OutputFormat:
     """`thinking` is None if the model does not think, and `calls` is None if it has no chat template."""
 
     thinking: ThinkingMarkers | None = None
     calls: ToolCallFormat | None = None
+    harmony: HarmonyTokens | None = None
 
     def markers(self) -> list[str]:
         markers = list(self.thinking or ())

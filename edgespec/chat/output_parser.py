@@ -9,18 +9,14 @@ Text that may turn out to be the start of a marker is held back until that is se
 held back until the reply ends, and is parsed then.
 """
 
-import hashlib
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from edgespec.chat.output_format import without_spaces
-from edgespec.chat.tool_call_parser import ToolCallParser
-from edgespec.chat.vocabulary import FirstPart, Vocabulary
+from edgespec.chat.output_format import FirstPart, without_spaces
+from edgespec.chat.tool_call_parser import ToolCallParser, with_ids
+from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.messages import Open
 from edgespec.core.prompt import ToolCall
-
-# Some chat templates demand that a call's id is nine letters and digits.
-_CALL_ID_LENGTH = 9
 
 
 class _MarkerMatch(NamedTuple):
@@ -31,7 +27,7 @@ class _MarkerMatch(NamedTuple):
 
 
 class OutputParser:
-    """Parses one reply. Call `add` with each piece of its text, and then `finish`."""
+    """Parses one reply. Call `add` with each token and its text, and then `finish`."""
 
     def __init__(self, request: Open, vocabulary: Vocabulary) -> None:
         self._request = request
@@ -51,8 +47,8 @@ class OutputParser:
             for tool in request.callable_tools:
                 self._call_headers.append(without_spaces(call_format.opening + tool.name + call_format.after_name))
 
-    def add(self, text: str) -> tuple[str, str]:
-        """Returns the thinking and the answer that are now certain."""
+    def add(self, text: str, token: int) -> tuple[str, str]:
+        """Returns the thinking and the answer that are now certain. Here, a marker may be spelled by any tokens."""
         self._held += text
         reasoning = answer = ""
         if self._part == "before_thinking":
@@ -82,15 +78,8 @@ class OutputParser:
         return "", held, ()
 
     def _tool_calls(self, text: str) -> tuple[ToolCall, ...]:
-        """Each call's id is a hash, so that a reply that is repeated or resumed gives the same ids."""
         assert self._call_parser
-        request = self._request
-        calls = []
-        for index, call in enumerate(self._call_parser.parse(text)):
-            identity = f"{index} {request.sampling.seed} {len(request.prompt_token_ids)} {text}"
-            call_id = hashlib.sha256(identity.encode()).hexdigest()[:_CALL_ID_LENGTH]
-            calls.append(ToolCall(call_id, call.name, call.arguments))
-        return tuple(calls)
+        return with_ids(self._call_parser.parse(text), self._request, text)
 
     def _skip_marker(self, length: int, next_part: FirstPart) -> None:
         self._held = self._held[length:]

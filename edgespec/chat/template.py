@@ -18,6 +18,8 @@ from typing import Any
 
 from edgespec.chat.detect_format import detect_output_format
 from edgespec.chat.generic_tools import GENERIC_CALLS, with_calls_as_text, with_tools_described
+from edgespec.chat.harmony.prompt import fit_to_template, skip_thinking
+from edgespec.chat.harmony.tokenizer import as_harmony
 from edgespec.chat.layouts import Turn
 from edgespec.chat.renderer import Renderer
 from edgespec.chat.shared_work import SharedWork
@@ -51,6 +53,8 @@ class ChatTemplate:
     """
 
     def __init__(self, tokenizer: Tokenizer, source: str | None = None) -> None:
+        chat_source = source or tokenizer.metadata("tokenizer.chat_template")
+        tokenizer = as_harmony(tokenizer, chat_source or "")
         self._tokenizer = tokenizer
         self._shared_tokens: SharedWork[TokensPrompt] = SharedWork()
         # Longer spellings go first, because one can be the start of another.
@@ -62,7 +66,6 @@ class ChatTemplate:
         self._first_character_of_control = re.compile(f"(?:{first_characters})(?<=(?={any_control}).)", re.DOTALL)
 
         # A few models have a second template for requests with tools.
-        chat_source = source or tokenizer.metadata("tokenizer.chat_template")
         tools_source = source or tokenizer.metadata("tokenizer.chat_template.tool_use") or chat_source
         self._renderer = Renderer(chat_source, tokenizer.template_variables()) if chat_source else None
         self._tools_renderer = self._renderer
@@ -70,7 +73,7 @@ class ChatTemplate:
             self._tools_renderer = Renderer(tools_source, tokenizer.template_variables())
 
         self.vocabulary = tokenizer.vocabulary
-        if chat_source and self._tools_renderer:
+        if chat_source and self._tools_renderer and not self.vocabulary.output_format.harmony:
             self.vocabulary = self._vocabulary_with_format(chat_source, self._tools_renderer)
 
     @property
@@ -93,6 +96,8 @@ class ChatTemplate:
         return request.with_token_ids(encoded.token_ids, encoded.images)
 
     def _encode(self, request: Open, context: int | None) -> TokensPrompt:
+        if self.vocabulary.output_format.harmony:
+            request = fit_to_template(request)
         prompt = request.prompt
         assert not isinstance(prompt, TokensPrompt)
         images: list[PlacedImage] = []
@@ -140,7 +145,8 @@ class ChatTemplate:
             variables["tools"] = tools
         turns, variables = self._escape_controls([turns, variables], escape)
         if not prompt.continue_final_message:
-            return self._with_thinking_ended(renderer.render_whole(turns, variables), variables)
+            rendered = renderer.render_whole(turns, variables)
+            return self._with_thinking_ended(rendered, request) if variables["enable_thinking"] is False else rendered
 
         # The prompt is cut at this mark, which also keeps the template from trimming the text's end.
         end_mark = _random_digits()
@@ -163,10 +169,12 @@ class ChatTemplate:
             defaults["thinking"] = requested["enable_thinking"]
         return defaults | dict(requested)
 
-    def _with_thinking_ended(self, rendered: str, variables: dict[str, Any]) -> str:
+    def _with_thinking_ended(self, rendered: str, request: Open) -> str:
         """Some templates have no switch, and always open the thinking. Closing it at once is what switches it off."""
+        if self.vocabulary.output_format.harmony:
+            return rendered + skip_thinking(request)
         thinking = self.vocabulary.output_format.thinking
-        if thinking and variables["enable_thinking"] is False and rendered.rstrip().endswith(thinking.opening):
+        if thinking and rendered.rstrip().endswith(thinking.opening):
             return rendered + thinking.closing
         return rendered
 

@@ -1,5 +1,6 @@
 """Parses the tool calls in a finished reply, and converts their arguments to JSON whatever syntax the model uses."""
 
+import hashlib
 import json
 import re
 from collections.abc import Sequence
@@ -9,8 +10,11 @@ from typing import Any, NamedTuple
 from edgespec.chat.budget import Budget
 from edgespec.chat.output_format import BareArguments, TaggedArguments, ToolCallFormat, marker_pattern
 from edgespec.chat.parameters import JSON_SHAPES, Parameter, Signature
-from edgespec.core.prompt import Tool
+from edgespec.core.messages import Open
+from edgespec.core.prompt import Tool, ToolCall
 
+# Some chat templates demand that a call's id is nine letters and digits.
+_CALL_ID_LENGTH = 9
 # A chat template that prints a value with no filter shows the model Python's spelling of it.
 _PYTHON_TO_JSON = {"True": "true", "False": "false", "None": "null"}
 
@@ -59,6 +63,16 @@ class ToolCallParser:
                 raise ValueError("the call is cut short")
             return arguments, end
         return json.JSONDecoder(strict=False).raw_decode(text, start)
+
+
+def with_ids(calls: Sequence[ParsedCall], request: Open, text: str) -> tuple[ToolCall, ...]:
+    """Each id is a hash of the calls' `text`, so that a reply that is repeated or resumed gives the same ids."""
+    identified = []
+    for index, call in enumerate(calls):
+        identity = f"{index} {request.sampling.seed} {len(request.prompt_token_ids)} {text}"
+        call_id = hashlib.sha256(identity.encode()).hexdigest()[:_CALL_ID_LENGTH]
+        identified.append(ToolCall(call_id, call.name, call.arguments))
+    return tuple(identified)
 
 
 def _to_json_object(arguments: Any) -> str:

@@ -5,13 +5,11 @@ import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, Protocol
+from typing import Protocol
 
-from edgespec.chat.output_format import OutputFormat, without_spaces
+from edgespec.chat.harmony import headers
+from edgespec.chat.output_format import FirstPart, OutputFormat, without_spaces
 from edgespec.core.messages import Open
-
-# The part of the output that a reply starts in. In "before_thinking", the model chooses whether to think.
-FirstPart = Literal["before_thinking", "thinking", "answer"]
 
 # No thinking marker takes more tokens than this to spell.
 _MAX_MARKER_TOKENS = 32
@@ -32,6 +30,8 @@ class Vocabulary:
         thinking = self.output_format.thinking
         if not (thinking and request.prompt.is_chat):
             return "answer"
+        if markers := self.output_format.harmony:
+            return headers.first_part(request.prompt_token_ids, self.pieces, markers)
         last_pieces = [self.pieces[token] for token in request.prompt_token_ids[-_MAX_MARKER_TOKENS:]]
         prompt_end = without_spaces(b"".join(last_pieces).decode(errors="replace"))
         if prompt_end.endswith(without_spaces(thinking.closing)):

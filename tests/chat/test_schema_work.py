@@ -156,6 +156,6 @@ def test_no_schema_is_read_once_a_reply_has_begun():
     request = model.request(tools=[tool(closed({"a": {"allOf": [LONG_ENUM, LONG_ENUM]}}))], thinking=False)
     parser = OutputParser(request, model.template.vocabulary)
     with patch.object(parameters.Variant, "values", side_effect=AssertionError):
-        parser.add(tagged_call(("a", 1), ("other", 2)) * 2)
+        parser.add(tagged_call(("a", 1), ("other", 2)) * 2, token=0)
         calls = parser.finish()[2]
     assert [json.loads(call.arguments) for call in calls] == [{"a": "1", "other": 2}] * 2
