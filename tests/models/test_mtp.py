@@ -9,7 +9,7 @@ import pytest
 import edgespec
 from edgespec.core.interfaces import Batch, Branch, DraftBatch, ReplyDraft, TokenTree
 from edgespec.server.startup import TargetSettings, load_target
-from edgespec.sim.phone import SimulatedServer
+from edgespec.sim.virtual_time import SimulatedServer
 from tests.conftest import listening
 from tests.fakes import DRAFTER_CURVE, TARGET_CURVE, World, request
 from tests.tiny import tiny_model
@@ -89,7 +89,7 @@ def test_the_verifier_schedules_the_head_and_accepts_its_hints(model):
         world = World(llama, loaded.template.vocabulary, max_rollback_tokens=4, draft_curve=DRAFTER_CURVE)
         drafter = loaded.mtp_drafter._replace(curve=DRAFTER_CURVE)
         world.server = SimulatedServer(world.clock, world.verifier, loaded.target, TARGET_CURVE, drafter=drafter)
-        assert world.reply(request(0, CYCLE[:10], 100, temperature=0)).tokens == list(CYCLE[10:110])
+        assert world.reply(request(0, CYCLE[:10], 100, 0, no_lookup=False)).tokens == list(CYCLE[10:110])
     assert world.verifier.counts.accepted_by_source["server_model"] > 50
 
 
