@@ -38,13 +38,18 @@ class Gateway:
         self.open_requests = 0
         self._engine = engine
         self._credentials = credentials
-        self._limits = Limits(takes_images=bool(self.image_pixels))
+        self._limits = Limits(takes_images=self._may_take_images)
         self._parsers: defaultdict[tuple[str, str], BodyParser] = defaultdict(BodyParser)
 
     @property
     def image_pixels(self) -> int:
         """The size to shrink an image to, or 0 if the model is not known to take images."""
         return self._engine.target.image_pixels if self._engine.target else 0
+
+    @property
+    def _may_take_images(self) -> bool:
+        """A device that started offline may yet find a daemon whose model does."""
+        return not self._engine.target or bool(self.image_pixels)
 
     @property
     def model_name(self) -> str:
@@ -129,8 +134,7 @@ class Gateway:
         self, requests: Sequence[Open], user: str, held: ExitStack, follower: Follower | None = None
     ) -> list[EngineReply]:
         """The replies are cancelled when `held` is closed."""
-        takes_only_text = self._engine.target and not self.image_pixels
-        if takes_only_text and any(image_digests(request.prompt) for request in requests):
+        if not self._may_take_images and any(image_digests(request.prompt) for request in requests):
             raise no_images_error()
         # A prefill-only request must not take a reply's place. The daemon keeps only one for each user.
         if places := sum(not request.prefill_only for request in requests):

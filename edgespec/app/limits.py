@@ -31,10 +31,10 @@ _UNCOUNTED_BODY_BYTES = 256 << 10
 IMAGES_FACTOR = 4
 
 
-def too_large_error(limit: str) -> HTTPException:
+def too_large_error(limit: str, advice: str = "shorten it") -> HTTPException:
     # litellm knows a prompt that is too long by the words in brackets.
     return HTTPException(
-        413, f"the request is over the limit of {limit} (this model's maximum context length is less); shorten it"
+        413, f"the request is over the limit of {limit} (this model's maximum context length is less); {advice}"
     )
 
 
@@ -78,6 +78,7 @@ class Quota:
 class Limits:
     def __init__(self, *, takes_images: bool) -> None:
         factor = IMAGES_FACTOR if takes_images else 1
+        self._advice = "shrink its images, or shorten it" if takes_images else "shorten it"
         self._max_body_bytes = factor * MAX_BODY_BYTES
         self.requests = Quota(MAX_OPEN_REQUESTS, MAX_REQUESTS_PER_USER, "requests", guaranteed=1)
         self.replies = Quota(MAX_OPEN_REPLIES, MAX_REPLIES_PER_USER, "replies", guaranteed=1)
@@ -103,7 +104,7 @@ class Limits:
         async for data in request.stream():
             body += data
             if len(body) > self._max_body_bytes:
-                raise too_large_error(f"{self._max_body_bytes >> 20} MB")
+                raise too_large_error(f"{self._max_body_bytes >> 20} MB", self._advice)
             while len(body) > covered_bytes:
                 reservations.enter_context(self._bodies.reserve(user, _UNCOUNTED_BODY_BYTES))
                 covered_bytes += _UNCOUNTED_BODY_BYTES

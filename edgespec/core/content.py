@@ -15,7 +15,8 @@ from edgespec.core.prompt import MAX_IMAGE_BYTES, ImagePart, TextPart
 
 _DATA_URL_START = re.compile(r"\s*data:[^,]{0,200},", re.IGNORECASE)
 # This form names an image that the same user has sent before.
-_DIGEST_URL = re.compile(r"sha256:([0-9a-f]{64})")
+_DIGEST_URL = re.compile(r"sha256:([0-9a-fA-F]{64})")
+_TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 _URL_SAFE_TO_STANDARD = str.maketrans("-_", "+/")
 
 
@@ -36,12 +37,13 @@ def read_part(part: Any) -> GivenPart:
     match part:
         case TextPart() | ImagePart() | ImageFile():
             return part
-        case {"text": str(text)} | {"refusal": str(text)}:
-            return TextPart(text)
-        case {"image_url": {"url": str(url)}} | {"image_url": str(url)}:
-            return read_image_url(url)
+        # A client that serialises a whole struct sends the fields of the other kinds too, empty. So the type decides.
         case {"type": "image", "image": image}:
             return read_image(image)
+        case {"image_url": {"url": str(url)}} | {"image_url": str(url)} if part.get("type") not in _TEXT_TYPES:
+            return read_image_url(url)
+        case {"text": str(text)} | {"refusal": str(text)}:
+            return TextPart(text)
     raise UsageError("a message's content has a part that is not text or an image's data; send only those")
 
 
@@ -49,7 +51,9 @@ def read_image_url(url: str) -> ImagePart | ImageFile:
     if named := _DIGEST_URL.fullmatch(url):
         return ImagePart(bytes.fromhex(named[1]))
     if not _DATA_URL_START.match(url):
-        raise image_url_error()
+        raise UsageError(
+            "an image's URL is not a data URL, and edgespec never fetches one; send data:image/jpeg;base64,DATA"
+        )
     return read_base64_image(url)
 
 

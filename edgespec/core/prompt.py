@@ -158,7 +158,16 @@ def image_digests(prompt: Prompt) -> list[bytes]:
 
 
 def no_images_error() -> UsageError:
-    return UsageError("the model takes no images; leave them out, or serve a vision model such as SmolVLM")
+    return UsageError(
+        "the model takes no images; leave them out, or serve a vision model such as SmolVLM, "
+        "and if that is a GGUF file, give its projector as --mmproj"
+    )
+
+
+def name_image(prompt: Prompt, digest: bytes) -> str:
+    """Returns what an error calls one of the prompt's images."""
+    digests = image_digests(prompt)
+    return f"image {digests.index(digest) + 1} of {len(digests)}" if len(digests) > 1 else "an image"
 
 
 def assistant_image_error() -> UsageError:

@@ -85,6 +85,7 @@ def make_request(prompt: PromptInput, settings: Mapping[str, Any]) -> Open:
     arguments: dict[str, Any] = {name: given[name] for name in _REQUEST_FIELDS if name in given}
     uploads: set[bytes] = set()
     arguments["prompt"] = _read_prompt(prompt, given, uploads)
+    # `Open` would refuse too many as well, but in the words of the protocol.
     check_prompt_size(len(uploads), MAX_IMAGES, "images")
     arguments["uploads"] = tuple(uploads)
     if "json_schema" in given:
@@ -157,15 +158,16 @@ def _read_token_ids(prompt: Sequence[Any]) -> tuple[int, ...]:
 
 
 def _with_images(messages: tuple[Message, ...], images: Any, uploads: set[bytes]) -> tuple[Message, ...]:
-    """The setting `images` goes before the text of the last message."""
+    """The setting `images` goes before the text of the last message that is not the assistant's."""
     if not isinstance(images, list | tuple):
         raise UsageError(f"images is a {type(images).__name__}; give a list")
     check_prompt_size(len(images), MAX_IMAGES, "images")
     if not (images and messages):
         return messages
-    *earlier, last = messages
+    last = max((index for index, message in enumerate(messages) if message.role != "assistant"), default=0)
     parts = [_finish_part(read_image(image), uploads) for image in images]
-    return (*earlier, last._replace(parts=(*parts, *last.parts)))
+    message = messages[last]._replace(parts=(*parts, *messages[last].parts))
+    return (*messages[:last], message, *messages[last + 1 :])
 
 
 def _read_messages(prompt: Sequence[Any], uploads: set[bytes]) -> tuple[Message, ...]:
@@ -179,6 +181,8 @@ def _read_messages(prompt: Sequence[Any], uploads: set[bytes]) -> tuple[Message,
 
 def _read_message(message: Mapping[str, Any], uploads: set[bytes]) -> Message:
     role = message["role"]
+    if message.get("images"):
+        raise UsageError("a message has the key images, which only Ollama's API reads; make each a part of its content")
     # The assistant may have only thought, or only called a tool, and a tool may have returned nothing.
     may_be_empty = role in ("assistant", "tool") or message.get("tool_calls")
     content = "" if may_be_empty and message.get("content") in (None, [], ()) else message["content"]

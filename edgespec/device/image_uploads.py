@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from edgespec.core.content import ImageFile
 from edgespec.core.errors import IMAGE_NOT_FOUND, UsageError
 from edgespec.core.messages import ModelInfo, Open
-from edgespec.core.prompt import ChatPrompt, ImagePart, Part, image_digests, no_images_error
+from edgespec.core.prompt import ChatPrompt, ImagePart, Part, image_digests, name_image, no_images_error
 
 # Beyond this size, the image that has gone unused longest is forgotten, and is shrunk and uploaded again if need be.
 MAX_BYTES = 32 << 20
@@ -40,7 +40,9 @@ class ImageUploads:
         uploads = {}
         for digest in image_digests(prompt):
             key = (request.credential, digest)
-            upload = self._uploads.get(key) or await asyncio.to_thread(_make_upload, files.get(digest), max_pixels)
+            upload = self._uploads.get(key) or await asyncio.to_thread(
+                _make_upload, files.get(digest), max_pixels, name_image(prompt, digest)
+            )
             uploads[digest] = self._keep(key, upload)
 
         def renamed(part: Part) -> Part:
@@ -57,10 +59,10 @@ class ImageUploads:
         return upload
 
 
-def _make_upload(data: bytes | None, max_pixels: int) -> Upload:
+def _make_upload(data: bytes | None, max_pixels: int, name: str) -> Upload:
     from edgespec.images.photos import shrink  # Pillow is an optional extra.
 
     if data is None:
         raise UsageError("the request names an image that has not been sent; send its data", code=IMAGE_NOT_FOUND)
-    shrunk = ImageFile(shrink(data, max_pixels))
+    shrunk = ImageFile(shrink(data, max_pixels, name))
     return Upload(shrunk.data, shrunk.part.digest)

@@ -12,12 +12,12 @@ from edgespec.core.content import ImageFile
 from edgespec.core.errors import IMAGE_NOT_FOUND, Refusal
 from edgespec.core.images import HeldImage, ImageLayout
 from edgespec.core.messages import Open
-from edgespec.core.prompt import TokensPrompt, image_digests
+from edgespec.core.prompt import TokensPrompt, image_digests, name_image
 
 # Beyond these sizes, the image that has gone unused longest is forgotten, and must be uploaded again.
 MAX_BYTES = 512 << 20
 MAX_BYTES_PER_DEVICE = 128 << 20
-# These count the images of open requests that have not been encoded yet, which the limits above cannot free.
+# An open request holds on to an image that the store has forgotten. These count such images that await the encoder.
 MAX_WAITING = 256
 MAX_WAITING_PER_DEVICE = 64
 
@@ -63,10 +63,11 @@ class ImageStore:
 
     def _add(self, request: Open, digest: bytes, data: bytes) -> HeldImage:
         self._check_waiting(request.device)
-        pixels = self._read_pixels(data, self._max_pixels)
+        pixels = self._read_pixels(data, self._max_pixels, name_image(request.prompt, digest))
         height, width, _ = pixels.shape
         image = HeldImage(self._lay_out(width, height), pixels)
         with self._lock:
+            # No later request could find an image that came with no credential.
             if request.credential:
                 # Another choice of the same request may have added it meanwhile.
                 image = self._kept.setdefault((request.device, request.credential, digest), image)

@@ -8,7 +8,8 @@ from edgespec.models.image_encoder import SlicedEncoder
 from edgespec.models.llamacpp.llama import Llama
 from edgespec.server.image_store import ImageStore
 
-# The projectors of these architectures cannot run (see `Projector`), so theirs are not downloaded unasked.
+# The projectors of these architectures cannot run (see `Projector`), so theirs are not downloaded unasked. One
+# that the operator names is opened all the same, and `Projector` then refuses it with the exact reason.
 _UNSUPPORTED_FAMILIES = ("gemma3", "gemma4", "glm4", "qwen2vl", "qwen3vl", "qwen35")
 
 

@@ -2,6 +2,7 @@
 
 import io
 import random
+import struct
 
 import numpy as np
 import pytest
@@ -68,6 +69,19 @@ def test_48_megapixels_shrink_to_a_small_upload_with_no_metadata():
     assert b"Secret" not in upload
     assert not Image.open(io.BytesIO(upload)).getexif()
     assert_upright(upload, (1182, 886))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("size", [(12000, 9000), (16320, 12240)])
+def test_the_largest_jpegs_of_phones_are_read_with_no_warning(size):
+    assert read_pixels(saved(Image.new("L", size, 64), "JPEG"), MEGAPIXEL).shape == (886, 1182, 3)
+
+
+def test_a_jpeg_over_its_own_limit_is_refused_by_that_limit():
+    small = saved(Image.new("L", (258, 772)), "JPEG")
+    huge = small.replace(struct.pack(">HH", 772, 258), struct.pack(">HH", 20000, 20000))
+    with pytest.raises(UsageError, match="210 megapixels"):
+        read_pixels(huge, MEGAPIXEL)
 
 
 def test_what_is_no_image_or_too_large_is_refused_by_its_cause():

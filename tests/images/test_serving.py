@@ -4,6 +4,7 @@ import hashlib
 import json
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import anthropic
 import numpy as np
@@ -13,6 +14,7 @@ import pytest
 from PIL import Image
 
 import edgespec
+from edgespec.app.gateway import Gateway
 from tests.conftest import EDGESPEC, SMALL, app_on, serving
 from tests.images.pictures import BLUE, RED, disc, image_part, in_base64, saved, tiny_vision_flags
 
@@ -74,6 +76,34 @@ def test_base64_may_have_line_breaks_the_other_alphabet_and_no_padding(seeing_da
     forms = (encoded, wrapped, encoded.replace("+", "-").replace("/", "_").rstrip("="))
     parts = [{"type": "image_url", "image_url": f"data:application/octet-stream;base64,{form}"} for form in forms]
     assert len({ask_over_http(seeing_daemon, part).choices[0].message.content for part in parts}) == 1
+
+
+def test_a_part_with_the_empty_fields_of_other_kinds_is_read_by_its_type(seeing_daemon):
+    clean = [image_part(disc(RED)), {"type": "text", "text": "Look."}]
+    padded = [clean[0] | {"text": ""}, clean[1] | {"image_url": {"url": ""}}]
+    assert ask_over_http(seeing_daemon, *padded).choices == ask_over_http(seeing_daemon, *clean).choices
+
+
+def test_images_go_to_the_users_message_when_the_assistants_is_continued(client):
+    question = {"role": "user", "content": [{"type": "image", "image": NOISE}, {"type": "text", "text": QUESTION}]}
+    start = {"role": "assistant", "content": "It is"}
+    settings = GREEDY | {"continue_final_message": True}
+    expected = finish(client.generate([question, start], **settings))
+    got = finish(client.generate([question | {"content": QUESTION}, start], images=[NOISE], **settings))
+    assert (got.prompt_tokens, got.tokens) == (expected.prompt_tokens, expected.tokens)
+
+
+def test_an_error_says_which_of_several_images_is_bad(seeing_daemon, client):
+    images = [disc(RED), NOISE[:5000], disc(BLUE)]
+    with pytest.raises(edgespec.UsageError, match="image 2 of 3 is damaged"):
+        finish(client.generate(QUESTION, images=images))
+    with pytest.raises(openai.BadRequestError, match="image 2 of 3 is damaged"):
+        ask_over_http(seeing_daemon, *map(image_part, images))
+
+
+def test_an_app_that_does_not_know_its_model_yet_has_the_limits_for_photos():
+    gateway = Gateway(SimpleNamespace(target=None), None)
+    assert gateway._limits._max_body_bytes == 32 << 20
 
 
 def test_the_command_the_client_and_the_app_agree(seeing_daemon, client, tmp_path):
@@ -183,6 +213,7 @@ def test_the_python_api_names_each_mistake(client, tiny_server):
         (QUESTION, {"images": [disc(RED)] * 33}, "33 images"),
         (QUESTION, {"images": [disc(RED)] * 20}, "context holds"),
         (QUESTION, {"images": [disc(RED)], "raw": True}, "only for a chat"),
+        ([{"role": "user", "content": QUESTION, "images": [disc(RED)]}], {}, "a part of its content"),
         ([{"role": "assistant", "content": [image_part(disc(RED))]}], {}, "of the assistant"),
     ]:
         with pytest.raises(edgespec.UsageError, match=cause):

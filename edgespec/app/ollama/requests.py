@@ -56,7 +56,8 @@ def read_generate(body: Json) -> Open | None:
     settings = _read_settings(body)
     system = read_text(body, "system")
     if read_flag(body, "raw"):
-        refuse_fields(body, ("images",))
+        if body.get("images"):
+            raise UsageError("a raw prompt has no place for images; leave raw out")
         if system:
             raise UsageError("a raw prompt has no place for system; write that text into the prompt, or leave raw out")
         # The client has applied the chat template itself, so its text spells out the control tokens.
