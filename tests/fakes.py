@@ -4,7 +4,8 @@ A fake decoder's logits are a hash of the prefix that its KV cache really holds.
 changes the text, which a test can compare with `plain` decoding.
 """
 
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -56,6 +57,11 @@ class Hashing(Decoder):
     error: float = 0.0
     cache: dict = field(default_factory=dict)
     state_size = 0
+    padding_tokens = 0
+    lora = ""
+
+    def use_lora(self, name):
+        self.lora = name
 
     def logits(self, key):
         logits = 3 * _normal(key, self.vocabulary_size)
@@ -69,12 +75,13 @@ class Hashing(Decoder):
             held = [self.cache.setdefault(each, []) for each in ids]
             assert {len(each) for each in held} == {position}
             (parent,) = {each[-1][0] if each else 0 for each in held}
-            cell = [hash((parent, token))]
+            cell = [hash((parent, token, len(self.lora))) if self.lora else hash((parent, token))]
             for each in held:
                 each.append(cell)
             if output:
                 rows.append(self.logits(cell[0]))
-        assert sum(map(len, self.cache.values())) <= self.cache_tokens or self.used() <= self.cache_tokens
+        room = self.cache_tokens + self.padding_tokens
+        assert sum(map(len, self.cache.values())) <= room or self.used() <= room
         self.last = np.array(rows, np.float32).reshape(len(rows), self.vocabulary_size)
         return self.last
 
@@ -124,7 +131,17 @@ class Recurrent(Hashing):
         for position, (sequence,) in zip(positions, sequences, strict=True):
             assert position >= self.floors.get(sequence, 0), "the state holds later tokens"
             self.floors[sequence] = max(firsts.setdefault(sequence, position), position - self.max_rollback_tokens) + 1
-        return super().decode(tokens, positions, sequences, outputs)
+        logits = super().decode(tokens, positions, sequences, outputs)
+        # As in llama.cpp, a pass for several sequences spoils the others' snapshots, and an uneven one its own too.
+        rows = Counter(sequence for (sequence,) in sequences)
+        if len(rows) > 1:
+            spoiled = self.cache.keys() - rows.keys() if len(set(rows.values())) == 1 else self.cache.keys()
+            self.floors |= {sequence: len(self.cache[sequence]) for sequence in spoiled}
+        return logits
+
+    @property
+    def padding_tokens(self):
+        return self.sequences * self.max_rollback_tokens
 
     def copy(self, source, destination, end):
         super().copy(source, destination, end)
@@ -209,6 +226,7 @@ class World:
         options = {name: getattr(decoder, name, 0) for name in ("cache_tokens", "sequences")} | options
         self.vocabulary = vocabulary
         self.model = ModelInfo("fake", b"target", vocabulary.fingerprint, len(vocabulary.pieces), context, exact=True)
+        self.model = replace(self.model, loras=options.pop("loras", ()))
         # The server's own draft model.
         self.drafter = timed = None
         if draft_model := options.pop("draft_model", None):

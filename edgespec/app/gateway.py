@@ -14,7 +14,7 @@ from starlette.routing import Route
 from edgespec.app.auth import authenticate
 from edgespec.app.body_parser import BodyParser
 from edgespec.app.delivery import Delivery
-from edgespec.app.exchange import Json, Parser
+from edgespec.app.exchange import Exchange, Json, Parser
 from edgespec.app.limits import Limits
 from edgespec.app.request_log import log_fields
 from edgespec.core.engine import Engine, EngineReply, Follower
@@ -57,6 +57,11 @@ class Gateway:
         return self._engine.target.name if self._engine.target else "offline"
 
     @property
+    def loras(self) -> tuple[str, ...]:
+        """The names of the LoRA adapters, which clients see as further models."""
+        return self._engine.target.loras if self._engine.target else ()
+
+    @property
     def model_fingerprint(self) -> bytes:
         return self._engine.target.fingerprint if self._engine.target else b""
 
@@ -65,17 +70,27 @@ class Gateway:
         """The most tokens in a prompt and its reply together, if that is known."""
         return self._engine.target.context if self._engine.target else None
 
+    def find_lora(self, model: object) -> str:
+        """Returns the adapter that a request's `model` names. Any other name means the target, and gives no name."""
+        # Ollama's clients add a tag.
+        name = model.removesuffix(":latest").lower() if isinstance(model, str) else ""
+        return next((lora for lora in self.loras if lora.lower() == name), "")
+
     async def is_healthy(self) -> bool:
         return not self.draining and await self._engine.is_healthy()
 
     def reply_route(self, path: str, parse: Parser) -> Route:
         """Returns a POST route that generates replies."""
 
+        def parse_with_lora(body: Json) -> tuple[Exchange, str]:
+            return parse(body), self.find_lora(body.get("model"))
+
         async def endpoint(request: Request) -> Response:
             with ExitStack() as held:
                 user = self.open_request(request, path, held)
-                exchange = await self.parse_body(request, user, parse)
-                replies = self.start_replies(exchange.requests, user, held)
+                exchange, lora = await self.parse_body(request, user, parse_with_lora)
+                requests = [each.copy_unchecked(lora=lora) for each in exchange.requests]
+                replies = self.start_replies(requests, user, held)
                 # The delivery releases all that is held, however it ends.
                 return Delivery(exchange, replies, partial(self.check_may_go_on, request), held.pop_all())
 

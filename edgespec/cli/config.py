@@ -73,14 +73,16 @@ def _read_config(path: Path, actions: Mapping[str, argparse.Action]) -> dict[str
         # A relative path starts at the configuration file's folder, wherever the daemon was started.
         if isinstance(value, str) and (actions[name].type is Path or _names_a_file(name, value)):
             values[name] = path.parent / user_path(value)
+        if name == "lora":
+            values[name] = {key: path.parent / user_path(str(item)) for key, item in value.items()}
     return values
 
 
 def _check_shape(path: Path, name: str, value: object) -> None:
-    """`set` takes a table, and every other key takes one value."""
-    if name == "set":
+    """`set` and `lora` take a table, and every other key takes one value."""
+    if name in ("set", "lora"):
         if not isinstance(value, dict):
-            raise UsageError(f"in {path}, set is malformed; give a table")
+            raise UsageError(f"in {path}, {name} is malformed; give a table")
     # argparse would turn "--" into an empty list.
     elif isinstance(value, list | dict) or value == "--":
         raise UsageError(f"in {path}, {name} is malformed; give one value")

@@ -47,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--rule", choices=_RULES, help="lockstep's acceptance rule; the last three are lossy (default: rejection)")
     add("--no-server-lookup", dest="server_lookup", action="store_false", help="stop the server from drafting")
+    add("--lora", metavar="NAME", help="answer with this LoRA adapter of the server's")
     add("--seed", type=int, metavar="N", help="the sampling seed (default: a random one)")
     add("--temperature", type=float, metavar="T", help="0 is greedy decoding (default: 0.7)")
     add("--top-k", type=int, metavar="N", help="sample from the N likeliest tokens")

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import math
+import re
 import signal
 import sys
 from contextlib import suppress
@@ -39,6 +40,8 @@ if TYPE_CHECKING:
     from edgespec.verifier.lossy import Head
 
 _MAX_ALIAS_LENGTH = 256
+_MAX_LORAS = 32
+_LORA_NAME = re.compile(r"[\w./-]{1,64}", re.ASCII)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,6 +59,13 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--target", metavar="MODEL", help=f"the target model: {MODEL_HELP}")
     add("--alias", type=_parse_alias, metavar="NAME", help="the model's name for clients (default: that of --target)")
+    add(
+        "--lora",
+        type=_parse_lora,
+        action="append",
+        metavar="NAME=PATH",
+        help="a LoRA adapter, as a PEFT folder or a GGUF file, that requests may name as their model; may be repeated",
+    )
     add("--system-prompt", metavar="TEXT", help="instructions that start every chat, and are cached once for all users")
     add("--system-prompt-file", type=Path, metavar="FILE", help="a text file that holds the system prompt")
     add("--threads", type=whole(1, 256), metavar="N", help="threads for the target (default: one a core, up to 16)")
@@ -173,6 +183,13 @@ def _parse_alias(text: str) -> str:
     if not (0 < len(name) <= _MAX_ALIAS_LENGTH and name.isprintable()):
         raise argparse.ArgumentTypeError(f"give a name of 1 to {_MAX_ALIAS_LENGTH} characters, on one line")
     return name
+
+
+def _parse_lora(text: str) -> tuple[str, Path]:
+    name, _, path = (part.strip() for part in text.partition("="))
+    if not (path and _LORA_NAME.fullmatch(name)):
+        raise argparse.ArgumentTypeError("give NAME=PATH, with a name of up to 64 of a-z A-Z 0-9 _ . / -")
+    return name, user_path(path)
 
 
 def _parse_uplink(text: str) -> float:
@@ -380,7 +397,22 @@ def _target_settings(arguments: argparse.Namespace) -> "TargetSettings":
         system_prompt=_read_system_prompt(arguments),
         max_tokens=arguments.max_tokens,
         wants_mtp_head=arguments.server_drafting != "off" and arguments.drafter.server is None,
+        loras=_read_loras(arguments),
     )
+
+
+def _read_loras(arguments: argparse.Namespace) -> dict[str, Path]:
+    loras = dict(arguments.lora or ())
+    if len(loras) > _MAX_LORAS:
+        raise UsageError(f"there are {len(loras)} adapters; give at most {_MAX_LORAS}")
+    # A request's model is matched in any letter case.
+    names = [name.lower() for name in (arguments.alias or arguments.target, *loras)]
+    for name, path in loras.items():
+        if names.count(name.lower()) > 1:
+            raise UsageError(f"the adapter {name} has the name of the model or of another adapter; rename it")
+        if not path.exists():
+            raise UsageError(f"there is no adapter at {path}; give a PEFT folder or a GGUF file")
+    return loras
 
 
 def _load_target(arguments: argparse.Namespace, settings: "TargetSettings") -> "LoadedTarget":

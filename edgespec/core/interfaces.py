@@ -48,6 +48,8 @@ class TokenTree:
     embeddings: Mapping[int, Floats] = field(default_factory=dict, compare=False, repr=False)
     # The lengths at which a recurrent target keeps this slot's state. If the trunk ends at one, the step saves it.
     checkpoints: tuple[int, ...] = ()
+    # The name of the reply's LoRA adapter, or "" for none.
+    lora: str = ""
 
     @property
     def rows(self) -> int:

@@ -47,6 +47,7 @@ LOSSY_RULES = ("margin", "wisv", "wisv-full")
 # These lossy rules judge a mismatch with a trained head, which reads hidden states.
 HEAD_RULES = ("wisv", "wisv-full")
 
+MAX_LORA_NAME_BYTES = 128
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 256
 MAX_LOGPROBS = 20
@@ -138,6 +139,8 @@ class Open:
     details: bool = False
     # The files of those of the prompt's images that the server may not have.
     uploads: tuple[bytes, ...] = field(default=(), repr=False)
+    # The name of one of the server's LoRA adapters, or "" for the target as it is.
+    lora: str = ""
     # The daemon fills in the name of the device that sent the request. This field is not on the wire.
     device: str = ""
     # The daemon also fills in how many of the prompt's first tokens are its operator's, whose KV cache all users share.
@@ -178,7 +181,8 @@ class Open:
     @property
     def needs_target(self) -> bool:
         """Whether the request asks for something that a draft model cannot give by itself."""
-        return self.constrained or self.logprobs is not None or self.prefill_only or bool(image_digests(self.prompt))
+        needs_own_model = bool(self.lora or image_digests(self.prompt))
+        return self.constrained or self.logprobs is not None or self.prefill_only or needs_own_model
 
     def with_token_ids(self, token_ids: tuple[int, ...], images: tuple[PlacedImage, ...] = ()) -> "Open":
         """Returns the same request with its prompt tokenized."""
@@ -212,6 +216,7 @@ class Open:
             check_range("the length of a stop string", len(stop), 1, MAX_STOP_LENGTH)
         if self.logprobs is not None:
             check_range("logprobs", self.logprobs, 0, MAX_LOGPROBS, whole=True)
+        check_range("the length of lora", utf8_size("lora", self.lora), 0, MAX_LORA_NAME_BYTES)
         check_range("the number of uploads", len(self.uploads), 0, MAX_IMAGES)
         check_range("the length of the credential", len(self.credential), 0, MAX_CREDENTIAL_BYTES)
         check_range("the length of the reply's id", len(self.reply_id), 0, MAX_CREDENTIAL_BYTES)
@@ -326,6 +331,8 @@ class ModelInfo:
     drafter: str = ""
     # The number of pixels to shrink an image to. It is 0 if the model takes no images.
     image_pixels: int = 0
+    # The names of the LoRA adapters that a request may ask for.
+    loras: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ from edgespec.core.sampling import Sampling
 
 DEFAULT_TEMPERATURE = 0.7
 # These settings are fields of `Open`, under the same names.
-_REQUEST_FIELDS = ("max_tokens", "logprobs", "mode", "rule")
+_REQUEST_FIELDS = ("max_tokens", "logprobs", "mode", "rule", "lora")
 
 # A user message or a raw text, the messages of a chat, or token ids.
 PromptInput = str | Sequence[Mapping[str, Any]] | Sequence[int]
@@ -63,6 +63,7 @@ class Settings(TypedDict, total=False):
     mode: Mode
     rule: Rule
     server_lookup: bool
+    lora: str | None
     images: Sequence[bytes | PathLike[str]] | None
     json_schema: Mapping[str, Any] | None
     strict_schema: bool

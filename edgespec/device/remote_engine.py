@@ -211,6 +211,7 @@ class RemoteEngine:
                 self.target = driver.opened.model
             totals.alone = driver.alone
             totals.model = self.supervisor.name if self.supervisor and driver.alone else self.model_name
+            totals.model = request.lora or totals.model
             totals.rtt_s = proposer.rtt_s
             totals.uplink_bytes = connection.uplink_bytes
             totals.downlink_bytes = connection.downlink_bytes

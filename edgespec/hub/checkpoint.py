@@ -331,6 +331,13 @@ def locate_weights(
     return {name: weights[name] for name in shapes}
 
 
+def all_weights(path: Path) -> list[Weight]:
+    """Locates every tensor of one safetensors file."""
+    index, data_start = _read_index(path)
+    index.pop("__metadata__", None)
+    return [_locate_weight(name, tuple(entry["shape"]), entry, path, data_start) for name, entry in index.items()]
+
+
 def _read_index(path: Path) -> tuple[Json, int]:
     """A safetensors file is an 8-byte length, a JSON index of that length, and data. Also returns where that starts."""
     with path.open("rb") as file:

@@ -46,11 +46,15 @@ class Decoder(Protocol):
 
     def save_checkpoint(self, sequence: int) -> bytes:
         """Returns the recurrent state of `sequence`, without its KV cache. Only a recurrent decoder needs this."""
-        raise NotImplementedError
+        raise TypeError("this decoder has no recurrent state")
 
     def restore_checkpoint(self, sequence: int, checkpoint: bytes) -> None:
         """Replaces the recurrent state of `sequence`. After this, `remove` can cut its KV cache to the same length."""
-        raise NotImplementedError
+        raise TypeError("this decoder has no recurrent state")
+
+    def use_lora(self, name: str) -> None:
+        """Applies that LoRA adapter to later passes, or none if `name` is empty."""
+        assert not name
 
     def keep_states(self) -> None:
         """Makes later passes keep their final hidden states. A decoder that cannot do so ignores this."""

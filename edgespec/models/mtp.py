@@ -15,10 +15,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from edgespec.core.hints import Path
-from edgespec.core.interfaces import Batch, Candidates, ReplyDraft, Target, TreeResult
+from edgespec.core.interfaces import Batch, Candidates, ReplyDraft, TokenTree
 from edgespec.core.sampling import Floats
 from edgespec.models.decoder import Decoder
 from edgespec.models.drafter import BATCH_ROWS, top_candidates
+from edgespec.models.target import DecoderTarget, Logits
 
 # The head starts to read a reply this far back at most. A draft's window has at least this many tokens in a row.
 _MAX_BACKLOG = 56
@@ -30,7 +31,7 @@ class MtpHead(Decoder, Protocol):
     state_size: int
 
     def target_states(self, rows: int) -> Floats:
-        """Returns the hidden states of all the rows in the target's last step."""
+        """Returns the hidden states of all the rows in the target's last pass."""
 
     def predict(
         self,
@@ -70,21 +71,24 @@ class _Reading:
     child_states: dict[Path, Floats] = field(default_factory=dict)
 
 
-class StateNotingTarget:
-    """A `Target` that notes the latest hidden states of each slot. It must verify only chains."""
+class StateNotingTarget(DecoderTarget):
+    """A target that notes the latest hidden states of each slot. It must verify only chains."""
 
-    def __init__(self, target: Target, head: MtpHead) -> None:
-        self._target = target
+    def __init__(self, decoder: Decoder, sequences: int, head: MtpHead) -> None:
+        super().__init__(decoder, sequences)
         self._head = head
         self.noted: dict[int, _Noted] = {}
 
-    def run(self, batch: Batch) -> Sequence[TreeResult]:
-        results = self._target.run(batch)
+    def _prepare_cache(self, batch: Batch) -> None:
+        super()._prepare_cache(batch)
         for slot, length in batch.trims:
             if length == 0:
                 self.noted.pop(slot, None)
-        states = self._head.target_states(sum(tree.rows for tree in batch.trees))
-        for tree in batch.trees:
+
+    def _run_pass(self, trees: Sequence[TokenTree]) -> list[Logits]:
+        results = super()._run_pass(trees)
+        states = self._head.target_states(sum(tree.rows for tree in trees))
+        for tree in trees:
             tree_states, states = states[: tree.rows], states[tree.rows :]
             earlier = self.noted.get(tree.slot)
             if earlier and earlier.start <= tree.start:

@@ -1,11 +1,11 @@
-"""A target model: verifies the token trees of a step in one forward pass of a decoder.
+"""A target model: verifies the token trees of a step in one forward pass of a decoder, or a few (passes.py).
 
 Tree attention is expressed with sequence ids. Each leaf of a tree gets its own sequence for the step, and each row
 belongs to the sequences of all the leaves below it. So a row attends to its ancestors and to no other branch. After
 the step, the reply keeps one sequence that holds the accepted path, and the others are freed. No KV data is copied.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,6 +18,7 @@ from edgespec.core.messages import Draft, Rule
 from edgespec.core.sampling import Floats, History
 from edgespec.models.decoder import Decoder
 from edgespec.models.image_rows import prefill_through_images
+from edgespec.models.passes import plan_passes
 
 
 @dataclass(frozen=True)
@@ -63,13 +64,22 @@ class DecoderTarget:
 
     def run(self, batch: Batch) -> list[Logits]:
         self._prepare_cache(batch)
+        passes = plan_passes(batch.trees, is_recurrent=self._decoder.is_recurrent)
+        by_slot = {}
+        for trees in passes:
+            for tree, result in zip(trees, self._run_pass(trees), strict=True):
+                by_slot[tree.slot] = result if trees is passes[-1] else _copied(result, tree)
+        return [by_slot[tree.slot] for tree in batch.trees]
 
+    def _run_pass(self, trees: Sequence[TokenTree]) -> list[Logits]:
+        """The results are valid until the next pass."""
+        self._decoder.use_lora(trees[0].lora)
         tokens: list[int] = []
         positions: list[int] = []
         sequences: list[list[int]] = []
         outputs: list[bool] = []
         keep_functions = []
-        for tree in batch.trees:
+        for tree in trees:
             leaves = self._assign_sequences(tree)
             ends = _path_ends(tree)
             # The trunk's last row is node 0. The rows before it are prefill, and need no logits.
@@ -83,13 +93,13 @@ class DecoderTarget:
             outputs += ([False] * prefill_rows + [tree.sampled] * len(ends))[done:]
             keep_functions.append(partial(self._keep, tree.slot, leaves, ends))
         logits = self._decoder.decode(tokens, positions, sequences, outputs) if tokens else np.empty(0)
-        for tree in batch.trees:
+        for tree in trees:
             if tree.checkpoints:
                 self._update_checkpoints(tree)
 
         results = []
         first_row = 0
-        for tree, keep in zip(batch.trees, keep_functions, strict=True):
+        for tree, keep in zip(trees, keep_functions, strict=True):
             output_rows = 1 + len(tree.branches) if tree.sampled else 0
             tree_logits = logits[first_row : first_row + output_rows]
             results.append(Logits(tree_logits.__getitem__, partial(self._state, first_row), keep))
@@ -165,6 +175,13 @@ class DecoderTarget:
             if sequence != kept:
                 self._decoder.remove(sequence, 0)
                 self._free.append(sequence)
+
+
+def _copied(result: Logits, tree: TokenTree) -> Logits:
+    nodes = range(1 + len(tree.branches) if tree.sampled else 0)
+    rows = [result.row(node).copy() for node in nodes]
+    states = [result.state(node).copy() for node in nodes]
+    return Logits(rows.__getitem__, states.__getitem__, result.keep)
 
 
 def _path_ends(tree: TokenTree) -> list[int]:

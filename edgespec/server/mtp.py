@@ -11,9 +11,9 @@ from edgespec.models.timing import measure_pruned_curve
 from edgespec.verifier.draft_passes import CACHE_TOKENS, SEQUENCES, SLOTS
 
 
-def attach_mtp_head(llama: Llama, target: Target, padding: Sequence[int], threads: int) -> tuple[Target, TimedDrafter]:
-    """Returns the target to run in place of `target`, and the drafter that follows it."""
+def attach_mtp_head(llama: Llama, padding: Sequence[int], threads: int) -> tuple[Target, TimedDrafter]:
+    """Returns the target, and the drafter that follows its hidden states."""
     head = LlamaMtpHead(llama, cache_tokens=CACHE_TOKENS, sequences=SEQUENCES, batch_rows=BATCH_ROWS, threads=threads)
-    noting_target = StateNotingTarget(target, head)
+    noting_target = StateNotingTarget(llama, llama.sequences, head)
     curve = measure_pruned_curve(head, BATCH_ROWS, CACHE_TOKENS)
     return noting_target, TimedDrafter(MtpDrafter(head, noting_target, SLOTS, padding), curve)

@@ -1,7 +1,8 @@
 """Loads the target model, sizes its KV cache, and measures its cost curve and its exactness for the verifier."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -28,6 +29,7 @@ from edgespec.models.llamacpp.tokenizer import read_tokenizer
 from edgespec.models.target import DecoderTarget
 from edgespec.models.timing import measure_curve
 from edgespec.server import cache_size
+from edgespec.server.loras import load_loras
 from edgespec.server.mtp import attach_mtp_head
 from edgespec.server.operator_rules import OperatorRules
 from edgespec.server.vision import Vision, VisionSettings, try_vision
@@ -63,6 +65,8 @@ class TargetSettings:
     vision: VisionSettings | None = None
     # Whether the server should draft with the target's multi-token-prediction head, if the file has one.
     wants_mtp_head: bool = False
+    # The LoRA adapters, by name.
+    loras: Mapping[str, Path] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -132,7 +136,11 @@ def load_target(path: Path, name: str, settings: TargetSettings) -> LoadedTarget
     template = ChatTemplate(tokenizer, settings.chat_template)
     is_on_gpu = placement.gpu_layers == placement.all_layers
     vision, vision_lines = try_vision(settings.vision, llama, settings.threads, on_gpu=is_on_gpu)
-    logit_gap = batch_gap(llama, llama.max_rollback_tokens)
+    load_loras(settings.loras, llama, shape)
+    logit_gap = 0.0
+    for lora in (*settings.loras, ""):
+        llama.use_lora(lora)
+        logit_gap = max(logit_gap, batch_gap(llama, llama.max_rollback_tokens))
     token_bytes = max(1, llama.token_bytes())
     states_line = _size_recurrent_states(llama, placement) if llama.is_recurrent else ""
     free_tokens = _count_that_fit(placement, token_bytes)
@@ -155,11 +163,12 @@ def load_target(path: Path, name: str, settings: TargetSettings) -> LoadedTarget
         exact=llama.exact and not logit_gap,
         drafter=known_drafter if settings.drafter is None else settings.drafter,
         image_pixels=vision.max_pixels if vision else 0,
+        loras=tuple(settings.loras),
     )
     target: Target = DecoderTarget(llama, llama.sequences)
     mtp_drafter = None
     if uses_mtp_head:
-        target, mtp_drafter = attach_mtp_head(llama, target, tokenizer.padding, settings.threads)
+        target, mtp_drafter = attach_mtp_head(llama, tokenizer.padding, settings.threads)
     curve = measure_curve(llama, min(BATCH_ROWS, llama.cache_tokens), llama.cache_tokens)
 
     max_replies = min(llama.sequences, curve.max_rows // 2)
@@ -172,6 +181,8 @@ def load_target(path: Path, name: str, settings: TargetSettings) -> LoadedTarget
         f"recommended drafter: {model.drafter or 'ngram'}",
         *vision_lines,
     ]
+    if settings.loras:
+        summary.append(f"LoRA adapters, which a request names as its model: {', '.join(settings.loras)}")
     if settings.system_prompt:
         summary.append(f"system prompt: {system_prompt_tokens} tokens, cached once for all users")
     if llama.max_rollback_tokens is not None:

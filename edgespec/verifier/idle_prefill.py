@@ -19,7 +19,7 @@ from edgespec.core.images import HeldImage
 from edgespec.core.interfaces import Batch, TokenTree, TreeResult
 from edgespec.core.messages import Commit, FinishReason, Open
 from edgespec.schedulers.rows import StepLoad, choose_prefill_rows
-from edgespec.verifier.kv_cache import KVCacheManager, Slot
+from edgespec.verifier.kv_cache import KVCacheManager, PrefixKey, Slot
 from edgespec.verifier.prompt_images import PromptImages
 
 # Beyond these numbers of requests, the one that has gone longest without a step gives way.
@@ -98,18 +98,15 @@ class IdlePrefill:
             return None
         request = self._requests[reply_id] = self._requests.pop(reply_id)
         tokens = list(request.prompt_token_ids)
-        slot = self._kv_cache.admit(
-            request.credential, tokens, request.shared_tokens, request.placed_images, unsent=True
-        )
+        slot = self._kv_cache.admit(PrefixKey.of(request), tokens, unsent=True)
         assert slot, "a prompt that is shorter than the context fits in a cache that no reply uses"
         max_rows = self._curve.max_rows - 1
         rows = choose_prefill_rows(self._curve, StepLoad(rows=1), slot.cached, max_rows, hurry=False, slowdown=1.0)
         trunk = tuple(tokens[slot.cached : slot.cached + rows])
         self._step = _Step(reply_id, slot, len(trunk), slot.cached < self._cached.get(reply_id, 0))
         embeddings = PromptImages(request).embeddings(slot.cached, len(trunk))
-        return self._kv_cache.make_batch(
-            (TokenTree(slot.id, slot.cached, trunk, sampled=False, embeddings=embeddings),)
-        )
+        tree = TokenTree(slot.id, slot.cached, trunk, sampled=False, embeddings=embeddings, lora=slot.lora)
+        return self._kv_cache.make_batch((tree,))
 
     def finish(self, result: TreeResult) -> list[tuple[int, Commit]]:
         assert self._step

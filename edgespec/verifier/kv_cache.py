@@ -5,7 +5,7 @@ branches borrow what is left for one step. The slots of finished replies stay as
 oldest first. A cached prefix is reused only by requests with the credential that made it, so that timing cannot
 reveal one user's prompt to another. The one exception is a request's first `shared` tokens, which are the operator's
 system prompt. Those may be copied from any slot. Different images have the same placeholders, so a prefix also ends
-where two prompts' images differ.
+where two prompts' images differ. Nothing is reused between requests with different LoRA adapters.
 
 When a reply needs room, tokens that were prefilled for a message which has not been sent yet (idle_prefill.py) are
 evicted first. A prefill-only request evicts by age alone. Otherwise, once old chats had filled the cache, two users who
@@ -16,10 +16,12 @@ import hmac
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
+from typing import NamedTuple
 
 from edgespec.chat.vocabulary import common_length
 from edgespec.core.images import first_difference
 from edgespec.core.interfaces import Batch, TokenTree
+from edgespec.core.messages import Open
 from edgespec.core.prompt import PlacedImage
 from edgespec.verifier.checkpoints import plan_checkpoints
 
@@ -27,6 +29,19 @@ from edgespec.verifier.checkpoints import plan_checkpoints
 _HEADROOM_TOKENS = 32
 # A shorter prefix is quicker to prefill again than to wait a step for.
 _MIN_PREFIX_TO_AWAIT = 8
+
+
+class PrefixKey(NamedTuple):
+    """What decides, besides its tokens, which cached prefixes a request may reuse."""
+
+    credential: bytes
+    shared: int = 0
+    images: Sequence[PlacedImage] = ()
+    lora: str = ""
+
+    @classmethod
+    def of(cls, request: Open) -> "PrefixKey":
+        return cls(request.credential, request.shared_tokens, request.placed_images, request.lora)
 
 
 @dataclass(eq=False)
@@ -49,6 +64,7 @@ class Slot:
     # The cached tokens from here on are there only for prefill-only requests. It is None if no token is.
     unsent_from: int | None = None
     images: Sequence[PlacedImage] = ()
+    lora: str = ""
     # A recurrent target's checkpoints, as ascending lengths. Those past `cached` are yet to be saved.
     checkpoints: tuple[int, ...] = ()
 
@@ -109,11 +125,9 @@ class KVCacheManager:
         """The share of the pool that running replies have reserved."""
         return 1 - self.free_tokens / self._cache_tokens
 
-    def prefix_is_coming(
-        self, credential: bytes, tokens: list[int], shared: int = 0, images: Sequence[PlacedImage] = ()
-    ) -> bool:
+    def prefix_is_coming(self, key: PrefixKey, tokens: list[int]) -> bool:
         """Whether a running reply is still prefilling a prefix of `tokens` that is worth waiting for."""
-        common = _common_lengths((slot for slot in self._running if slot.copyable), credential, tokens, shared, images)
+        common = _common_lengths((slot for slot in self._running if slot.copyable), key, tokens)
         if self._can_roll_back:
             return any(length >= slot.cached + _MIN_PREFIX_TO_AWAIT for slot, length in common.items())
         return any(slot.next_checkpoint and slot.next_checkpoint <= length for slot, length in common.items())
@@ -122,15 +136,7 @@ class KVCacheManager:
         """Whether `tokens` could be admitted, once the running slots in `without` were released."""
         return len(self._running) - len(without) < self._max_running and self._room_after(tokens, without) >= 0
 
-    def admit(
-        self,
-        credential: bytes,
-        tokens: list[int],
-        shared: int = 0,
-        images: Sequence[PlacedImage] = (),
-        *,
-        unsent: bool = False,
-    ) -> Slot | None:
+    def admit(self, key: PrefixKey, tokens: list[int], *, unsent: bool = False) -> Slot | None:
         """Returns a slot for `tokens` that starts with their longest cached prefix, or None if there is no room.
 
         `unsent` says that the tokens are those of a prefill-only request.
@@ -138,13 +144,13 @@ class KVCacheManager:
         if not self.has_room(tokens):
             return None
         room = self._room_after(tokens)
-        common = _common_lengths(self._idle + self._running, credential, tokens, shared, images)
+        common = _common_lengths(self._idle + self._running, key, tokens)
         hits = {slot: self._reusable(slot, length) for slot, length in common.items()}
-        own_idle = [slot for slot in self._idle if slot.belongs_to(credential)]
+        own_idle = [slot for slot in self._idle if slot.belongs_to(key.credential)]
         # A recurrent state can be taken over where it ends, although it cannot be copied there.
         whole = {slot: slot.cached for slot in own_idle if common[slot] >= slot.cached}
         takeable = {slot: whole.get(slot, hits[slot]) for slot in own_idle}
-        takeable = {slot: length for slot, length in takeable.items() if _may_take_over(slot, length, shared)}
+        takeable = {slot: length for slot, length in takeable.items() if _may_take_over(slot, length, key.shared)}
         hits |= takeable
         can_pin = len(self._running) + 1 < self._max_running
         # Pinning makes a slot the newest. So of equal hits the newest is taken, which leaves the order as it was.
@@ -160,14 +166,14 @@ class KVCacheManager:
             self._idle.remove(slot)
             self.roll_back(slot, hits[slot])
         else:
-            slot = Slot(next(self._slot_ids), credential)
+            slot = Slot(next(self._slot_ids), key.credential, lora=key.lora)
             if source:
                 self._copy_prefix(source, slot, hits[source])
         if not self._can_roll_back:
             parting = max((min(length, other.admitted_length) for other, length in common.items()), default=0)
-            slot.checkpoints = plan_checkpoints(slot.checkpoints, slot.cached, len(tokens), shared, parting)
+            slot.checkpoints = plan_checkpoints(slot.checkpoints, slot.cached, len(tokens), key.shared, parting)
         slot.tokens = tokens
-        slot.images = images
+        slot.images = key.images
         slot.admitted_length = len(tokens)
         if not unsent:
             slot.unsent_from = None
@@ -272,15 +278,13 @@ def _may_take_over(slot: Slot, hit_tokens: int, shared: int) -> bool:
     return hit_tokens - start >= (min(slot.admitted_length, slot.cached) - start) / 2
 
 
-def _common_lengths(
-    slots: Iterable[Slot], credential: bytes, tokens: list[int], shared: int, images: Sequence[PlacedImage]
-) -> dict[Slot, int]:
+def _common_lengths(slots: Iterable[Slot], key: PrefixKey, tokens: list[int]) -> dict[Slot, int]:
     """Returns the length of the prefix that `tokens` has in common with each slot, as far as it may be reused."""
     # The last token must always run, because its logits are needed.
     own_prefix = tokens[:-1]
-    shared_prefix = own_prefix[:shared]
+    shared_prefix = own_prefix[: key.shared]
     lengths = {}
     for slot in slots:
-        length = common_length(slot.tokens, own_prefix if slot.belongs_to(credential) else shared_prefix)
-        lengths[slot] = int(min(length, first_difference(slot.images, images)))
+        length = common_length(slot.tokens, own_prefix if slot.belongs_to(key.credential) else shared_prefix)
+        lengths[slot] = int(min(length, first_difference(slot.images, key.images))) if slot.lora == key.lora else 0
     return lengths

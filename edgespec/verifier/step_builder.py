@@ -117,7 +117,7 @@ class StepBuilder:
         is_sampled = end == len(slot.tokens)
         embeddings = reply.images.embeddings(slot.cached, trunk_rows)
         self.trees[reply_id] = TokenTree(
-            slot.id, slot.cached, trunk, tuple(branches), is_sampled, embeddings, slot.checkpoints
+            slot.id, slot.cached, trunk, tuple(branches), is_sampled, embeddings, slot.checkpoints, slot.lora
         )
 
     def _with_status(self, status: ReplyStatus) -> dict[int, ServerReply]:

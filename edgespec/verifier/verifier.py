@@ -66,7 +66,7 @@ from edgespec.verifier.admission import Admission
 from edgespec.verifier.draft_passes import DraftPasses
 from edgespec.verifier.fair_share import admission_order, preemption_order
 from edgespec.verifier.idle_prefill import IdlePrefill
-from edgespec.verifier.kv_cache import KVCacheManager
+from edgespec.verifier.kv_cache import KVCacheManager, PrefixKey
 from edgespec.verifier.lockstep import LockstepReply, LockstepRounds
 from edgespec.verifier.lossy import Head, LossyRules
 from edgespec.verifier.planner import Planner
@@ -171,6 +171,9 @@ class Verifier:
 
         It changes nothing in the verifier, so a shell may call it on another thread.
         """
+        if request.lora and request.lora not in self.model.loras:
+            advice = f"use one of {', '.join(self.model.loras)}" if self.model.loras else "serve it with --lora"
+            raise Refusal(f"this server has no LoRA adapter {request.lora!r}; {advice}")
         if request.mode == "stream" or request.prefill_only:
             return ServerReply(request, self._target, now)
         if request.rule in LOSSY_RULES:
@@ -429,14 +432,12 @@ class Verifier:
             if all_are_blocked or request.device in blocked_devices:
                 reply.set_status(ReplyStatus.QUEUED)
                 continue
-            if self._kv_cache.prefix_is_coming(
-                request.credential, tokens, request.shared_tokens, request.placed_images
-            ):
+            if self._kv_cache.prefix_is_coming(PrefixKey.of(request), tokens):
                 reply.set_status(ReplyStatus.AWAITING_PREFIX)
                 continue
             if rank == 0 and may_preempt:
                 self._make_room(tokens)
-            if slot := self._kv_cache.admit(request.credential, tokens, request.shared_tokens, request.placed_images):
+            if slot := self._kv_cache.admit(PrefixKey.of(request), tokens):
                 reply.start(slot)
                 self._running[reply_id] = reply
                 self.counts.looked_up += len(slot.tokens)

@@ -50,6 +50,7 @@ FEATURES = (
     "special_tokens",
     "prefill_only",
     "images",
+    "lora",
 )
 SERVICE = "edgespec.v1.Verifier"
 # A load balancer hashes this header, to send all replies of a chat to the daemon that has its prefix cache.
@@ -142,7 +143,7 @@ def decode_down(message: pb.Down) -> m.Down | None:
 
 
 def decode_model(model: pb.Model) -> m.ModelInfo:
-    return _from_fields(m.ModelInfo, model)
+    return _from_fields(m.ModelInfo, model, loras=tuple(model.loras))
 
 
 def framed_size(message: pb.Up | pb.Down) -> int:
@@ -230,6 +231,7 @@ def _features_used(request: m.Open) -> list[str]:
         "special_tokens": isinstance(prompt, TextPrompt) and prompt.special_tokens,
         "prefill_only": request.prefill_only,
         "images": bool(image_digests(prompt)),
+        "lora": bool(request.lora),
     }
     return [request.mode, *(name for name, is_used in features.items() if is_used)]
 

@@ -12,7 +12,7 @@ from edgespec.core.sampling import History, pick
 from edgespec.models.target import Logits
 from edgespec.schedulers.baselines import Fixed
 from edgespec.server.head_file import check_fit, read_head, save_head
-from edgespec.verifier.kv_cache import KVCacheManager
+from edgespec.verifier.kv_cache import KVCacheManager, PrefixKey
 from edgespec.verifier.lossy import Head, link_badness
 from edgespec.wire import codec
 from tests.fakes import LETTERS, Hashing, World, guesser, key_of, plain, request
@@ -208,11 +208,11 @@ def test_a_head_s_file_opens_again_and_only_for_its_target(tmp_path):
 def test_a_preempted_reply_leaves_none_of_its_held_draft_for_reuse():
     allocator = KVCacheManager(cache_tokens=100, sequences=4, max_running=4)
     tokens = [1, 2, 3, 4]
-    earlier, preempted = allocator.admit(b"a", list(tokens)), allocator.admit(b"a", tokens)
+    earlier, preempted = allocator.admit(PrefixKey(b"a"), list(tokens)), allocator.admit(PrefixKey(b"a"), tokens)
     earlier.cached, preempted.cached = 3, len(tokens) + 3
     allocator.release(earlier)
     allocator.release(preempted)
     # It goes on in the other slot, and commits other tokens than those drafted.
-    assert allocator.admit(b"a", tokens) is earlier
+    assert allocator.admit(PrefixKey(b"a"), tokens) is earlier
     tokens += [5, 6, 7]
-    assert allocator.admit(b"a", [*tokens, 8]).cached == 4
+    assert allocator.admit(PrefixKey(b"a"), [*tokens, 8]).cached == 4

@@ -24,12 +24,12 @@ _DETAILS = {
 
 
 def list_models(gateway: Gateway) -> Json:
-    return {"models": [_summary(gateway) | {"modified_at": _UNKNOWN_TIME}]}
+    return {"models": [summary | {"modified_at": _UNKNOWN_TIME} for summary in _summaries(gateway)]}
 
 
 def list_running_models(gateway: Gateway) -> Json:
     running = {"expires_at": _FAR_FUTURE, "size_vram": 0, "context_length": gateway.context or 0}
-    return {"models": [_summary(gateway) | running]}
+    return {"models": [summary | running for summary in _summaries(gateway)]}
 
 
 def show_model(gateway: Gateway) -> Json:
@@ -48,8 +48,13 @@ def show_model(gateway: Gateway) -> Json:
     }
 
 
-def _summary(gateway: Gateway) -> Json:
+def _summaries(gateway: Gateway) -> list[Json]:
+    return [_summary(gateway, lora) for lora in ("", *gateway.loras)]
+
+
+def _summary(gateway: Gateway, lora: str) -> Json:
+    model = lora or gateway.model_name
     # Open WebUI adds :latest to a name that has no tag, and then looks for the result in the list.
-    name = gateway.model_name if ":" in gateway.model_name else f"{gateway.model_name}:latest"
-    digest = hashlib.sha256(gateway.model_fingerprint).hexdigest()
+    name = model if ":" in model else f"{model}:latest"
+    digest = hashlib.sha256(gateway.model_fingerprint + lora.encode()).hexdigest()
     return {"name": name, "model": name, "size": 0, "digest": digest, "details": _DETAILS}

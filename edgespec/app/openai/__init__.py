@@ -7,6 +7,8 @@ Responses API, and those named common_* have what the two share.
 from functools import partial
 
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse
 from starlette.routing import Route
 
 from edgespec.app.exchange import Json
@@ -21,7 +23,6 @@ __all__ = ["format_failure", "make_routes"]
 
 
 def make_routes(gateway: Gateway) -> list[Route]:
-    describe_model = partial(_describe_model, gateway)
     routes = []
     # Users often leave /v1 out of a client's base URL.
     for prefix in ("/v1", ""):
@@ -30,9 +31,8 @@ def make_routes(gateway: Gateway) -> list[Route]:
             gateway.reply_route(f"{prefix}/completions", partial(_parse_completion, chat=False)),
             gateway.reply_route(f"{prefix}/responses", _parse_responses),
             gateway.info_route(f"{prefix}/responses/{{rest:path}}", _refuse_stored_response),
-            gateway.info_route(f"{prefix}/models", lambda: {"object": "list", "data": [describe_model()]}),
-            # There is only one model, so the name in the path is not checked.
-            gateway.info_route(f"{prefix}/models/{{name:path}}", describe_model),
+            gateway.info_route(f"{prefix}/models", partial(_list_models, gateway)),
+            Route(f"{prefix}/models/{{name:path}}", partial(_get_model, gateway, f"{prefix}/models/{{name:path}}")),
             gateway.info_route(f"{prefix}/embeddings", refuse_embeddings, "POST"),
         ]
     return routes
@@ -46,8 +46,17 @@ def _parse_responses(body: Json) -> ResponsesExchange:
     return ResponsesExchange(read_responses_request(body))
 
 
-def _describe_model(gateway: Gateway) -> Json:
-    model = {"id": gateway.model_name, "object": "model", "created": 0, "owned_by": "edgespec"}
+def _list_models(gateway: Gateway) -> Json:
+    return {"object": "list", "data": [_describe_model(gateway, name) for name in (gateway.model_name, *gateway.loras)]}
+
+
+async def _get_model(gateway: Gateway, path: str, request: Request) -> JSONResponse:
+    gateway.identify(request, path)
+    return JSONResponse(_describe_model(gateway, gateway.find_lora(request.path_params["name"]) or gateway.model_name))
+
+
+def _describe_model(gateway: Gateway, name: str) -> Json:
+    model = {"id": name, "object": "model", "created": 0, "owned_by": "edgespec"}
     if gateway.context:
         # OpenAI has no field for the context. Clients look for vLLM's or OpenRouter's.
         model |= {"max_model_len": gateway.context, "context_length": gateway.context}

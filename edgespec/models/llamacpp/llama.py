@@ -71,6 +71,7 @@ class Shape(NamedTuple):
     layers: int
     # The multi-token-prediction layers that it declares, beyond `layers`.
     mtp_layers: int
+    head_size: int
     context: int
     parameters: int
     size_bytes: int
@@ -86,16 +87,18 @@ def read_shape(path: Path) -> Shape:
         model = _load_model(path, gpu_layers=0, mmap=False, weights=False)
     layers = lib.llama_model_n_layer(model)
     heads = max(1, lib.llama_model_n_head(model))
-    head_size = max(128, lib.llama_model_n_embd(model) // heads)
+    architecture = _metadata(model, "general.architecture") or ""
+    head_size = int(_metadata(model, f"{architecture}.attention.key_length") or lib.llama_model_n_embd(model) // heads)
     shape = Shape(
-        architecture=_metadata(model, "general.architecture") or "",
+        architecture=architecture,
         layers=layers,
         mtp_layers=lib.llama_model_n_layer_nextn(model),
+        head_size=head_size,
         context=lib.llama_model_n_ctx_train(model),
         parameters=lib.llama_model_n_params(model),
         size_bytes=lib.llama_model_size(model),
         # A key and a value, of two bytes each.
-        token_bytes=4 * layers * lib.llama_model_n_head_kv(model) * head_size,
+        token_bytes=4 * layers * lib.llama_model_n_head_kv(model) * max(128, head_size),
         state_bytes=4 * layers * _state_values(model),
     )
     lib.llama_model_free(model)
@@ -172,6 +175,9 @@ class Llama:
         self._states = np.empty((0, 0), np.float32)
         # The mask of the pruned vocabulary, or empty for the whole vocabulary.
         self._active_blocks = b""
+        # llama.cpp frees these with the model.
+        self._loras: dict[str, lib.llama_adapter_lora_p] = {}
+        self._lora_in_use = ""
 
         self.is_recurrent = _has_recurrent_layers(model)
         self.sequences = min(sequences, FIRST_RECURRENT_SEQUENCES) if self.is_recurrent else sequences
@@ -207,12 +213,15 @@ class Llama:
         """Replaces the KV cache with an empty one of `cache_tokens` tokens. If that fails, the model is closed."""
         self._close_context()
         self.cache_tokens = cache_tokens
-        self._batch_rows = min(self._max_batch_rows, cache_tokens)
+        self._lora_in_use = ""
         params = self._params
+        # A step may pad each chain of a recurrent model to the greatest length (passes.py).
+        padding_rows = self.sequences * params.n_rs_seq if self.is_recurrent else 0
+        self._batch_rows = min(self._max_batch_rows, cache_tokens) + padding_rows
         # llama.cpp reserves one output for each sequence, and caps the batch at the cache size.
         params.n_batch = max(self._batch_rows, params.n_seq_max, 2 * RECURRENT_ROLLBACK_TOKENS)
         params.n_ubatch = params.n_batch
-        params.n_ctx = max(cache_tokens, params.n_batch)
+        params.n_ctx = max(cache_tokens + padding_rows, params.n_batch)
         coverage_before = self._total_coverage()
         with self._kernel_attached(), nullcontext() if self._rotate_cache else _cache_rotation_disabled():
             context = lib.llama_init_from_model(self.model, params)
@@ -299,6 +308,23 @@ class Llama:
         batch.token = None
         batch.embd = values.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
         self._forward(context, batch)
+
+    def add_lora(self, name: str, path: Path) -> None:
+        """Loads an adapter's GGUF file, for `use_lora`."""
+        self._live_context()
+        quiet()
+        adapter = lib.llama_adapter_lora_init(self.model, os.fsencode(path))
+        if not adapter:
+            raise UsageError(last_error())
+        self._loras[name] = adapter
+
+    def use_lora(self, name: str) -> None:
+        if name == self._lora_in_use:
+            return
+        adapters: Any = (ctypes.c_void_p * 1)(self._loras[name] if name else None)
+        scales: Any = (ctypes.c_float * 1)(1.0)
+        lib.llama_set_adapters_lora(self._live_context(), adapters, 1 if name else 0, scales)
+        self._lora_in_use = name
 
     def encoder_device(self, threads: int) -> int | None:
         """Returns the ggml device on which a vision encoder gets the kernel, if this model has that."""

@@ -81,7 +81,7 @@ class Description(_message.Message):
     def __init__(self, version: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[_Iterable[bytes]] = ..., device: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "fingerprint", "vocabulary_fingerprint", "vocabulary_size", "context", "exact", "drafter", "image_pixels")
+    __slots__ = ("name", "fingerprint", "vocabulary_fingerprint", "vocabulary_size", "context", "exact", "drafter", "image_pixels", "loras")
     NAME_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     VOCABULARY_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
@@ -90,6 +90,7 @@ class Model(_message.Message):
     EXACT_FIELD_NUMBER: _ClassVar[int]
     DRAFTER_FIELD_NUMBER: _ClassVar[int]
     IMAGE_PIXELS_FIELD_NUMBER: _ClassVar[int]
+    LORAS_FIELD_NUMBER: _ClassVar[int]
     name: str
     fingerprint: bytes
     vocabulary_fingerprint: bytes
@@ -98,7 +99,8 @@ class Model(_message.Message):
     exact: bool
     drafter: str
     image_pixels: int
-    def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[bytes] = ..., vocabulary_fingerprint: _Optional[bytes] = ..., vocabulary_size: _Optional[int] = ..., context: _Optional[int] = ..., exact: bool = ..., drafter: _Optional[str] = ..., image_pixels: _Optional[int] = ...) -> None: ...
+    loras: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[bytes] = ..., vocabulary_fingerprint: _Optional[bytes] = ..., vocabulary_size: _Optional[int] = ..., context: _Optional[int] = ..., exact: bool = ..., drafter: _Optional[str] = ..., image_pixels: _Optional[int] = ..., loras: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Up(_message.Message):
     __slots__ = ("open", "hints", "draft", "report", "states")
@@ -131,7 +133,7 @@ class Down(_message.Message):
     def __init__(self, opened: _Optional[_Union[Opened, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., queued: _Optional[_Union[Queued, _Mapping]] = ..., mismatches: _Optional[_Union[Mismatches, _Mapping]] = ..., prefilled: _Optional[_Union[Prefilled, _Mapping]] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("version", "features", "messages", "prompt", "sampling", "max_tokens", "stop", "logprobs", "mode", "rule", "resume", "credential", "report", "text", "json_schema", "tools", "tool_choice", "only_tool", "one_call", "template_variables", "chat", "reply_id", "no_lookup", "continue_final_message", "special_tokens", "lenient_schema", "prefill_only", "details", "uploads", "images")
+    __slots__ = ("version", "features", "messages", "prompt", "sampling", "max_tokens", "stop", "logprobs", "mode", "rule", "resume", "credential", "report", "text", "json_schema", "tools", "tool_choice", "only_tool", "one_call", "template_variables", "chat", "reply_id", "no_lookup", "continue_final_message", "special_tokens", "lenient_schema", "prefill_only", "details", "uploads", "images", "lora")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
@@ -162,6 +164,7 @@ class Open(_message.Message):
     DETAILS_FIELD_NUMBER: _ClassVar[int]
     UPLOADS_FIELD_NUMBER: _ClassVar[int]
     IMAGES_FIELD_NUMBER: _ClassVar[int]
+    LORA_FIELD_NUMBER: _ClassVar[int]
     version: int
     features: _containers.RepeatedScalarFieldContainer[str]
     messages: _containers.RepeatedCompositeFieldContainer[Message]
@@ -192,7 +195,8 @@ class Open(_message.Message):
     details: bool
     uploads: _containers.RepeatedScalarFieldContainer[bytes]
     images: _containers.RepeatedCompositeFieldContainer[PlacedImage]
-    def __init__(self, version: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., logprobs: _Optional[int] = ..., mode: _Optional[_Union[Mode, str]] = ..., rule: _Optional[_Union[Rule, str]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., credential: _Optional[bytes] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., text: _Optional[str] = ..., json_schema: _Optional[str] = ..., tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., tool_choice: _Optional[_Union[ToolChoice, str]] = ..., only_tool: _Optional[str] = ..., one_call: bool = ..., template_variables: _Optional[str] = ..., chat: bool = ..., reply_id: _Optional[bytes] = ..., no_lookup: bool = ..., continue_final_message: bool = ..., special_tokens: bool = ..., lenient_schema: bool = ..., prefill_only: bool = ..., details: bool = ..., uploads: _Optional[_Iterable[bytes]] = ..., images: _Optional[_Iterable[_Union[PlacedImage, _Mapping]]] = ...) -> None: ...
+    lora: str
+    def __init__(self, version: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., logprobs: _Optional[int] = ..., mode: _Optional[_Union[Mode, str]] = ..., rule: _Optional[_Union[Rule, str]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., credential: _Optional[bytes] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., text: _Optional[str] = ..., json_schema: _Optional[str] = ..., tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., tool_choice: _Optional[_Union[ToolChoice, str]] = ..., only_tool: _Optional[str] = ..., one_call: bool = ..., template_variables: _Optional[str] = ..., chat: bool = ..., reply_id: _Optional[bytes] = ..., no_lookup: bool = ..., continue_final_message: bool = ..., special_tokens: bool = ..., lenient_schema: bool = ..., prefill_only: bool = ..., details: bool = ..., uploads: _Optional[_Iterable[bytes]] = ..., images: _Optional[_Iterable[_Union[PlacedImage, _Mapping]]] = ..., lora: _Optional[str] = ...) -> None: ...
 
 class Message(_message.Message):
     __slots__ = ("role", "content", "reasoning", "tool_calls", "tool_call_id", "name", "images")
