@@ -33,9 +33,8 @@ _NUMPY_DTYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
 _WEIGHTS_PER_CHUNK = 1 << 18
 _LARGEST_F16 = 65504
 # llama.cpp aborts on a model with more.
-_MAX_LAYERS = 512
+MAX_LAYERS = 512
 _MAX_JSON_BYTES = 128 << 20
-# If config.json has one of these keys, it must have this value.
 _REQUIRED_VALUES = {
     "hidden_act": "silu",
     "attention_bias": False,
@@ -148,11 +147,17 @@ class ModelConfig:
         return shapes
 
 
-def parse_config(config: Json, architectures: Collection[str], rope_scalings: Collection[str] = ()) -> ModelConfig:
-    """Parses config.json. `architectures` and `rope_scalings` list the kinds that the caller supports."""
-    architecture = (config.get("architectures") or ["not stated"])[0]
+def read_architecture(config: Json, architectures: Collection[str]) -> str:
+    """Returns the architecture that config.json names, which must be one of `architectures`."""
+    architecture: str = (config.get("architectures") or ["not stated"])[0]
     if architecture not in architectures:
         raise UnusableModel(f"its architecture is {architecture}, not {' or '.join(architectures)}")
+    return architecture
+
+
+def parse_config(config: Json, architectures: Collection[str], rope_scalings: Collection[str] = ()) -> ModelConfig:
+    """Parses config.json. `architectures` and `rope_scalings` list the kinds that the caller supports."""
+    architecture = read_architecture(config, architectures)
     if architecture in IDEFICS3:
         # As in transformers, the outer config alone says whether the head is tied.
         config = _LLAMA_DEFAULTS | config["text_config"] | {"tie_word_embeddings": config.get("tie_word_embeddings")}
@@ -162,11 +167,7 @@ def parse_config(config: Json, architectures: Collection[str], rope_scalings: Co
     if scaling not in ("default", *rope_scalings):
         raise UnusableModel(f"it uses RoPE scaling ({scaling})")
     config_with_rope = config | rope
-    for key, required in _REQUIRED_VALUES.items():
-        if config_with_rope.get(key) not in (required, None):
-            raise UnusableModel(f"its {key} is {config_with_rope[key]}")
-    if config.get("quantization_config"):
-        raise UnusableModel("its weights are already quantised (quantization_config)")
+    require_values(config_with_rope, _REQUIRED_VALUES)
 
     hidden_size = positive_int(config, "hidden_size")
     heads = positive_int(config, "num_attention_heads")
@@ -182,7 +183,7 @@ def parse_config(config: Json, architectures: Collection[str], rope_scalings: Co
     scaling_keys = _LLAMA3_SCALING_KEYS if scaling == "llama3" else ()
     return ModelConfig(
         architecture=architecture,
-        layers=positive_int(config, "num_hidden_layers", highest=_MAX_LAYERS),
+        layers=positive_int(config, "num_hidden_layers", highest=MAX_LAYERS),
         hidden_size=hidden_size,
         intermediate_size=positive_int(config, "intermediate_size"),
         heads=heads,
@@ -191,10 +192,19 @@ def parse_config(config: Json, architectures: Collection[str], rope_scalings: Co
         vocabulary_size=positive_int(config, "vocab_size"),
         context=positive_int(config, "max_position_embeddings"),
         tied=bool(tied),
-        norm_epsilon=_positive_float(config, "rms_norm_eps", default=1e-6),
-        rope_theta=_positive_float(config_with_rope, "rope_theta", default=10_000),
-        llama3_scaling=tuple(_positive_float(rope, key) for key in scaling_keys),
+        norm_epsilon=positive_float(config, "rms_norm_eps", default=1e-6),
+        rope_theta=positive_float(config_with_rope, "rope_theta", default=10_000),
+        llama3_scaling=tuple(positive_float(rope, key) for key in scaling_keys),
     )
+
+
+def require_values(config: Json, required_values: Json) -> None:
+    """Refuses a config that gives another value for one of these keys, or whose weights are not plain floats."""
+    for key, required in required_values.items():
+        if config.get(key) not in (required, None):
+            raise UnusableModel(f"its {key} is {config[key]}")
+    if config.get("quantization_config"):
+        raise UnusableModel("its weights are already quantised (quantization_config)")
 
 
 def positive_int(
@@ -207,7 +217,7 @@ def positive_int(
     return value
 
 
-def _positive_float(config: Json, key: str, default: float | None = None) -> float:
+def positive_float(config: Json, key: str, default: float | None = None) -> float:
     value: Any = config.get(key, default)
     if type(value) not in (int, float) or not 0 < value < math.inf:
         raise UnusableModel(f"config.json gives {key} as {value!r}, not as a positive number")
@@ -252,6 +262,14 @@ def special_ids(folder: Path, tokens: Mapping[int, Token], role: Literal["bos", 
         if token_id is not None and type(token_id) is not int:
             raise UnusableModel(f"its {role}_token_id is {token_id!r}, not an integer")
     return [token_id for token_id in dict.fromkeys(ids) if token_id in tokens]
+
+
+def adds_special_token(tokenizer: Json, role: Literal["bos", "eos"]) -> bool:
+    """Returns whether the tokenizer starts every text with BOS, or ends it with EOS."""
+    # A post-processor's `single` lists what a tokenized text consists of, such as a special token and then the text.
+    processors = stage_steps(tokenizer.get("post_processor"), "processors")
+    layouts = [processor["single"] for processor in processors if "single" in processor]
+    return any("SpecialToken" in layout[0 if role == "bos" else -1] for layout in layouts)
 
 
 def stage_steps(stage: Json | None, key: str) -> list[Json]:
@@ -329,6 +347,10 @@ def locate_weights(
     if missing := shapes.keys() - weights.keys():
         raise UnusableModel(f"its weights lack {min(missing)}")
     return {name: weights[name] for name in shapes}
+
+
+def tensor_names(folder: Path) -> list[str]:
+    return [name for path in folder.glob("*.safetensors") for name in _read_index(path)[0]]
 
 
 def _read_index(path: Path) -> tuple[Json, int]:

@@ -1,20 +1,20 @@
-"""Converts a Hugging Face checkpoint of the Llama architecture to one GGUF file.
+"""Converts a Hugging Face checkpoint of the Llama or GPT-2 architecture to one GGUF file.
 
 Of an Idefics3 vision model, it converts the language model. convert_projector.py does the rest.
 
 It does the job of llama.cpp's convert_hf_to_gguf.py without PyTorch, and holds only a few rows in memory at a time.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.config.files import read_text
 from edgespec.core.errors import UsageError, needs_extra
-from edgespec.hub import checkpoint
+from edgespec.hub import checkpoint, gpt2
 from edgespec.hub.checkpoint import Json, ModelConfig, Token, UnusableModel, Weight, read_json, stage_steps
 from edgespec.hub.gguf_writing import GgufTensor, gguf_name, refusing, write_gguf
 
@@ -34,6 +34,7 @@ QUANTS = {
     "F16": _MatrixTypes(layers=GgmlType.F16, embedding_and_head=GgmlType.F16),
 }
 
+_LLAMAS = (checkpoint.LLAMA, *checkpoint.IDEFICS3)
 # Each part of a tensor's name in Hugging Face, and what it is called in a GGUF.
 _GGUF_NAMES = {
     "model.layers": "blk",
@@ -84,37 +85,99 @@ _PRE_TOKENIZERS = {
 }
 
 
+class Architecture(Protocol):
+    """The part of a conversion that depends on the model's architecture. `name` is llama.cpp's name for that."""
+
+    name: str
+    vocabulary_size: int
+
+    @property
+    def gguf_names(self) -> Mapping[str, str]: ...
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Returns each tensor's name in the checkpoint, and its shape in the GGUF."""
+
+    def add_hyperparameters(self, writer: gguf.GGUFWriter) -> None: ...
+
+    def find_weights(self, folder: Path) -> dict[str, Weight]:
+        """Locates each tensor of `shapes`, and refuses a model that has others."""
+
+    def rows(self, weight: Weight) -> Iterator[NDArray[np.float32]]:
+        """Yields the tensor in chunks, laid out as llama.cpp expects."""
+
+
+class _Llama:
+    """Implements `Architecture`."""
+
+    name = "llama"
+    gguf_names = _GGUF_NAMES
+
+    def __init__(self, config: ModelConfig) -> None:
+        self.vocabulary_size = config.vocabulary_size
+        self._config = config
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return self._config.shapes()
+
+    def add_hyperparameters(self, writer: gguf.GGUFWriter) -> None:
+        config = self._config
+        writer.add_block_count(config.layers)
+        writer.add_context_length(config.context)
+        writer.add_embedding_length(config.hidden_size)
+        writer.add_feed_forward_length(config.intermediate_size)
+        writer.add_head_count(config.heads)
+        writer.add_head_count_kv(config.kv_heads)
+        writer.add_key_length(config.head_size)
+        writer.add_value_length(config.head_size)
+        writer.add_rope_dimension_count(config.head_size)
+        writer.add_rope_freq_base(config.rope_theta)
+        writer.add_layer_norm_rms_eps(config.norm_epsilon)
+        writer.add_vocab_size(config.vocabulary_size)
+
+    def find_weights(self, folder: Path) -> dict[str, Weight]:
+        return checkpoint.find_weights(folder, self._config)
+
+    def rows(self, weight: Weight) -> Iterator[NDArray[np.float32]]:
+        if not weight.name.endswith(("q_proj.weight", "k_proj.weight")):
+            yield from weight.chunks()
+            return
+        # In a head, Hugging Face's RoPE pairs row i with row i + head_size / 2, and llama.cpp's pairs adjacent rows.
+        head_size = self._config.head_size
+        for head in weight.chunks(head_size):
+            halves = head.reshape(2, head_size // 2, -1)
+            yield halves.swapaxes(0, 1).reshape(head.shape)
+
+
 def check(folder: Path, model: str, quant: str) -> int:
     """Does every check of `convert` that needs no weights, and returns the size in bytes of the GGUF's tensors."""
     with refusing(model):
-        config = _read_config(folder)
-        _writer_with_metadata(folder, config, model, quant)
-        return sum(tensor.size_bytes for tensor in _plan_tensors(config, quant))
+        architecture = _read_architecture(folder)
+        _writer_with_metadata(folder, architecture, model, quant)
+        return sum(tensor.size_bytes for tensor in _plan_tensors(architecture, quant))
 
 
 def convert(folder: Path, model: str, quant: str, out: Path) -> None:
     """Converts the checkpoint in `folder` to the file `out`. `model` is its name, and `quant` is a key of QUANTS."""
     with refusing(model):
-        config = _read_config(folder)
-        writer = _writer_with_metadata(folder, config, model, quant)
-        tensors = _plan_tensors(config, quant)
-        weights = checkpoint.find_weights(folder, config)
-
-        def read_rows(name: str) -> Iterator[NDArray[np.float32]]:
-            return _rows_in_gguf_order(weights[name], config.head_size)
-
-        write_gguf(writer, tensors, read_rows, out, f"converting to {quant}")
+        architecture = _read_architecture(folder)
+        writer = _writer_with_metadata(folder, architecture, model, quant)
+        tensors = _plan_tensors(architecture, quant)
+        weights = architecture.find_weights(folder)
+        write_gguf(writer, tensors, lambda name: architecture.rows(weights[name]), out, f"converting to {quant}")
 
 
-def _read_config(folder: Path) -> ModelConfig:
-    return checkpoint.parse_config(read_json(folder / "config.json"), [checkpoint.LLAMA, *checkpoint.IDEFICS3])
+def _read_architecture(folder: Path) -> Architecture:
+    config = read_json(folder / "config.json")
+    if checkpoint.read_architecture(config, [*_LLAMAS, gpt2.ARCHITECTURE]) == gpt2.ARCHITECTURE:
+        return gpt2.Gpt2(config)
+    return _Llama(checkpoint.parse_config(config, _LLAMAS))
 
 
-def _plan_tensors(config: ModelConfig, quant: str) -> list[GgufTensor]:
+def _plan_tensors(architecture: Architecture, quant: str) -> list[GgufTensor]:
     tensors = []
-    for checkpoint_name, shape in config.shapes().items():
-        name = gguf_name(checkpoint_name, _GGUF_NAMES)
-        if len(shape) == 1:
+    for checkpoint_name, shape in architecture.shapes().items():
+        name = gguf_name(checkpoint_name, architecture.gguf_names)
+        if len(shape) == 1 or name == "position_embd.weight":
             ggml_type = GgmlType.F32
         elif name.startswith("blk"):
             ggml_type = QUANTS[quant].layers
@@ -127,41 +190,20 @@ def _plan_tensors(config: ModelConfig, quant: str) -> list[GgufTensor]:
     return tensors
 
 
-def _rows_in_gguf_order(weight: Weight, head_size: int) -> Iterator[NDArray[np.float32]]:
-    if not weight.name.endswith(("q_proj.weight", "k_proj.weight")):
-        yield from weight.chunks()
-        return
-    # Within a head, Hugging Face's RoPE pairs row i with row i + head_size / 2, and llama.cpp's pairs adjacent rows.
-    for head in weight.chunks(head_size):
-        halves = head.reshape(2, head_size // 2, -1)
-        yield halves.swapaxes(0, 1).reshape(head.shape)
-
-
-def _writer_with_metadata(folder: Path, config: ModelConfig, model: str, quant: str) -> gguf.GGUFWriter:
-    writer = gguf.GGUFWriter(None, "llama")
+def _writer_with_metadata(folder: Path, architecture: Architecture, model: str, quant: str) -> gguf.GGUFWriter:
+    writer = gguf.GGUFWriter(None, architecture.name)
     writer.add_name(model)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{quant}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    writer.add_block_count(config.layers)
-    writer.add_context_length(config.context)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.heads)
-    writer.add_head_count_kv(config.kv_heads)
-    writer.add_key_length(config.head_size)
-    writer.add_value_length(config.head_size)
-    writer.add_rope_dimension_count(config.head_size)
-    writer.add_rope_freq_base(config.rope_theta)
-    writer.add_layer_norm_rms_eps(config.norm_epsilon)
-    writer.add_vocab_size(config.vocabulary_size)
+    architecture.add_hyperparameters(writer)
 
     tokenizer = read_json(folder / "tokenizer.json")
     # "gpt2" is llama.cpp's name for any byte-level BPE.
     writer.add_tokenizer_model("gpt2")
     _check_tokenizer(tokenizer)
     writer.add_tokenizer_pre(_pre_tokenizer_name(tokenizer))
-    tokens = checkpoint.read_tokens(tokenizer, config.vocabulary_size)
-    _add_vocabulary(writer, tokens, tokenizer["model"]["merges"], config.vocabulary_size)
+    tokens = checkpoint.read_tokens(tokenizer, architecture.vocabulary_size)
+    _add_vocabulary(writer, tokens, tokenizer["model"]["merges"], architecture.vocabulary_size)
     _add_special_tokens(writer, folder, tokenizer, tokens)
     if template := _read_chat_template(folder):
         writer.add_chat_template(template)
@@ -229,12 +271,8 @@ def _add_special_tokens(writer: gguf.GGUFWriter, folder: Path, tokenizer: Json, 
     # If the GGUF named no BOS, llama.cpp would use token 11.
     bos_ids = checkpoint.special_ids(folder, tokens, "bos") or end_ids
     writer.add_bos_token_id(bos_ids[0])
-
-    # A post-processor's `single` lists what a tokenized text consists of, such as a special token and then the text.
-    processors = stage_steps(tokenizer.get("post_processor"), "processors")
-    layouts = [processor["single"] for processor in processors if "single" in processor]
-    writer.add_add_bos_token(any("SpecialToken" in layout[0] for layout in layouts))
-    writer.add_add_eos_token(any("SpecialToken" in layout[-1] for layout in layouts))
+    writer.add_add_bos_token(checkpoint.adds_special_token(tokenizer, "bos"))
+    writer.add_add_eos_token(checkpoint.adds_special_token(tokenizer, "eos"))
 
 
 def _read_chat_template(folder: Path) -> Any:
