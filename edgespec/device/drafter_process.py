@@ -4,6 +4,7 @@ The parent writes pickled requests to the child's standard input, each after its
 on its standard output, and exits when its input ends. The requests and their answers are:
 
     LoadRequest   loads the model           DraftModelInfo
+    DraftFor      sets the vocabulary       nothing
     DraftBatch    runs one forward pass     the candidates for each path
     Look          works on the images       whether they are done
     Open          tokenizes the prompt      the same request, with token ids
@@ -19,7 +20,7 @@ import signal
 import sys
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -27,10 +28,11 @@ from typing import Any, NamedTuple
 from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.errors import EdgespecError
 from edgespec.core.images import without_images
-from edgespec.core.interfaces import DraftBatch
+from edgespec.core.interfaces import DraftBatch, Drafter
 from edgespec.core.messages import Open
 from edgespec.draft_models.backend import Backend, Look
 from edgespec.draft_models.loading import SMALLEST_BATCH, load_backend
+from edgespec.draft_models.mapping import map_backend
 
 # A request counts as hung once it has taken both this many seconds and the time of this many one-row forward passes.
 HUNG_S = 5
@@ -42,6 +44,12 @@ class LoadRequest(NamedTuple):
     name: str
     context: int
     threads: int
+
+
+class DraftFor(NamedTuple):
+    """Says that later batches are in a vocabulary with these pieces. With None, they are in the model's own."""
+
+    pieces: Sequence[bytes] | None
 
 
 class DraftModelInfo(NamedTuple):
@@ -60,8 +68,11 @@ class DraftModelInfo(NamedTuple):
     sees: bool = False
 
 
+_Request = LoadRequest | DraftFor | DraftBatch | Look | Open
+
+
 class _Pending(NamedTuple):
-    request: LoadRequest | DraftBatch | Look | Open
+    request: _Request
     answer: asyncio.Future[Any]
 
 
@@ -93,7 +104,7 @@ class DrafterProcess:
         )
         return cls(process, on_failure)
 
-    async def ask(self, request: LoadRequest | DraftBatch | Look | Open) -> Any:
+    async def ask(self, request: _Request) -> Any:
         """Sends a request and returns its answer. Raises an EdgespecError if the request or the child fails."""
         if self._error:
             raise self._error
@@ -136,7 +147,7 @@ class DrafterProcess:
         self._silent_s = 0
         if isinstance(answer, DraftModelInfo):
             self._timeout_s = max(HUNG_S, _HUNG_PASSES * answer.pass_s)
-        elif isinstance(answer, EdgespecError) and isinstance(request, DraftBatch):
+        elif isinstance(answer, EdgespecError) and isinstance(request, DraftFor | DraftBatch):
             self._stop(str(answer))
         if not future.cancelled():
             future.set_result(answer)
@@ -180,12 +191,18 @@ def main() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     answer: object
+    mapped: Drafter | None = None
     while length := int.from_bytes(sys.stdin.buffer.read(_LENGTH_BYTES)):
         try:
             match pickle.loads(sys.stdin.buffer.read(length)):
                 case LoadRequest(name, context, threads):
                     backend = load_backend(name, context, threads)
                     answer = _describe(backend)
+                case DraftFor(pieces):
+                    mapped = None if pieces is None else map_backend(backend, pieces)
+                    answer = None
+                case DraftBatch() as batch if mapped:
+                    answer = mapped.run(_blinded(batch))
                 case DraftBatch() as batch:
                     answer = backend.drafter.run(backend.sight.view(batch) if backend.sight else _blinded(batch))
                 case Look() as look if backend.sight:

@@ -17,7 +17,7 @@ from grpclib.client import Stream
 from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 from h2.exceptions import H2Error
 
-from edgespec.core.errors import IMAGE_NOT_FOUND, EdgespecError
+from edgespec.core.errors import IMAGE_NOT_FOUND, EdgespecError, UsageError
 from edgespec.core.interfaces import Candidates, DraftBatch
 from edgespec.core.messages import Commit, Down, Draft, Open, Opened, States, Up
 from edgespec.device.battery import battery_w
@@ -287,6 +287,15 @@ class Driver:
         draft_model = supervisor.model_info
         if not draft_model:
             raise EdgespecError(f"the reply was left to the drafter {supervisor.name}, which has failed; try again")
+        if self.opened:
+            await supervisor.check(self.opened.model, self._connection)
+        else:
+            await supervisor.draft_for(None)
+        if supervisor.is_mapped:
+            raise UsageError(
+                f"the server's policy leaves this reply to the drafter {supervisor.name}, which has another vocabulary "
+                "and cannot write it alone; pick one of the target's family, or ngram"
+            )
         why = "the server's policy leaves this reply to it" if self.opened else "no server answers"
         log.warning("this text is the drafter's own, since %s", why)
         if not self.opened:

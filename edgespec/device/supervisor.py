@@ -1,4 +1,4 @@
-"""Supervises the draft model's process: starts it, checks its vocabulary, and restarts it after a failure.
+"""Supervises the draft model's process: starts it, tells it the target's vocabulary, and restarts it after a failure.
 
 A draft model only adds speed, so its failure never fails a reply that a server verifies. The user is warned once
 for each outage.
@@ -15,7 +15,7 @@ from edgespec.core.errors import EdgespecError, UsageError
 from edgespec.core.interfaces import Candidates, DraftBatch
 from edgespec.core.messages import ModelInfo, Open
 from edgespec.device.connection import Connection
-from edgespec.device.drafter_process import DrafterProcess, DraftModelInfo, LoadRequest
+from edgespec.device.drafter_process import DrafterProcess, DraftFor, DraftModelInfo, LoadRequest
 from edgespec.draft_models.backend import Look
 
 log = logging.getLogger("edgespec")
@@ -41,8 +41,16 @@ class DrafterSupervisor:
         self._failures = 0
         self._failed_at = 0.0
         self._passes_since_failure = 0
-        # Whether the model can draft for a target, by the fingerprint of the target's vocabulary.
-        self._fits: dict[bytes, bool] = {}
+        # For each target vocabulary that has been checked, by its fingerprint: its pieces if the model's tokens must be
+        # mapped to them, or else None.
+        self._target_pieces: dict[bytes, Sequence[bytes] | None] = {}
+        # The pieces that the process maps its tokens to now.
+        self._mapped_to: Sequence[bytes] | None = None
+
+    @property
+    def is_mapped(self) -> bool:
+        """Whether the model now drafts for a target with another vocabulary."""
+        return self._mapped_to is not None
 
     @property
     def may_have_tokenizer(self) -> bool:
@@ -56,6 +64,7 @@ class DrafterSupervisor:
         """
         if self._process:
             await self._process.close()
+        self._mapped_to = None
         failures_before = self._failures
         try:
             self._process = await DrafterProcess.spawn(self._record_failure)
@@ -76,28 +85,36 @@ class DrafterSupervisor:
             await asyncio.shield(self._restart)
 
     async def check(self, target: ModelInfo, connection: Connection) -> None:
-        """Checks that the draft and target models give their tokens the same ids, once for each target vocabulary.
+        """Readies the model to draft for `target`. If the two give their tokens different ids, the model's are mapped.
 
-        The fingerprints usually settle it. Only if they differ is the target's whole vocabulary downloaded.
+        The fingerprints usually settle that. Only if they differ is the target's whole vocabulary downloaded, once.
         """
         fingerprint = target.vocabulary_fingerprint
-        if not self.model_info or fingerprint in self._fits:
+        if not self.model_info:
             return
         vocabulary = self.model_info.vocabulary
-        problem = None
-        if vocabulary.fingerprint != fingerprint:
+        if vocabulary.fingerprint == fingerprint:
+            self._target_pieces[fingerprint] = None
+        elif fingerprint not in self._target_pieces:
             try:
-                problem = disagreement(vocabulary.ordinary, await connection.download_vocabulary())
+                pieces = await connection.download_vocabulary()
             except EdgespecError as error:
                 log.warning("%s, so %s is not used until a later reply can check it", error, self.name)
                 return
-        if problem:
-            log.warning("%s, so %s is not used; pick one of the target's family, or ngram", problem, self.name)
-        self._fits[fingerprint] = not problem
+            self._target_pieces[fingerprint] = pieces if disagreement(vocabulary.ordinary, pieces) else None
+        await self.draft_for(self._target_pieces[fingerprint])
+
+    async def draft_for(self, pieces: Sequence[bytes] | None) -> None:
+        """Has later batches taken to be in a vocabulary with these pieces, or with None in the model's own."""
+        if self._process and pieces is not self._mapped_to:
+            self._mapped_to = pieces
+            # If this fails, the process stops, and records why.
+            with suppress(EdgespecError):
+                await self._process.ask(DraftFor(pieces))
 
     def context_for(self, target: ModelInfo | None) -> int:
         """Returns the longest prefix that the model can draft after. It is 0 unless it is loaded and passed `check`."""
-        if self.model_info and target and self._fits.get(target.vocabulary_fingerprint):
+        if self.model_info and target and target.vocabulary_fingerprint in self._target_pieces:
             return self.model_info.context
         return 0
 
@@ -111,9 +128,9 @@ class DrafterSupervisor:
         return candidates
 
     async def look(self, look: Look) -> None:
-        """Shows a prompt's images to a draft model that can see. If that fails, it drafts blind."""
+        """Shows a prompt's images to a draft model that can see. If that fails, or it is mapped, it drafts blind."""
         with suppress(EdgespecError):
-            while self._process and self.model_info and self.model_info.sees:
+            while self._process and self.model_info and self.model_info.sees and not self.is_mapped:
                 if await self._process.ask(look):
                     return
 

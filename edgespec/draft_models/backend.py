@@ -2,12 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import count, islice
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from edgespec.chat.vocabulary import Vocabulary
-from edgespec.core.interfaces import DraftBatch, Drafter
+from edgespec.core.interfaces import Candidates, DraftBatch, Drafter
 from edgespec.core.messages import Open
 from edgespec.core.prompt import PlacedImage
+
+MASKED_LOGIT = -1e6
 
 
 class Look(NamedTuple):
@@ -40,3 +45,12 @@ class Backend:
     encode: Callable[[Open], Open] | None = None
     # None if the model is blind, so that it reads only the text around images.
     sight: Sight | None = None
+    # The tokens that the model wants before any text: its BOS, or none.
+    start: tuple[int, ...] = ()
+
+
+def full_candidates(logits: Mapping[int, float], width: int) -> Candidates:
+    """Every path must get `width` candidates, so masked ids make up for any that `logits` lacks."""
+    unused_ids = (token for token in count() if token not in logits)
+    ids = sorted([*logits, *islice(unused_ids, max(0, width - len(logits)))])
+    return Candidates(np.array(ids, np.uint32), np.array([logits.get(token, MASKED_LOGIT) for token in ids]))

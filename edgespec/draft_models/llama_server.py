@@ -13,8 +13,6 @@ from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
 from urllib.parse import urlsplit
 
-import numpy as np
-
 from edgespec.chat import detect_format
 from edgespec.chat.output_format import OutputFormat
 from edgespec.chat.vocabulary import Vocabulary, common_length
@@ -22,7 +20,7 @@ from edgespec.core.errors import EdgespecError, UsageError
 from edgespec.core.interfaces import Candidates, DraftBatch
 from edgespec.core.messages import Open
 from edgespec.core.prompt import ChatPrompt, TextPrompt, TokensPrompt
-from edgespec.draft_models.backend import Backend
+from edgespec.draft_models.backend import MASKED_LOGIT, Backend, full_candidates
 
 _TIMEOUT_S = 20
 _MAX_RESPONSE_BYTES = 64 << 20
@@ -30,7 +28,6 @@ _MAX_VOCABULARY = 1 << 20
 _PIECES_PER_REQUEST = 1 << 13
 # The part of llama-server's context that is kept for the drafted path beyond the prefix.
 _PATH_TOKENS = 80
-_MASKED_LOGIT = -1e6
 _WORD_JOINER = "\u2060"
 _BRACKETED = re.compile(rb"[<\[].*\w.*[>\]]")
 
@@ -45,6 +42,7 @@ def load(url: str, context: int, threads: int) -> Backend:
         thinking = detect_format.find_thinking(properties.get("chat_template", ""))
         vocabulary = replace(vocabulary, output_format=OutputFormat(thinking))
         context = min(context, properties["default_generation_settings"]["n_ctx"] - _PATH_TOKENS)
+        start = tuple(client.call("/tokenize", content="", add_special=True)["tokens"][:1])
     except (KeyError, IndexError, TypeError, AttributeError):
         raise EdgespecError(f"{url} does not answer like a llama-server with one model; start one with -m") from None
 
@@ -52,7 +50,7 @@ def load(url: str, context: int, threads: int) -> Backend:
     control_start = re.compile(f"(?={any_control}).", re.DOTALL)
     drafter = _LlamaServerDrafter(client, vocabulary, context)
     encode = partial(_encode, client, control_start)
-    return Backend(drafter, vocabulary, "llama-server", client.close, trees=False, encode=encode)
+    return Backend(drafter, vocabulary, "llama-server", client.close, trees=False, encode=encode, start=start)
 
 
 class _JsonClient:
@@ -139,12 +137,8 @@ class _LlamaServerDrafter:
             token = entry["id"]
             if token < id_limit and token not in self._padding:
                 # JSON has null for minus infinity.
-                logprobs[token] = _MASKED_LOGIT if entry["logprob"] is None else max(_MASKED_LOGIT, entry["logprob"])
-        # Every path must get `width` candidates, so masked ids replace any that were left out.
-        unused_ids = (token for token in range(id_limit) if token not in logprobs)
-        logprobs |= {next(unused_ids): _MASKED_LOGIT for _ in range(width - len(logprobs))}
-        ids = sorted(logprobs)
-        return Candidates(np.array(ids, np.uint32), np.array([logprobs[token] for token in ids]))
+                logprobs[token] = MASKED_LOGIT if entry["logprob"] is None else max(MASKED_LOGIT, entry["logprob"])
+        return full_candidates(logprobs, width)
 
     def _complete(self, tokens: tuple[int, ...], width: int) -> Any:
         self._cached = tokens

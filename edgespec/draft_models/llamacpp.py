@@ -32,8 +32,9 @@ def load(name: str, context: int, threads: int) -> Backend:
     sight = _try_sight(name, path, llama, tokenizer.vocabulary, threads) if has_projector(name) else None
     context = min(context, llama.trained_context)
     drafter = DecoderDrafter(llama, context, tokenizer.padding, image_rows=sight.rows if sight else None)
+    runs_on = f"the CPU, {llama.runs_on}"
     return Backend(
-        drafter, template.vocabulary, f"the CPU, {llama.runs_on}", llama.close, encode=template.encode, sight=sight
+        drafter, template.vocabulary, runs_on, llama.close, encode=template.encode, sight=sight, start=tokenizer.start
     )
 
 

@@ -37,8 +37,9 @@ def load(name: str, context: int, threads: int) -> Backend:
     decoder = StaticDecoder(open_graph(folder / DECODE_GRAPH), open_graph(folder / PREFILL_GRAPH), _run_options())
     vocabulary, padding = config.vocabulary(decoder.vocabulary_size)
     context = min(context, config.context, decoder.cache_tokens - STATIC_DRAFT_TOKENS)
+    start = config.start(decoder.vocabulary_size)
     # A session has no close method. It is freed with its last reference.
-    return Backend(_FixedCacheDrafter(decoder, context, padding), vocabulary, runs_on, close=lambda: None)
+    return Backend(_FixedCacheDrafter(decoder, context, padding), vocabulary, runs_on, close=lambda: None, start=start)
 
 
 def open_graph(graph: Path) -> Session:

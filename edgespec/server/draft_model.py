@@ -5,8 +5,9 @@ from pathlib import Path
 
 from edgespec.chat.vocabulary import disagreement
 from edgespec.core.errors import EdgespecError, UsageError
-from edgespec.core.interfaces import TimedDrafter
+from edgespec.core.interfaces import ServerDrafter, TimedDrafter
 from edgespec.draft_models.llamacpp import open_draft_model
+from edgespec.draft_models.mapping import MappedServerDrafter, Room, TokenMap
 from edgespec.hub.pull import SERVER_DRAFTER_QUANT, pull
 from edgespec.models.drafter import BATCH_ROWS, DecoderServerDrafter
 from edgespec.models.llamacpp import gpu
@@ -21,6 +22,10 @@ from edgespec.verifier.draft_passes import CACHE_TOKENS, SEQUENCES, SLOTS
 # pass for several replies computes all of it. The running mean of passes' overruns makes up for that (draft_passes.py).
 _COMMON_TOKENS = (0,) * 16
 _ALL_LAYERS = 9999
+# A draft model with another vocabulary may need more tokens than the target for the same text, so its windows and paths
+# are cut to fit the KV cache. A sequence holds its path together with up to 9 of the window's last tokens.
+_MAPPED_PATH_TOKENS = 24
+MAPPED_ROOM = Room((CACHE_TOKENS - SEQUENCES * (_MAPPED_PATH_TOKENS + 9)) // SLOTS, _MAPPED_PATH_TOKENS)
 # This allows for the buffers of a forward pass, and leaves some memory for requests.
 _MEMORY_MARGIN = 1.5
 LOOKUP_ALONE = "the server drafts by prompt lookup alone"
@@ -36,7 +41,8 @@ def try_draft_model(name: str, target: LoadedTarget, settings: TargetSettings) -
         model = _load(name, target, settings)
     except (EdgespecError, OSError) as error:
         return None, f"{LOOKUP_ALONE}, since it cannot use {name}: {error}"
-    return model, f"the server drafts with {name}, whose pass of {describe_curve(model.curve)}"
+    mapped = " (mapped from another vocabulary)" if isinstance(model.model, MappedServerDrafter) else ""
+    return model, f"the server drafts with {name}{mapped}, whose pass of {describe_curve(model.curve)}"
 
 
 def _load(name: str, target: LoadedTarget, settings: TargetSettings) -> TimedDrafter:
@@ -49,13 +55,16 @@ def _load(name: str, target: LoadedTarget, settings: TargetSettings) -> TimedDra
     with ExitStack() as on_error:
         on_error.callback(llama.close)
         tokenizer = read_tokenizer(llama)
-        if problem := disagreement(tokenizer.vocabulary.ordinary, target.template.vocabulary.ordinary):
-            raise UsageError(f"{problem}; pick a drafter from the target's family")
         llama.prune_vocabulary(_COMMON_TOKENS)
         curve = measure_curve(llama, BATCH_ROWS, CACHE_TOKENS)
         llama.prune_vocabulary(())
         on_error.pop_all()
-    return TimedDrafter(DecoderServerDrafter(llama, SLOTS, SEQUENCES, tokenizer.padding), curve)
+    drafter: ServerDrafter = DecoderServerDrafter(llama, SLOTS, SEQUENCES, tokenizer.padding)
+    target_pieces = target.template.vocabulary.ordinary
+    if disagreement(tokenizer.vocabulary.ordinary, target_pieces):
+        token_map = TokenMap(tokenizer.vocabulary.pieces, tokenizer.start, target_pieces)
+        drafter = MappedServerDrafter(drafter, token_map, MAPPED_ROOM)
+    return TimedDrafter(drafter, curve)
 
 
 def _check_memory(path: Path, *, on_gpu: bool) -> None:

@@ -2,7 +2,7 @@ import random
 
 from edgespec.core.interfaces import Match
 from edgespec.core.ngram import Corpus, Ngram
-from edgespec.device.memory.guess_tokens import TokenGuesser
+from edgespec.draft_models.guess_tokens import TokenGuesser
 
 
 def followers(text, tail):

@@ -11,10 +11,11 @@ from edgespec.draft_models.loading import load_backend
 from edgespec.hub.convert import convert
 from edgespec.models.llamacpp.llama import Llama
 from edgespec.models.llamacpp.tokenizer import read_tokenizer
-from tests.conftest import listening, llama_serving
+from tests.conftest import listening, llama_serving, quick_then_long
 from tests.draft_models.onnx_models import exported, ready_files, save
 from tests.hub.mock_hub import tiny_model
 from tests.models.reference import reference_logits
+from tests.server.fleet import free_address
 
 # Each names a fixture that returns a value for --drafter.
 KINDS = ["gguf", "onnx_tree", "onnx_genai", "onnx_optimum", "qnn", "llama_server"]
@@ -83,10 +84,13 @@ def backend(name):
     backend.close()
 
 
+def serving_tiny(target, *flags):
+    return listening("serve", "--target", target, "--listen=127.0.0.1:0", "--threads=1", f"--context={CONTEXT}", *flags)
+
+
 @pytest.fixture(scope="module")
 def gguf_server(gguf):
-    flags = "--listen=127.0.0.1:0", "--threads=1", f"--context={CONTEXT}", "--policy=fixed"
-    with listening("serve", "--target", gguf, *flags) as process:
+    with serving_tiny(gguf, "--policy=fixed") as process:
         yield process.address
 
 
@@ -127,3 +131,73 @@ def test_tokens_are_accepted_and_are_those_of_no_drafter(name, gguf_server):
     assert sum(chunk.accepted for chunk in chunks) >= len(expected) // 2
     for reply in (chunks, streamed):
         assert [token for chunk in reply for token in chunk.tokens] == expected
+
+
+@pytest.fixture(scope="module")
+def renumbered(tmp_path_factory):
+    """The same model with its 256 byte tokens in reverse order. It is a perfect drafter, if tokens are mapped."""
+    model = tiny_model(max_position_embeddings=CONTEXT)
+    ids = model["tokenizer.json"]["model"]["vocab"]
+    ids |= {text: 255 - token for text, token in ids.items() if token < 256}
+    for name in ("model.embed_tokens.weight", "lm_head.weight"):
+        rows = model["model.safetensors"][name]
+        rows[:256] = rows[255::-1].copy()
+    folder = save(model, tmp_path_factory.mktemp("renumbered"))
+    convert(folder, "owner/renumbered", "Q8_0", folder / "tiny.gguf")
+    return str(folder / "tiny.gguf")
+
+
+@pytest.fixture(scope="module")
+def renumbered_server(renumbered):
+    with serving_tiny(renumbered, "--policy=fixed") as process:
+        yield process.address
+
+
+def totals(client, prompt=PROMPT, **settings):
+    reply = client.generate(prompt, **(SETTINGS | settings))
+    list(reply)
+    return reply.totals
+
+
+@pytest.mark.parametrize("kind", quick_then_long(KINDS, 1))
+def test_it_drafts_for_another_vocabulary_and_the_tokens_are_those_of_no_drafter(kind, request, renumbered_server):
+    with edgespec.connect(renumbered_server, drafter="none") as client:
+        expected = totals(client).tokens
+    with edgespec.connect(renumbered_server, drafter=request.getfixturevalue(kind)) as client:
+        coupled = totals(client, mode="lockstep", rule="coupled")
+        assert coupled.tokens == totals(client).tokens == expected
+        # The greedy reply to this prompt has no control token, which would not reach the drafter as itself.
+        weighted = totals(client, "Rivers run down to the sea", mode="lockstep", rule="rejection", temperature=0)
+    assert min(coupled.accepted, weighted.accepted) >= len(expected) // 2
+
+
+@pytest.mark.long
+def test_a_mapped_drafter_is_mapped_again_after_a_restart(gguf, renumbered_server, monkeypatch):
+    monkeypatch.setattr("edgespec.device.supervisor.RESTART_S", 0)
+    with edgespec.connect(renumbered_server, drafter=gguf, link="rtt=50ms") as client:
+        client._client._engine.supervisor._process._process.kill()
+        replies = [totals(client, mode="lockstep", rule="coupled") for _ in range(12)]
+    assert len({tuple(reply.tokens) for reply in replies}) == 1
+    assert replies[-1].accepted >= SETTINGS["max_tokens"] // 2
+
+
+@pytest.mark.long
+def test_a_mapped_drafter_answers_offline_in_its_own_tokens(gguf, renumbered):
+    with edgespec.connect(free_address(), drafter=gguf, offline=True) as client:
+        expected = totals(client)
+    with serving_tiny(renumbered) as server, edgespec.connect(server.address, drafter=gguf, offline=True) as client:
+        assert not totals(client).alone
+        server.kill()
+        server.wait()
+        offline = totals(client)
+    assert offline.alone and offline.text == expected.text
+
+
+@pytest.mark.long
+def test_a_policy_cannot_leave_the_reply_to_a_mapped_drafter(gguf, renumbered):
+    with (
+        serving_tiny(renumbered, "--policy=device-only") as server,
+        edgespec.connect(server.address, drafter=gguf) as client,
+        pytest.raises(edgespec.UsageError, match="has another vocabulary and cannot write it alone; pick"),
+    ):
+        totals(client)

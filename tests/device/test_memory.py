@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import edgespec
-from edgespec.device.memory.guess_tokens import TokenGuesser
 from edgespec.device.memory.text_store import MAX_BYTES, Entry, TextStore
+from edgespec.draft_models.guess_tokens import TokenGuesser
 from edgespec.hub.pull import pull
 from edgespec.models.llamacpp.llama import Llama
 from edgespec.models.llamacpp.tokenizer import read_tokenizer

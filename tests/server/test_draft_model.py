@@ -73,17 +73,20 @@ def test_the_default_target_is_drafted_for_with_no_flag():
     assert "server_model" in drafted["sources"]
 
 
-@pytest.mark.parametrize(
-    ("drafter", "cause"),
-    [
-        pytest.param(lambda folder: folder / "missing.gguf", "is not a file", id="missing"),
-        pytest.param(lambda folder: fleet.target(), "disagree on token", id="another vocabulary"),
-    ],
-)
-def test_a_draft_model_that_cannot_be_used_is_named_and_the_daemon_serves_without_it(tmp_path, drafter, cause):
-    printed, recommended = started_and_served("--drafter", str(drafter(tmp_path)))
+@pytest.mark.long
+def test_a_draft_model_of_another_family_is_mapped_and_its_guesses_are_accepted():
+    with serving("--drafter=distilbert/distilgpt2", target=DEFAULT_TARGET, stderr=subprocess.PIPE) as process:
+        drafted = generate(process.address)
+        assert drafted["tokens"] == generate(process.address, "--no-server-lookup")["tokens"]
+        process.kill()
+        assert "drafts with distilbert/distilgpt2 (mapped from another vocabulary)" in process.stderr.read()
+    assert "server_model" in drafted["sources"]
+
+
+def test_a_draft_model_that_cannot_be_used_is_named_and_the_daemon_serves_without_it(tmp_path):
+    printed, recommended = started_and_served("--drafter", str(tmp_path / "missing.gguf"))
     assert "the server drafts by prompt lookup alone, since it cannot use" in printed
-    assert cause in printed
+    assert "is not a file" in printed
     assert not recommended
 
 

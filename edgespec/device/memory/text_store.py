@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from edgespec.config.files import stamp
 from edgespec.core.errors import EdgespecError, UsageError, check_format, suggest
 from edgespec.core.ngram import Corpus
-from edgespec.device.memory.guess_tokens import TokenGuesser
+from edgespec.draft_models.guess_tokens import TokenGuesser
 
 FORMAT = 1
 # These limits apply to the documents and to the replies separately.

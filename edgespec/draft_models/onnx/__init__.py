@@ -29,5 +29,6 @@ def load(name: str, context: int, threads: int) -> Backend:
         decoder = ChainDecoder(session, path, context + HORIZON, config.head_size)
     vocabulary, padding = config.vocabulary(decoder.vocabulary_size)
     drafter = DecoderDrafter(decoder, context, padding)
+    start = config.start(decoder.vocabulary_size)
     # A session has no close method. It is freed with its last reference.
-    return Backend(drafter, vocabulary, "ONNX Runtime, CPU", close=lambda: None, trees=is_tree_graph)
+    return Backend(drafter, vocabulary, "ONNX Runtime, CPU", close=lambda: None, trees=is_tree_graph, start=start)

@@ -6,7 +6,7 @@ from pathlib import Path
 from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.messages import HORIZON
 from edgespec.draft_models.onnx.layout import MAX_CONTEXT
-from edgespec.draft_models.onnx.tokenizer_json import read_vocabulary
+from edgespec.draft_models.onnx.tokenizer_json import read_start, read_vocabulary
 from edgespec.hub.checkpoint import UnusableModel, positive_int, read_json, refusing
 
 _GENAI_CONFIG = "genai_config.json"
@@ -31,6 +31,11 @@ class OnnxConfig:
         """Returns the vocabulary of `size` ids, and the ids that are only padding."""
         with self._refusing():
             return read_vocabulary(self._folder, size)
+
+    def start(self, size: int) -> tuple[int, ...]:
+        """Returns the tokens that go before any text: BOS, or none."""
+        with self._refusing():
+            return read_start(self._folder, size)
 
     def _refusing(self) -> AbstractContextManager[None]:
         return refusing(f"use {self._graph}", "keep the model's own tokenizer.json and config.json with its graph")

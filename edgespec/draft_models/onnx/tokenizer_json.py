@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from edgespec.chat.vocabulary import Vocabulary
-from edgespec.hub.checkpoint import UnusableModel, read_json, read_tokens, special_ids, stage_steps
+from edgespec.hub.checkpoint import UnusableModel, adds_special_token, read_json, read_tokens, special_ids, stage_steps
 
 # Byte-level BPE writes a printable byte as itself, and the others, in order, as the characters from 256 on.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
@@ -33,6 +33,14 @@ def read_vocabulary(folder: Path, size: int) -> tuple[Vocabulary, list[int]]:
     ends = frozenset(special_ids(folder, tokens, "eos"))
     padding = [token for token in range(size) if token not in tokens]
     return Vocabulary(pieces, ordinary, ends), padding
+
+
+def read_start(folder: Path, size: int) -> tuple[int, ...]:
+    """Returns the tokens that go before any text: BOS, or none."""
+    tokenizer = read_json(folder / "tokenizer.json")
+    if not adds_special_token(tokenizer, "bos"):
+        return ()
+    return tuple(special_ids(folder, read_tokens(tokenizer, size), "bos")[:1])
 
 
 def _byte_level_bytes(text: str) -> bytes:

@@ -57,6 +57,11 @@ class LlamaTokenizer:
         """The token that every prompt must start with, if the model wants one."""
         return lib.llama_vocab_bos(self.model.vocab) if lib.llama_vocab_get_add_bos(self.model.vocab) else None
 
+    @property
+    def start(self) -> tuple[int, ...]:
+        """The tokens that go before any text: `bos`, or none."""
+        return () if self.bos is None else (self.bos,)
+
     def metadata(self, key: str) -> str | None:
         return self.model.metadata(key)
 
