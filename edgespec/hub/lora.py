@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from edgespec.core.errors import needs_extra
 from edgespec.hub import checkpoint
 from edgespec.hub.checkpoint import Json, UnusableModel
+from edgespec.hub.gguf_length import MAGIC, is_cut_short
 
 with needs_extra("llama"):
     import gguf
@@ -50,8 +51,6 @@ def refusing(path: Path) -> AbstractContextManager[None]:
 
 def read_adapter(path: Path, base: BaseModel) -> dict[str, Factors]:
     """Returns the factors by the name of their matrix in the model's GGUF. Call it inside `refusing`."""
-    if not path.exists():
-        raise UnusableModel("there is no such file or folder")
     if path.is_dir() or path.name in (_CONFIG, _WEIGHTS):
         adapter = _in_gguf_terms(read_peft(path if path.is_dir() else path.parent), base)
     else:
@@ -81,6 +80,8 @@ def read_peft(folder: Path) -> dict[str, Factors]:
         if not named or len(weight.shape) != 2:
             raise UnusableModel(f"its tensor {weight.name} is no low-rank factor")
         matrices.setdefault(named["module"], {})[named["factor"]] = np.concatenate(list(weight.chunks()))
+    if lone := [module for module, pair in matrices.items() if len(pair) < 2]:
+        raise UnusableModel(f"{lone[0]} lacks one of its two factors")
     return {
         module: Factors(pair["A"], pair["B"] * _peft_scale(config, module, rank=len(pair["A"])))
         for module, pair in matrices.items()
@@ -142,6 +143,11 @@ def _in_gguf_terms(adapter: Mapping[str, Factors], base: BaseModel) -> dict[str,
 
 
 def _read_gguf(path: Path, base: BaseModel) -> dict[str, Factors]:
+    if is_cut_short(path):
+        raise UnusableModel("it is cut short")
+    with path.open("rb") as file:
+        if file.read(len(MAGIC)) != MAGIC:
+            raise UnusableModel("it is neither a GGUF file nor a PEFT folder")
     reader = gguf.GGUFReader(path)
     values = {name: field.contents() for name, field in reader.fields.items() if not name.startswith("tokenizer")}
     if values.get(gguf.Keys.Adapter.TYPE) != "lora":

@@ -57,6 +57,7 @@ class _LocalTransport:
 
     def __init__(self, request: Open, follower: Follower | None, reply: ReplyTask) -> None:
         self._unsent = [request]
+        self._lora = request.lora
         self._follower = follower
         self._reply = reply
         self._began_at = time.monotonic()
@@ -71,7 +72,7 @@ class _LocalTransport:
         if isinstance(message, Commit):
             reply.deliver(record_commit(reply.totals, message, time.monotonic() - self._began_at))
         elif isinstance(message, Opened):
-            reply.admit(message.model.name, len(message.prompt))
+            reply.admit(self._lora or message.model.name, len(message.prompt))
         elif isinstance(message, Queued):
             reply.totals.queue_place = message.place
         if self._follower:

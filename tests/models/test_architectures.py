@@ -1,5 +1,6 @@
 """Each kind of model, loaded as the daemon loads it, against one plain pass of stock llama.cpp over the same tokens."""
 
+import random
 from contextlib import closing
 
 import numpy as np
@@ -8,7 +9,7 @@ from scipy.special import log_softmax
 
 import edgespec
 from edgespec.core.errors import UsageError
-from edgespec.core.interfaces import Candidates
+from edgespec.core.interfaces import Batch, Branch, Candidates, TokenTree
 from edgespec.draft_models.loading import load_backend
 from edgespec.models.llamacpp import kernel
 from edgespec.models.llamacpp.llama import Llama, read_shape
@@ -170,3 +171,27 @@ def test_a_hybrid_gets_fewer_sequences_where_memory_is_short_and_its_estimated_s
     with closing(loaded.llama) as llama:
         assert llama.sequences == 10
     assert state_bytes < read_shape(models["qwen35"]).state_bytes < 2 * state_bytes
+
+
+def test_a_hybrid_rolls_back_chains_of_unequal_length_among_many_replies(models):
+    rng = random.Random(8)
+    loaded = load_target(models["qwen35"], "qwen35", TargetSettings(threads=1, cache_tokens=1024))
+    texts = {slot: [] for slot in range(8)}
+    last_rows = {}
+    with closing(loaded.llama) as llama:
+        for _ in range(60):
+            trees = []
+            for slot in rng.sample(list(texts), rng.randint(1, 8)):
+                chain = tuple(Branch(rng.randrange(3, 3000), node) for node in range(rng.randint(0, 4)))
+                trees.append(TokenTree(slot, len(texts[slot]), (rng.randrange(3, 3000),), chain))
+            for tree, result in zip(trees, loaded.target.run(Batch(tuple(trees))), strict=True):
+                accepted = rng.randint(0, len(tree.branches))
+                last_rows[tree.slot] = result.row(accepted).copy()
+                result.keep(accepted)
+                texts[tree.slot] += [*tree.trunk, *(branch.token for branch in tree.branches[:accepted])]
+        for slot, text in texts.items():
+            flags = [False] * (len(text) - 1) + [True]
+            llama.resize(1024)
+            assert last_rows[slot] == pytest.approx(
+                llama.decode(text, range(len(text)), [[0]] * len(text), flags)[0], abs=0.1
+            )

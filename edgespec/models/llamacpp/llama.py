@@ -321,7 +321,7 @@ class Llama:
     def use_lora(self, name: str) -> None:
         if name == self._lora_in_use:
             return
-        adapters: Any = (ctypes.c_void_p * 1)(self._loras[name] if name else None)
+        adapters: Any = (lib.llama_adapter_lora_p_ctypes * 1)(self._loras[name] if name else None)
         scales: Any = (ctypes.c_float * 1)(1.0)
         lib.llama_set_adapters_lora(self._live_context(), adapters, 1 if name else 0, scales)
         self._lora_in_use = name
