@@ -37,10 +37,9 @@ class _Step(NamedTuple):
 class IdlePrefill:
     """The prefill-only requests that are open. The methods that may end some return their last commits, by reply id."""
 
-    def __init__(self, curve: CostCurve, kv_cache: KVCacheManager, *, can_roll_back: bool) -> None:
+    def __init__(self, curve: CostCurve, kv_cache: KVCacheManager) -> None:
         self._curve = curve
         self._kv_cache = kv_cache
-        self._can_roll_back = can_roll_back
         # In the order of their turns.
         self._requests: dict[int, Open] = {}
         # How many tokens each had in the cache after its last step.
@@ -62,7 +61,7 @@ class IdlePrefill:
             ended.append(self._end(next(iter(self._requests)), "stop"))
         self._requests[reply_id] = request
         # A recurrent state cannot be cut back to where the message will differ, so the work would be lost.
-        if not self._can_roll_back:
+        if not self._kv_cache.can_roll_back:
             ended.append(self._end(reply_id, "stop"))
         return ended
 

@@ -99,7 +99,7 @@ class KVCacheManager:
         self._cache_tokens = cache_tokens
         self._sequences = sequences
         self._max_running = min(sequences, max_running)
-        self._can_roll_back = can_roll_back
+        self.can_roll_back = can_roll_back
         self._running: list[Slot] = []
         # The prefix cache, oldest first.
         self._idle: list[Slot] = []
@@ -118,7 +118,7 @@ class KVCacheManager:
     @property
     def free_forks(self) -> int:
         """How often the draft trees of one step may fork. Each fork borrows a sequence id."""
-        return self._free_sequences if self._can_roll_back else 0
+        return self._free_sequences if self.can_roll_back else 0
 
     @property
     def usage(self) -> float:
@@ -128,7 +128,7 @@ class KVCacheManager:
     def prefix_is_coming(self, key: PrefixKey, tokens: list[int]) -> bool:
         """Whether a running reply is still prefilling a prefix of `tokens` that is worth waiting for."""
         common = _common_lengths((slot for slot in self._running if slot.copyable), key, tokens)
-        if self._can_roll_back:
+        if self.can_roll_back:
             return any(length >= slot.cached + _MIN_PREFIX_TO_AWAIT for slot, length in common.items())
         return any(slot.next_checkpoint and slot.next_checkpoint <= length for slot, length in common.items())
 
@@ -169,7 +169,7 @@ class KVCacheManager:
             slot = Slot(next(self._slot_ids), key.credential, lora=key.lora)
             if source:
                 self._copy_prefix(source, slot, hits[source])
-        if not self._can_roll_back:
+        if not self.can_roll_back:
             parting = max((min(length, other.admitted_length) for other, length in common.items()), default=0)
             slot.checkpoints = plan_checkpoints(slot.checkpoints, slot.cached, len(tokens), key.shared, parting)
         slot.tokens = tokens
@@ -255,7 +255,7 @@ class KVCacheManager:
     def _reusable(self, slot: Slot, common: int) -> int:
         """Returns how many tokens `slot` could supply to a prompt that starts with the same `common` tokens."""
         length = min(common, slot.cached)
-        return length if self._can_roll_back else max(slot.checkpoints_within(length), default=0)
+        return length if self.can_roll_back else max(slot.checkpoints_within(length), default=0)
 
     def _copy_prefix(self, source: Slot, destination: Slot, length: int) -> None:
         destination.cached = length

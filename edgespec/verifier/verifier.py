@@ -147,7 +147,7 @@ class Verifier:
         self._kv_cache = KVCacheManager(
             cache_tokens, sequences, max_running=curve.max_rows // 2, can_roll_back=max_rollback_tokens is None
         )
-        self._idle_prefill = IdlePrefill(curve, self._kv_cache, can_roll_back=max_rollback_tokens is None)
+        self._idle_prefill = IdlePrefill(curve, self._kv_cache)
         self._rounds = LockstepRounds()
         self._lossy_rules = LossyRules(lossy, head)
         # All unfinished replies, in order of arrival.

@@ -1,0 +1,1 @@
+"""What hybrid targets, multi-token-prediction heads and LoRA adapters cost and gain."""

@@ -1,0 +1,11 @@
+"""Runs one of the benchmarks of hybrid targets and LoRA adapters."""
+
+import argparse
+
+from benchmarks.targets import hybrid, lora
+
+BENCHMARKS = {"hybrid": hybrid.run, "lora": lora.run}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("benchmark", choices=BENCHMARKS)
+BENCHMARKS[parser.parse_args().benchmark]()
