@@ -268,7 +268,8 @@ class Driver:
             files = {image.digest: image.data for image in self._images} if self._image_share else {}
             await supervisor.look(Look(self.opened.prompt, self.opened.images, files, self._image_share))
         scores_trees = bool(supervisor.model_info and supervisor.model_info.trees)
-        self._proposer.attach_model(supervisor.context_for(self.opened.model), scores_trees=scores_trees)
+        context = supervisor.context_for(self.opened.model)
+        self._proposer.attach_model(context, scores_trees=scores_trees, is_mapped=supervisor.is_mapped)
 
     async def _run_pass(self, supervisor: DrafterSupervisor, batch: DraftBatch) -> Sequence[Candidates]:
         try:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.errors import EdgespecError, UsageError
+from edgespec.core.messages import HORIZON
 from edgespec.draft_models.backend import Backend
 from edgespec.hub import DEFAULT_IMAGE_TOKENS
 from edgespec.hub.projectors import has_projector, pull_projector
@@ -31,6 +32,9 @@ def load(name: str, context: int, threads: int) -> Backend:
     template = ChatTemplate(tokenizer)
     sight = _try_sight(name, path, llama, tokenizer.vocabulary, threads) if has_projector(name) else None
     context = min(context, llama.trained_context)
+    if llama.metadata("general.architecture") == "gpt2":
+        # Its positions are learnt, and llama.cpp aborts on a drafted token beyond the last.
+        context = min(context, max(1, llama.trained_context - HORIZON))
     drafter = DecoderDrafter(llama, context, tokenizer.padding, image_rows=sight.rows if sight else None)
     runs_on = f"the CPU, {llama.runs_on}"
     return Backend(

@@ -87,7 +87,7 @@ class MappedDrafter:
         self.context = drafter.context
         self._drafter = drafter
         # The paths must fit in the context too, since a model with learnt positions has none beyond it.
-        path_tokens = min(HORIZON, drafter.context // 2)
+        path_tokens = min(HORIZON, math.ceil(drafter.context / 4))
         self._reply = _MappedReply(token_map, Room(drafter.context - path_tokens, path_tokens))
 
     def run(self, batch: DraftBatch) -> list[Candidates]:

@@ -172,10 +172,11 @@ class Proposer:
         """Returns what is ready to be sent. `receive` and `finish` do so too, so this is for a pass that never ends."""
         return self._mode.flush(now)
 
-    def attach_model(self, context: int, *, scores_trees: bool) -> None:
+    def attach_model(self, context: int, *, scores_trees: bool, is_mapped: bool) -> None:
         """Lets the reply use a draft model that holds `context` tokens, and may score a whole tree in one pass."""
         self.state.model_context = context
         self.state.model_scores_trees = scores_trees
+        self.state.model_is_mapped = is_mapped
 
     def detach_model(self) -> None:
         """Goes on without the draft model, which is busy, has failed, or does not match the target."""
@@ -211,6 +212,9 @@ class Proposer:
         state.committed_at = now
         # What the server's own draft model or a grammar got right says nothing for the device's drafters.
         by_server = commit.sources.count("server_model") + commit.sources.count("server_grammar")
+        # A model of another family often adds nothing to the server's lookup, whose hits must not keep it running.
+        if state.model_is_mapped:
+            by_server += commit.sources.count("server_lookup")
         state.stats.effort.earn(commit.accepted - by_server, state.step_s, now)
         state.uplink.acknowledge(commit, now)
         state.history.tokens += commit.tokens

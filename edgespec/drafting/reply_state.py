@@ -24,6 +24,8 @@ class ReplyState:
     model_context: int
     # False if the draft model can score only one path in a pass.
     model_scores_trees: bool = True
+    # Whether the draft model has another vocabulary than the target, so that its tokens are mapped.
+    model_is_mapped: bool = False
 
     # The first message of the latest server that took the reply.
     opened: Opened | None = None

@@ -174,11 +174,14 @@ def test_it_drafts_for_another_vocabulary_and_the_tokens_are_those_of_no_drafter
 @pytest.mark.long
 def test_a_mapped_drafter_is_mapped_again_after_a_restart(gguf, renumbered_server, monkeypatch):
     monkeypatch.setattr("edgespec.device.supervisor.RESTART_S", 0)
-    with edgespec.connect(renumbered_server, drafter=gguf, link="rtt=50ms") as client:
-        client._client._engine.supervisor._process._process.kill()
-        replies = [totals(client, mode="lockstep", rule="coupled") for _ in range(12)]
-    assert len({tuple(reply.tokens) for reply in replies}) == 1
-    assert replies[-1].accepted >= SETTINGS["max_tokens"] // 2
+    with edgespec.connect(renumbered_server, drafter=gguf) as client:
+        expected = totals(client).tokens
+        supervisor = client._client._engine.supervisor
+        killed = supervisor._process
+        killed._process.kill()
+        while supervisor._process is killed or not supervisor.model_info:
+            assert totals(client).tokens == expected
+        assert totals(client, mode="lockstep", rule="coupled").accepted >= len(expected) // 2
 
 
 @pytest.mark.long

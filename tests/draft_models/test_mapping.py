@@ -11,9 +11,13 @@ from edgespec.draft_models.guess_tokens import TokenGuesser
 from edgespec.draft_models.loading import load_backend
 from edgespec.draft_models.mapping import MappedDrafter, MappedServerDrafter, Room, TokenMap, map_backend
 from edgespec.hub.pull import pull
+from edgespec.models.drafter import DecoderServerDrafter
 from edgespec.models.llamacpp.llama import Llama
 from edgespec.models.llamacpp.tokenizer import read_tokenizer
+from edgespec.server.draft_model import MAPPED_ROOM
+from edgespec.verifier.draft_passes import SEQUENCES, SLOTS
 from tests.conftest import SMALL
+from tests.fakes import server_guesser
 from tests.tiny import tiny_model
 
 BYTES = [bytes([byte]) for byte in range(256)]
@@ -152,6 +156,23 @@ def test_on_the_server_each_slot_has_its_own_text_and_a_new_reply_inherits_nothi
     inner.guesses = {b"x": 1.0}
     results = drafter.run([draft(0, b"in ", False), draft(1, b"in ", True)])
     assert [list(guesses(candidates)) for [candidates] in results] == [[b"1"], [b"x"]]
+
+
+@pytest.mark.long
+def test_the_servers_kv_cache_holds_full_slots_of_a_text_that_takes_four_times_the_tokens():
+    rng = random.Random(0)
+    letters = [bytes([letter]) for letter in b"abcdefghijklmno "]
+    pieces = [b"".join(rng.choices(letters, k=4)) for _ in range(64)]
+    inner = DecoderServerDrafter(server_guesser(), SLOTS, SEQUENCES)
+    drafter = MappedServerDrafter(inner, TokenMap(letters, (), pieces), MAPPED_ROOM)
+    texts = [rng.choices(range(64), k=500) for _ in range(SLOTS)]
+    for turn in range(24):
+        drafts = []
+        for slot, text in enumerate(texts):
+            text += rng.choices(range(64), k=turn % 2)
+            paths = tuple(tuple(rng.choices(range(64), k=16)) for _ in range(4))
+            drafts.append(ReplyDraft(slot, turn == 0, DraftBatch(tuple(text), paths, 8, 64, 512), 0, 0, len(text)))
+        assert [len(candidates) for candidates in drafter.run(drafts)] == [4] * SLOTS
 
 
 def open_tokenizer(path):

@@ -111,6 +111,17 @@ def test_a_drafter_that_is_always_wrong_costs_under_three_percent(max_tokens):
         assert busy_share(record) < 0.2
 
 
+def test_a_mapped_drafter_that_adds_nothing_to_the_servers_lookup_rests():
+    text = np.random.default_rng(0).integers(16, size=150).tolist()
+    world = World(Scripted(script=tuple(text * 10)))
+    phone = world.phone(Wrong())
+    record = phone.ask(request(prompt=text, max_tokens=1300, no_lookup=False))
+    phone._reply.proposer.attach_model(2048, scores_trees=True, is_mapped=True)
+    world.clock.run()
+    assert record.accepted > 1000
+    assert phone.stats.effort.resting
+
+
 @pytest.mark.parametrize("users", [2, 8, 24])
 def test_a_full_server_loses_nothing_to_drafting(users):
     def seconds(model):

@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 
 from edgespec.core.errors import UsageError
+from edgespec.core.interfaces import DraftBatch
+from edgespec.core.messages import HORIZON
+from edgespec.draft_models.loading import load_backend
 from edgespec.hub.convert import convert
 from edgespec.hub.pull import pull
 from edgespec.models.llamacpp.llama import Llama
@@ -14,7 +17,7 @@ from tests.draft_models.onnx_models import save
 from tests.hub.mock_hub import tiny_model
 from tests.models.reference import relative_error
 
-WIDTH, HEADS, LAYERS, POSITIONS, VOCABULARY_SIZE = 64, 2, 2, 32, 272
+WIDTH, HEADS, LAYERS, POSITIONS, VOCABULARY_SIZE = 64, 2, 2, 80, 272
 
 
 def tiny_gpt2(prefix="", **changes):
@@ -81,10 +84,16 @@ def decode(llama, tokens):
 
 @pytest.mark.parametrize("prefix", ["", "transformer."])
 def test_logits_equal_an_independent_forward_pass(tmp_path, prefix):
-    tokens = np.random.default_rng(1).integers(0, 256, POSITIONS).tolist()
+    tokens = np.random.default_rng(1).integers(0, 256, 32).tolist()
     expected = reference_logits(tiny_gpt2()["model.safetensors"], tokens)
     with load(converted(tiny_gpt2(prefix), tmp_path)) as llama:
         assert relative_error(decode(llama, tokens), expected) < 0.02
+
+
+def test_as_a_draft_model_it_has_positions_for_the_deepest_path(tmp_path):
+    with closing(load_backend(str(converted(tiny_gpt2(), tmp_path)), 1000, 1)) as backend:
+        prefix = (1,) * backend.drafter.context
+        assert backend.drafter.run(DraftBatch(prefix, ((2,) * HORIZON,), 4, VOCABULARY_SIZE, prefill_rows=1000))
 
 
 @pytest.mark.parametrize(
