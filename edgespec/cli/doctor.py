@@ -17,7 +17,7 @@ def run(arguments: argparse.Namespace) -> None:
     import asyncio
 
     from edgespec.doctor.device import check_device
-    from edgespec.doctor.machine import check_machine, check_target
+    from edgespec.doctor.machine import check_machine
 
     options = client_options(arguments)
     checklist = Checklist()
@@ -28,6 +28,8 @@ def run(arguments: argparse.Namespace) -> None:
     try:
         check_machine(checklist)
         if arguments.target:
+            from edgespec.doctor.target import check_target  # This needs llama.cpp.
+
             check_target(checklist, arguments.target)
         else:
             asyncio.run(check_device(checklist, arguments.server, options))

@@ -1,14 +1,11 @@
-"""The checks that need no server: the installed back ends, the kernel, GPUs, cached models, and a target model."""
+"""The checks that need no server: the installed back ends, the kernel, GPUs and cached models."""
 
-from contextlib import closing
 from importlib.metadata import version
 from importlib.util import find_spec
 
 from edgespec.config.store import cache_dir
-from edgespec.core.errors import needs_extra
 from edgespec.doctor.checklist import Checklist
 from edgespec.draft_models.kinds import KINDS, ONNX
-from edgespec.hub.pull import TARGET_QUANT, pull
 
 # The suffixes of models in the cache, each with the prefix of such a model's name on the command line.
 _NAME_PREFIXES = {".gguf": "", ".split": "", ".export": ONNX.prefixes[0]}
@@ -57,26 +54,3 @@ def _list_cached_models(checklist: Checklist) -> None:
         checklist.ok("model", f"{_NAME_PREFIXES[model.suffix]}{repository}:{model.stem}, {size_bytes / 1e9:.2f} GB")
     if not models:
         checklist.note("model", f"none in {folder}; the first command that needs one fetches it")
-
-
-def check_target(checklist: Checklist, name: str) -> None:
-    """Loads a target model, and reports how it would run and what its chat template supports."""
-    with needs_extra("llama"):
-        from edgespec.chat.template import ChatTemplate
-        from edgespec.models.llamacpp.llama import Llama
-        from edgespec.models.llamacpp.tokenizer import read_tokenizer
-
-    with closing(Llama(pull(name, TARGET_QUANT), cache_tokens=256, sequences=1, batch_rows=8, threads=1)) as llama:
-        checklist.ok("target", f"{llama.metadata('general.architecture')}; on the CPU, {llama.runs_on}")
-        if llama.exact:
-            checklist.ok("exact", "token for token")
-        else:
-            checklist.note("exact", "in distribution only; docs/reference/kernel.md says what is covered")
-        template = ChatTemplate(read_tokenizer(llama))
-        if llama.metadata("tokenizer.chat_template"):
-            tools = "tools by a generic prompt" if template.has_generic_tools else "tools"
-            thinking = "thinking" if template.vocabulary.output_format.thinking else "no thinking"
-            checklist.ok("template", f"{tools}, {thinking}")
-        else:
-            checklist.note("template", "none, so it cannot chat; serve it with --chat-template FILE")
-    checklist.next_step(f"edgespec serve --target {name}")

@@ -77,7 +77,7 @@ def open_draft_model(
     except EdgespecError:
         # Some head sizes are not a whole number of Q8_0 blocks.
         llama = open_llama(cache_type="f16")
-    if llama.max_rollback_tokens is not None:
-        llama.close()
-        raise UsageError(f"{path} is a recurrent or hybrid model, which cannot draft a tree; use ngram, or another")
+    if llama.is_recurrent:
+        # A draft tree copies its states, and never rolls one back.
+        llama.resize_states(sequences, can_roll_back=False)
     return llama

@@ -13,14 +13,11 @@ from edgespec.models.drafter import BATCH_ROWS, DecoderServerDrafter
 from edgespec.models.llamacpp import gpu
 from edgespec.models.llamacpp.llama import read_shape
 from edgespec.models.llamacpp.tokenizer import read_tokenizer
-from edgespec.models.timing import measure_curve
+from edgespec.models.timing import measure_pruned_curve
 from edgespec.server import cache_size
 from edgespec.server.startup import LoadedTarget, TargetSettings, describe_curve
 from edgespec.verifier.draft_passes import CACHE_TOKENS, SEQUENCES, SLOTS
 
-# Passes are timed after this text, so that they compute only the part of the vocabulary that is never pruned. A
-# pass for several replies computes all of it. The running mean of passes' overruns makes up for that (draft_passes.py).
-_COMMON_TOKENS = (0,) * 16
 _ALL_LAYERS = 9999
 # A draft model with another vocabulary may need more tokens than the target for the same text, so its windows and paths
 # are cut to fit the KV cache. A sequence holds its path together with up to 9 of the window's last tokens.
@@ -55,9 +52,7 @@ def _load(name: str, target: LoadedTarget, settings: TargetSettings) -> TimedDra
     with ExitStack() as on_error:
         on_error.callback(llama.close)
         tokenizer = read_tokenizer(llama)
-        llama.prune_vocabulary(_COMMON_TOKENS)
-        curve = measure_curve(llama, BATCH_ROWS, CACHE_TOKENS)
-        llama.prune_vocabulary(())
+        curve = measure_pruned_curve(llama, BATCH_ROWS, CACHE_TOKENS)
         on_error.pop_all()
     drafter: ServerDrafter = DecoderServerDrafter(llama, SLOTS, SEQUENCES, tokenizer.padding)
     target_pieces = target.template.vocabulary.ordinary
@@ -71,7 +66,7 @@ def _check_memory(path: Path, *, on_gpu: bool) -> None:
     """The target's KV cache has been sized already. To run out of memory now would get the whole daemon killed."""
     shape = read_shape(path)
     # The shape's figure is for a cache of 16 bits, and this one has 8.
-    needed = shape.size_bytes + CACHE_TOKENS * shape.token_bytes // 2
+    needed = shape.size_bytes + CACHE_TOKENS * shape.token_bytes // 2 + SEQUENCES * shape.state_bytes
     free = gpu.spare_bytes(gpu.gpus()) if on_gpu else cache_size.free_bytes()
     if _MEMORY_MARGIN * needed > free:
         raise UsageError(

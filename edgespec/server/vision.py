@@ -41,12 +41,19 @@ def try_vision(
         return None, [f"the model takes no images: {error}"]
 
 
-def _load(settings: VisionSettings, llama: Llama, threads: int, *, on_gpu: bool) -> tuple[Vision, list[str]]:
+def why_no_images(llama: Llama, *, has_named_projector: bool = False) -> str:
+    """Returns why the model's family can take no images, or "" if it may."""
     architecture = llama.metadata("general.architecture") or ""
-    if architecture.startswith(_UNSUPPORTED_FAMILIES) and not settings.is_required:
-        raise UsageError(f"edgespec cannot run a projector of the family {architecture}; for images, pick SmolVLM")
+    if architecture.startswith(_UNSUPPORTED_FAMILIES) and not has_named_projector:
+        return f"edgespec cannot run a projector of the family {architecture}"
     if llama.max_rollback_tokens is not None:
-        raise UsageError(f"the family {architecture} keeps a recurrent state; for images, pick SmolVLM")
+        return f"the family {architecture} keeps a recurrent state"
+    return ""
+
+
+def _load(settings: VisionSettings, llama: Llama, threads: int, *, on_gpu: bool) -> tuple[Vision, list[str]]:
+    if reason := why_no_images(llama, has_named_projector=settings.is_required):
+        raise UsageError(f"{reason}; for images, pick SmolVLM")
 
     # These need Pillow and llama.cpp's mtmd, which a daemon for text does without.
     import edgespec.images.photos  # noqa: F401

@@ -70,6 +70,13 @@ def test_it_says_how_much_of_a_target_the_kernel_leaves_to_stock_llama_cpp(tmp_p
     assert checks["template"].text == "tools, thinking"
     assert re.search(r"leaves [\d.]+% of the weights to stock", checks["target"].text)
     assert checks["exact"].text.startswith("in distribution")
+    assert checks["drafter"].text.startswith("none")
+    assert "recurrent state" in checks["images"].text
 
     _, fully_covered = doctor("--target", SMALL)
     assert "leaves" not in fully_covered["target"].text
+    assert fully_covered["drafter"].text.startswith("prompt lookup")
+    assert "--mmproj" in fully_covered["images"].text
+
+    _, with_head = doctor("--target", tiny_model(tmp_path / "qwen35.gguf", "qwen35", mtp=True))
+    assert "multi-token-prediction head" in with_head["drafter"].text

@@ -8,8 +8,7 @@ import pytest
 from scipy.special import log_softmax
 
 import edgespec
-from edgespec.core.errors import UsageError
-from edgespec.core.interfaces import Batch, Branch, Candidates, TokenTree
+from edgespec.core.interfaces import Batch, Branch, Candidates, DraftBatch, TokenTree
 from edgespec.draft_models.loading import load_backend
 from edgespec.models.llamacpp import kernel
 from edgespec.models.llamacpp.llama import Llama, read_shape
@@ -109,9 +108,33 @@ def test_a_hybrid_model_serves_a_chat_with_an_8_bit_cache(models, capfd):
     assert "exact: in distribution only" in printed
 
 
-def test_a_recurrent_drafter_is_refused_by_name(models):
-    with pytest.raises(UsageError, match="recurrent or hybrid"):
-        load_backend(str(models["mamba"]), 256, 1)
+@pytest.mark.parametrize("kind", ["qwen35", "mamba"])
+def test_a_recurrent_draft_model_scores_a_tree_as_one_plain_pass_does(models, kind):
+    backend = load_backend(str(models[kind]), 256, 1)
+    text = tuple(np.random.default_rng(4).integers(3, 3000, 20).tolist())
+    passes = [(text, [()]), (text, [(5,), (6,)]), (text, [(5, 7), (5, 8), (6, 7, 9)]), ((*text, 5, 8, 4), [(), (3,)])]
+    try:
+        for prefix, paths in passes:
+            scored = backend.drafter.run(DraftBatch(prefix, tuple(paths), 32000, 32000, prefill_rows=256))
+            for path, candidates in zip(paths, scored, strict=True):
+                best = int(candidates.logits.argmax())
+                (expected,) = expected_logprobs(models[kind], [*prefix, *path, best], len(prefix) + len(path))
+                assert log_softmax(candidates.logits)[best] == pytest.approx(expected, abs=0.2)
+    finally:
+        backend.close()
+
+
+@pytest.mark.long
+def test_a_hybrid_drafts_for_itself_on_a_device_and_on_the_server(models, capfd):
+    model = str(models["qwen35"])
+    with (
+        listening("serve", "--target", model, "--drafter", model, "--listen=127.0.0.1:0", "--threads=1") as daemon,
+        edgespec.connect(daemon.address, drafter=model) as client,
+    ):
+        reply = client.generate("Hello", max_tokens=40, temperature=0, mode="lockstep", rule="coupled")
+        list(reply)
+    assert reply.totals.accepted > 15
+    assert f"the server drafts with {model}" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("choice", ["auto", "stock"])

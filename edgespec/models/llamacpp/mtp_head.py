@@ -15,7 +15,7 @@ from edgespec.models.llamacpp.gpu import ggml_function
 from edgespec.models.llamacpp.llama import Llama, Shape
 
 # Each of these has one head, with a KV cache of its own. They are hybrids, so they verify chains and not trees.
-_ARCHITECTURES = ("qwen35", "qwen35moe", "qwen3next")
+_ARCHITECTURES = ("qwen35", "qwen35moe")
 
 
 class _GgufParams(ctypes.Structure):
