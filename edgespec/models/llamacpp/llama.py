@@ -176,7 +176,7 @@ class Llama:
         # The mask of the pruned vocabulary, or empty for the whole vocabulary.
         self._active_blocks = b""
         # llama.cpp frees these with the model.
-        self._loras: dict[str, lib.llama_adapter_lora_p] = {}
+        self._loras: dict[str, Any] = {}
         self._lora_in_use = ""
 
         self.is_recurrent = _has_recurrent_layers(model)
