@@ -130,17 +130,15 @@ def test_a_reply_survives_its_daemon_being_killed_and_started_again(tiny_expecte
     assert "lost the server" in caplog.text
 
 
-def test_a_draft_model_with_two_tokens_swapped_is_warned_of_and_not_used(tiny_server, tiny_expected, tmp_path, caplog):
+def test_a_draft_model_with_two_tokens_swapped_is_mapped(tiny_server, tiny_expected, tmp_path):
     # A GGUF string is its length in 8 bytes, and then its text. Tokens 81 and 82 are "a" and "b".
     a = (1).to_bytes(8, "little") + b"a"
     b = (1).to_bytes(8, "little") + b"b"
     swapped = tmp_path / "swapped.gguf"
     swapped.write_bytes(Path(tiny_target()).read_bytes().replace(a + b, b + a, 1))
     with edgespec.connect(tiny_server, drafter=str(swapped)) as client:
-        assert "token 81 ('b' vs 'a')" in caplog.text
-        reply = client.generate(ESSAY, **TINY_SETTINGS)
-        assert text(reply) == tiny_expected
-    assert reply.totals.drafter_busy_s == 0
+        assert client._client._engine.supervisor.is_mapped
+        assert text(client.generate(ESSAY, **TINY_SETTINGS)) == tiny_expected
 
 
 @pytest.mark.parametrize(
