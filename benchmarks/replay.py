@@ -17,7 +17,7 @@ class _ReplaySupervisor(DrafterSupervisor):
     def __init__(self, drafter: RecordedDrafter, curve: CostCurve, vocabulary_fingerprint: bytes) -> None:
         super().__init__(LoadRequest("a recording", context=0, threads=0))
         self.model_info = DraftModelInfo(drafter.context, None, "a recording", trees=True, encodes=False, pass_s=0)
-        self._fits[vocabulary_fingerprint] = True
+        self._target_pieces[vocabulary_fingerprint] = None
         self._drafter = drafter
         self._curve = curve
 

@@ -19,6 +19,7 @@ from edgespec.bench.tables import print_table
 from edgespec.core.messages import Open
 from edgespec.core.ngram import Corpus
 from edgespec.core.prompt import TokensPrompt
+from edgespec.draft_models.guess_tokens import TokenGuesser
 from edgespec.drafting import tree
 from edgespec.hub import DEFAULT_DRAFTER
 from edgespec.hub.pull import DRAFTER_QUANT, pull

@@ -98,7 +98,7 @@ async def _check_draft_model(
 ) -> float | None:
     """Returns the seconds of the draft model's forward pass, or None if it cannot draft for `server`.
 
-    The supervisor logs why a model does not load or does not fit, and the checklist shows that as a failure.
+    The supervisor logs why a model does not load or cannot be checked, and the checklist shows that as a failure.
     """
     context = server.model.context if server else _FALLBACK_CONTEXT
     supervisor = DrafterSupervisor(LoadRequest(name, context, threads))
@@ -114,7 +114,8 @@ async def _check_draft_model(
         await supervisor.check(server.model, server.connection)
         if not supervisor.context_for(server.model):
             return None
-        checklist.ok("vocabulary", "the drafter's agrees with the target's")
+        fit = "is mapped to the target's by bytes" if supervisor.is_mapped else "agrees with the target's"
+        checklist.ok("vocabulary", f"the drafter's {fit}")
         return info.pass_s
     finally:
         await supervisor.close()

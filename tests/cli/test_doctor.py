@@ -35,11 +35,12 @@ def test_it_goes_from_the_back_ends_to_a_verdict_and_the_next_step(tiny_server):
     assert checks["next"].text
 
 
-def test_a_draft_model_with_another_vocabulary_fails(tiny_server, tmp_path):
+@pytest.mark.long
+def test_a_draft_model_with_another_vocabulary_is_mapped_and_tried(tiny_server, tmp_path):
     status, checks = doctor("--server", tiny_server, "--drafter", tiny_model(tmp_path / "other.gguf"))
-    assert (status, checks["warning"].verdict) == (1, "FAIL")
-    assert "disagree on token" in checks["warning"].text
-    assert "drafting" not in checks
+    assert (status, checks["vocabulary"].verdict) == (0, "ok")
+    assert "mapped" in checks["vocabulary"].text
+    assert "drafting" in checks
 
 
 def test_a_missing_server_fails_with_advice(closed_address):
