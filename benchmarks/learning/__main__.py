@@ -12,8 +12,6 @@ from statistics import fmean
 from typing import NamedTuple
 from unittest.mock import patch
 
-from edgespec.device.memory.guess_tokens import TokenGuesser
-
 from benchmarks.learning.tasks import DATA_HELP, REPORTED_SAMPLE, TUNING_SAMPLE, load_recordings, memory_documents
 from edgespec.bench.tables import print_table
 from edgespec.core.messages import Open

@@ -149,7 +149,7 @@ def test_on_the_server_each_slot_has_its_own_text_and_a_new_reply_inherits_nothi
             return [inner.run(draft.batch) for draft in drafts]
 
     def draft(slot, text, is_new):
-        return ReplyDraft(slot, is_new, batch(text), unread_tokens=0, seed=0, position=len(text))
+        return ReplyDraft(slot, is_new, batch(text), unread_tokens=0, seed=0, position=len(text), target_slot=slot)
 
     drafter = MappedServerDrafter(Server(), TokenMap(OWN, (), TARGET), Room(100, 10))
     drafter.run([draft(0, b"in", True), draft(1, b"in", True)])
