@@ -110,6 +110,13 @@ def add_client_arguments(parser: argparse.ArgumentParser) -> None:
         "--broker", default=os.environ.get("EDGESPEC_BROKER"), metavar="URL", help=f"find servers through {BROKER_HELP}"
     )
     add("--drafter", default="ngram", help=f"{DRAFTER_HELP} {SHOW_DEFAULT}")
+    add_assignments(
+        parser,
+        "--drafter-lora",
+        "a PEFT folder with the draft model's own LoRA adapter, for replies that use the server's adapter NAME; "
+        "may be repeated",
+        metavar="NAME=PATH",
+    )
     add(
         "--image-share",
         type=float,
@@ -136,6 +143,7 @@ def comma_separated(text: str) -> list[str]:
 def client_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Returns the keyword arguments for `connect`."""
     options = {name: getattr(arguments, name) for name in _CLIENT_OPTIONS}
+    options["drafter_loras"] = dict(arguments.drafter_lora)
     options["retry_s"] = parse_quantity("--retry", arguments.retry, SECONDS, "0s", "1440min")
     if arguments.power_budget is not None:
         options["power_budget_w"] = parse_quantity("--power-budget", arguments.power_budget, WATTS, "1mW", "1000W")

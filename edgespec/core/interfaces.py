@@ -158,6 +158,8 @@ class DraftBatch:
     prune_vocabulary: bool = False
     # The images in the prefix. The draft model's process replaces their tokens with what the model can read.
     images: tuple[PlacedImage, ...] = ()
+    # The name of the reply's LoRA adapter. A device's draft model applies its own adapter of that name, if it has one.
+    lora: str = ""
 
     def prefilled_after(self, cached: int) -> int:
         """Returns how much of the prefix is in the KV cache after this pass, if `cached` tokens were before it."""

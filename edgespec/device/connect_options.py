@@ -4,12 +4,14 @@ import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypedDict
 
 from edgespec.config.catalog import read_profile
+from edgespec.config.paths import user_path
 from edgespec.core.errors import UsageError, check_range
 from edgespec.core.messages import MAX_WEIGHTS
-from edgespec.draft_models.loading import parse_drafter
+from edgespec.draft_models.loading import AUTO, parse_drafter
 from edgespec.drafting.energy import EnergyMeter
 from edgespec.drafting.proposer import DEFAULT_TOP_K
 from edgespec.hub import DEFAULT_IMAGE_SHARE
@@ -27,6 +29,7 @@ class Options(TypedDict, total=False):
     """The options of a client. The Python API's reference gives their ranges and defaults."""
 
     drafter: str
+    drafter_loras: Mapping[str, str | os.PathLike[str]] | None
     link: str | None
     threads: int
     profile: str | None
@@ -48,6 +51,7 @@ class ClientConfig:
     broker: str | None
     link: Link | None
     draft_model: str | None
+    drafter_loras: Mapping[str, Path]
     prompt_lookup: bool
     memory: str | None
     threads: int
@@ -85,6 +89,7 @@ def read_options(server: str, options: Mapping[str, Any]) -> ClientConfig:
         broker=_read_text(options, "broker"),
         link=None if link is None else parse_link(link),
         draft_model=drafter.model,
+        drafter_loras=_read_drafter_loras(options.get("drafter_loras"), drafter.model),
         prompt_lookup=drafter.lookup,
         memory=memory,
         threads=threads,
@@ -103,6 +108,25 @@ def _read_text(options: Mapping[str, Any], name: str, default: str | None = None
     if not isinstance(value, str | os.PathLike | None):
         raise UsageError(f"{name} is a {type(value).__name__}; give a string")
     return None if value is None else str(value)
+
+
+def _read_drafter_loras(loras: object, draft_model: str | None) -> dict[str, Path]:
+    if loras is None:
+        return {}
+    if not isinstance(loras, Mapping):
+        raise UsageError(f"drafter_loras is a {type(loras).__name__}; give a dict of paths by name")
+    # With auto, the server could recommend another model at any time.
+    if loras and draft_model in (None, AUTO):
+        raise UsageError("a drafter's adapters belong to one draft model; name that model as the drafter")
+    paths = {}
+    for name, path in loras.items():
+        if not (name and isinstance(name, str) and path and isinstance(path, str | os.PathLike)):
+            raise UsageError(f"the drafter's adapter {name!r} is malformed; give it a name and a path")
+        # The draft model's process may be restarted after the program has changed its working directory.
+        paths[name] = user_path(os.fspath(path)).absolute()
+        if not os.path.exists(paths[name]):  # noqa: PTH110 (Path.exists raises if a folder cannot be searched)
+            raise UsageError(f"there is no adapter at {paths[name]}; give a PEFT folder")
+    return paths
 
 
 def _make_meter(profile_name: str | None, budget_w: float | None) -> EnergyMeter:

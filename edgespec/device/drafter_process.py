@@ -20,9 +20,10 @@ import signal
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from edgespec.chat.vocabulary import Vocabulary
@@ -44,6 +45,8 @@ class LoadRequest(NamedTuple):
     name: str
     context: int
     threads: int
+    # The model's LoRA adapters, by name.
+    loras: Mapping[str, Path] = {}
 
 
 class DraftFor(NamedTuple):
@@ -195,8 +198,8 @@ def main() -> None:
     while length := int.from_bytes(sys.stdin.buffer.read(_LENGTH_BYTES)):
         try:
             match pickle.loads(sys.stdin.buffer.read(length)):
-                case LoadRequest(name, context, threads):
-                    backend = load_backend(name, context, threads)
+                case LoadRequest(name, context, threads, loras):
+                    backend = load_backend(name, context, threads, loras)
                     answer = _describe(backend)
                 case DraftFor(pieces):
                     mapped = None if pieces is None else map_backend(backend, pieces)

@@ -153,7 +153,8 @@ class RemoteEngine:
         if not name:
             return
         context = self.target.context if self.target else MAX_CONTEXT
-        self.supervisor = DrafterSupervisor(LoadRequest(name, context, self._config.threads))
+        load = LoadRequest(name, context, self._config.threads, self._config.drafter_loras)
+        self.supervisor = DrafterSupervisor(load)
         # If the server's recommendation does not load, that is no mistake of the user's.
         await self.supervisor.start(quietly=is_automatic)
         if self.target:

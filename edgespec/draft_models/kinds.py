@@ -11,7 +11,7 @@ from edgespec.hub.links import is_hub_link
 class Kind(NamedTuple):
     # A model is of this kind if its name starts with one of these.
     prefixes: tuple[str, ...]
-    # The module of this package that has `load(name, context, threads) -> Backend`.
+    # The module of this package that has `load(name, context, threads, loras) -> Backend`.
     module: str
     # How `--help` writes such a name, and what `doctor` calls such models.
     usage: str

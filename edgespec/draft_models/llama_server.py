@@ -7,9 +7,11 @@ llama-server's own prompt cache takes care of reuse and rollback.
 import json
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -32,8 +34,10 @@ _WORD_JOINER = "\u2060"
 _BRACKETED = re.compile(rb"[<\[].*\w.*[>\]]")
 
 
-def load(url: str, context: int, threads: int) -> Backend:
+def load(url: str, context: int, threads: int, loras: Mapping[str, Path] = {}) -> Backend:
     """Connects to the llama-server at `url`. `threads` is ignored, since that server has its own setting."""
+    if loras:
+        raise UsageError("a llama-server drafter takes no adapters; draft with a GGUF, onnx: or qnn: model")
     client = _JsonClient(url)
     try:
         properties = client.call("/props")

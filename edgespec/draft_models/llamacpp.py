@@ -1,6 +1,7 @@
 """A GGUF draft model, on llama.cpp in this process. This is the default kind."""
 
 import logging
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,11 +10,12 @@ from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.errors import EdgespecError, UsageError
 from edgespec.core.messages import HORIZON
 from edgespec.draft_models.backend import Backend
+from edgespec.draft_models.gguf_lora import load_lora
 from edgespec.hub import DEFAULT_IMAGE_TOKENS
 from edgespec.hub.projectors import has_projector, pull_projector
 from edgespec.hub.pull import DRAFTER_QUANT, pull
 from edgespec.models.drafter import BATCH_ROWS, SEQUENCES, TREE_CACHE_TOKENS, DecoderDrafter
-from edgespec.models.llamacpp.llama import Llama
+from edgespec.models.llamacpp.llama import Llama, read_shape
 from edgespec.models.llamacpp.tokenizer import read_tokenizer
 
 if TYPE_CHECKING:
@@ -22,12 +24,14 @@ if TYPE_CHECKING:
 log = logging.getLogger("edgespec")
 
 
-def load(name: str, context: int, threads: int) -> Backend:
+def load(name: str, context: int, threads: int, loras: Mapping[str, Path] = {}) -> Backend:
     # Jinja is installed with llama-cpp-python. Importing it late lets the error name that package, if both are missing.
     from edgespec.chat.template import ChatTemplate
 
     path = pull(name, DRAFTER_QUANT)
     llama = open_draft_model(path, context + TREE_CACHE_TOKENS, SEQUENCES, threads)
+    for lora, lora_path in loras.items():
+        load_lora(lora, lora_path, llama, read_shape(path))
     tokenizer = read_tokenizer(llama)
     template = ChatTemplate(tokenizer)
     sight = _try_sight(name, path, llama, tokenizer.vocabulary, threads) if has_projector(name) else None
@@ -35,7 +39,7 @@ def load(name: str, context: int, threads: int) -> Backend:
     if llama.metadata("general.architecture") == "gpt2":
         # Its positions are learnt, and llama.cpp aborts on a drafted token beyond the last.
         context = min(context, max(1, llama.trained_context - HORIZON))
-    drafter = DecoderDrafter(llama, context, tokenizer.padding, image_rows=sight.rows if sight else None)
+    drafter = DecoderDrafter(llama, context, tokenizer.padding, image_rows=sight.rows if sight else None, loras=loras)
     runs_on = f"the CPU, {llama.runs_on}"
     return Backend(
         drafter, template.vocabulary, runs_on, llama.close, encode=template.encode, sight=sight, start=tokenizer.start

@@ -1,6 +1,8 @@
 """Parses a DRAFTER argument, and loads the draft model that it names."""
 
+from collections.abc import Mapping
 from importlib import import_module
+from pathlib import Path
 from typing import NamedTuple
 
 from edgespec.core.errors import UsageError
@@ -46,11 +48,11 @@ def recommended(target: ModelInfo) -> str | None:
     return target.drafter if is_repository(target.drafter) else None
 
 
-def load_backend(name: str, context: int, threads: int) -> Backend:
-    """Loads the draft model `name` with the module for its kind, and warms it up."""
+def load_backend(name: str, context: int, threads: int, loras: Mapping[str, Path] = {}) -> Backend:
+    """Loads the draft model `name` with the module for its kind, and warms it up. `loras` are its adapters, by name."""
     kind = kind_of(name)
     load = import_module(f"edgespec.draft_models.{kind.module}").load
-    backend: Backend = load(kind.model_name(name), min(context, MAX_CONTEXT), threads)
+    backend: Backend = load(kind.model_name(name), min(context, MAX_CONTEXT), threads, loras)
     # The first pass takes page faults. If it were timed, the draft model would look slow.
     backend.drafter.run(SMALLEST_BATCH)
     return backend

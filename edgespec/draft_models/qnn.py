@@ -2,8 +2,8 @@
 
 import logging
 import platform
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ with needs_extra("qnn"):
     import onnxruntime_qnn as qnn  # type: ignore[import-untyped]
 
 from edgespec.draft_models.onnx.config import OnnxConfig
-from edgespec.draft_models.onnx.find import find_static, path_key
+from edgespec.draft_models.onnx.find import find_lora_graph, find_static, path_key
 from edgespec.draft_models.onnx.layout import DECODE_GRAPH, PREFILL_GRAPH, STATIC_DRAFT_TOKENS
 from edgespec.draft_models.onnx.masked import CacheFull, StaticDecoder
 from edgespec.draft_models.onnx.runtime import Session, as_usage_error, open_session, ort, session_options
@@ -27,19 +27,22 @@ _SIMULATED_SOC = "57"
 _ADVICE = "qnn: needs a recent Snapdragon and its NPU driver, and onnx: runs anywhere"
 
 
-def load(name: str, context: int, threads: int) -> Backend:
+def load(name: str, context: int, threads: int, loras: Mapping[str, Path] = {}) -> Backend:
     folder = find_static(name)
     config = OnnxConfig(folder / DECODE_GRAPH)
     runs_on = "QNN, HTP (NPU)"
     if _is_simulator():
         runs_on = "QNN, HTP simulator"
         logging.getLogger("edgespec").warning("there is no NPU, so qnn:%s runs on a simulator, very slowly", name)
-    decoder = StaticDecoder(open_graph(folder / DECODE_GRAPH), open_graph(folder / PREFILL_GRAPH), _run_options())
+    graphs = (folder / DECODE_GRAPH, folder / PREFILL_GRAPH)
+    decode_session, prefill_session = (open_graph(find_lora_graph(graph) if loras else graph) for graph in graphs)
+    decoder = StaticDecoder(decode_session, prefill_session, _run_options(), loras)
     vocabulary, padding = config.vocabulary(decoder.vocabulary_size)
     context = min(context, config.context, decoder.cache_tokens - STATIC_DRAFT_TOKENS)
     start = config.start(decoder.vocabulary_size)
+    drafter = _FixedCacheDrafter(decoder, context, padding, loras)
     # A session has no close method. It is freed with its last reference.
-    return Backend(_FixedCacheDrafter(decoder, context, padding), vocabulary, runs_on, close=lambda: None, start=start)
+    return Backend(drafter, vocabulary, runs_on, close=lambda: None, start=start)
 
 
 def open_graph(graph: Path) -> Session:
@@ -68,11 +71,11 @@ class _FixedCacheDrafter:
     A static graph attends over its whole cache, so room for the widest tree would slow every pass. Overflows are rare.
     """
 
-    def __init__(self, decoder: StaticDecoder, context: int, padding: Sequence[int]) -> None:
+    def __init__(self, decoder: StaticDecoder, context: int, padding: Sequence[int], loras: Collection[str]) -> None:
         self.context = context
         self._decoder = decoder
-        self._padding = padding
-        self._drafter = DecoderDrafter(decoder, context, padding)
+        self._new_drafter = partial(DecoderDrafter, decoder, context, padding, loras=loras)
+        self._drafter = self._new_drafter()
 
     def run(self, batch: DraftBatch) -> list[Candidates]:
         try:
@@ -80,7 +83,7 @@ class _FixedCacheDrafter:
         except CacheFull:
             for sequence in range(SEQUENCES):
                 self._decoder.remove(sequence, 0)
-            self._drafter = DecoderDrafter(self._decoder, self.context, self._padding)
+            self._drafter = self._new_drafter()
             return []
 
 

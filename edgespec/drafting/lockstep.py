@@ -90,6 +90,7 @@ class LockstepMode:
             width=self._top_k if self._rule in WEIGHTED_RULES else SHARED_NOISE_WIDTH,
             vocabulary_size=opened.model.vocabulary_size,
             images=opened.images,
+            lora=state.request.lora,
             prefill_rows=PREFILL_ROWS if speed_known else NODES_PER_PASS,
             states=self._rule in HEAD_RULES,
         )

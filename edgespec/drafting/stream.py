@@ -69,6 +69,7 @@ class StreamMode:
             width=SHARED_NOISE_WIDTH,
             vocabulary_size=opened.model.vocabulary_size,
             images=opened.images,
+            lora=state.request.lora,
             prefill_rows=PREFILL_ROWS if proved_quick else NODES_PER_PASS,
             prune_vocabulary=True,
         )

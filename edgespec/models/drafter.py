@@ -1,6 +1,6 @@
 """Draft models on a decoder: they score the paths of draft trees, for one reply on a device or many on a server."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +32,8 @@ class DecoderDrafter:
 
     Without `may_prune`, it scores the whole vocabulary even for a batch that allows pruning. A negative id in a prefix
     stands for the embedding that `image_rows` has for it at that time.
+
+    `loras` names the adapters that the decoder has. A batch that names any other runs with none.
     """
 
     def __init__(
@@ -42,12 +44,22 @@ class DecoderDrafter:
         *,
         may_prune: bool = True,
         image_rows: Mapping[int, Floats] | None = None,
+        loras: Collection[str] = (),
     ) -> None:
         self.context = context
         self._scorer = _Scorer(decoder, padding, {} if image_rows is None else image_rows, may_prune=may_prune)
         self._cache = _make_cache(decoder, range(SEQUENCES))
+        self._decoder = decoder
+        self._loras = loras
+        # The adapter with which the KV cache was computed. It is None before the first pass.
+        self._lora: str | None = None
 
     def run(self, batch: DraftBatch) -> list[Candidates]:
+        lora = batch.lora if batch.lora in self._loras else ""
+        if lora != self._lora:
+            self._cache.clear()
+            self._decoder.use_lora(lora)
+            self._lora = lora
         return self._scorer.run({self._cache: batch})[0]
 
 

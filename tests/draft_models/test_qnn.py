@@ -11,6 +11,7 @@ from edgespec.core.interfaces import DraftBatch
 from edgespec.draft_models.onnx.masked import StaticDecoder
 from edgespec.draft_models.onnx.runtime import open_session, session_options
 from tests.draft_models.onnx_models import exported, tiny_qwen
+from tests.lora.adapters import merged, peft_adapter, save
 from tests.models.reference import reference_logits, relative_error
 
 pytest.importorskip("onnxruntime_qnn")
@@ -80,6 +81,20 @@ def test_the_npus_clocks_are_raised_for_each_pass_and_lowered_after_it(tmp_path,
     assert modes == ["sustained_high_performance", "low_power_saver"] * 2
 
 
+@pytest.mark.long
+@pytest.mark.timeout(600)
+def test_one_compiled_graph_gives_the_logits_of_each_adapters_merged_weights(tmp_path):
+    model = tiny_qwen(2, max_position_embeddings=128)
+    adapters = {"legal": peft_adapter(1, model=model), "poet": peft_adapter(2, rank=4, model=model)}
+    loras = {name: save(adapter, tmp_path / name) for name, adapter in adapters.items()}
+    drafter = qnn.load(str(exported(model, tmp_path)), 64, 1, loras).drafter
+    for lora in "legal", "", "poet":
+        (found,) = drafter.run(DraftBatch(tuple(TOKENS), ((),), 256, 256, 64, lora=lora))
+        weights = merged(adapters[lora], model=model) if lora else model
+        assert relative_error(found.logits, reference_logits(weights, TOKENS)[-1, :256]) < 0.06
+    assert len(list(tmp_path.glob("cache/qnn/*/*.bin"))) == 2
+
+
 def test_a_graph_that_needs_the_cpu_is_refused(tmp_path):
     text = '<ir_version: 10, opset_import: ["": 21]> g (float[2, 2] x) => (float y) {a = Relu(x) y = Det(a)}'
     onnx.save(onnx.parser.parse_model(text), tmp_path / "mixed.onnx")
@@ -88,10 +103,14 @@ def test_a_graph_that_needs_the_cpu_is_refused(tmp_path):
         qnn.open_graph(tmp_path / "mixed.onnx")
 
 
-def test_drafting_goes_on_after_a_tree_overflows_the_cache(tmp_path, monkeypatch):
+@pytest.mark.parametrize("lora", ["", "legal"])
+def test_drafting_goes_on_after_a_tree_overflows_the_cache(tmp_path, monkeypatch, lora):
     monkeypatch.setattr(qnn, "open_graph", on_cpu)
     model = tiny_qwen(2, **SHORT)
-    drafter = qnn.load(str(exported(model, tmp_path)), 64, 1).drafter
-    assert not drafter.run(DraftBatch(tuple(TOKENS), tuple((first,) * 60 for first in range(8)), 1, 256, 64))
+    loras = {lora: save(peft_adapter(model=model), tmp_path / lora)} if lora else {}
+    drafter = qnn.load(str(exported(model, tmp_path)), 64, 1, loras).drafter
+    wide_tree = tuple((first,) * 60 for first in range(8))
+    assert not drafter.run(DraftBatch(tuple(TOKENS), wide_tree, 1, 256, 64, lora=lora))
+    # An adapter that was in use at the overflow must not stay in use.
     (found,) = drafter.run(DraftBatch(tuple(TOKENS), ((1,),), 256, 256, 64))
     assert relative_error(found.logits, reference_logits(model, [*TOKENS, 1])[-1, :256]) < 0.06

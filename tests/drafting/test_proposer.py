@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from edgespec.core.cost import CostCurve
+from edgespec.models.drafter import DecoderDrafter
 from edgespec.schedulers.baselines import Fixed, ServerOnly
 from edgespec.verifier.planner import Planner
 from edgespec.wire.link import parse_link
@@ -204,3 +205,17 @@ def test_the_model_rests_while_lookup_is_winning():
     assert both.tokens == text[:290]
     assert both.tokens_per_s > 0.97 * model_only.tokens_per_s
     assert both.busy_s < 0.6 * model_only.busy_s
+
+
+@pytest.mark.parametrize("mode", ["stream", "lockstep"])
+def test_every_pass_names_the_replys_adapter(mode, monkeypatch):
+    run = DecoderDrafter.run
+    named = set()
+
+    def recording_run(drafter, batch):
+        named.add(batch.lora)
+        return run(drafter, batch)
+
+    monkeypatch.setattr(DecoderDrafter, "run", recording_run)
+    World(loras=("legal",)).reply(request(max_tokens=20, mode=mode, lora="legal"), guesser())
+    assert named == {"legal"}

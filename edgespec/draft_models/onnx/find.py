@@ -13,8 +13,8 @@ from pathlib import Path, PurePosixPath
 
 from edgespec.config.paths import user_path
 from edgespec.config.store import build_once, cache_dir, is_built
-from edgespec.core.errors import UsageError
-from edgespec.draft_models.onnx.layout import CONFIG_FILES, DECODE_GRAPH, TREE_GRAPH
+from edgespec.core.errors import EdgespecError, UsageError
+from edgespec.draft_models.onnx.layout import CONFIG_FILES, DECODE_GRAPH, TREE_GRAPH, lora_graph_name
 from edgespec.hub import api
 from edgespec.hub.links import short_name
 from edgespec.hub.repository import (
@@ -62,6 +62,32 @@ def find_static(model: str) -> Path:
     if not (folder / DECODE_GRAPH).exists():
         raise _not_static_error(model)
     return folder
+
+
+def find_lora_graph(graph: Path) -> Path:
+    """Returns the twin of an export's `graph` that takes an adapter as inputs, and makes it on first use.
+
+    It is kept in the export's folder, because ONNX Runtime looks for a graph's weights only there.
+    """
+    if not graph.with_name(DECODE_GRAPH).exists():
+        raise UsageError(
+            f"{graph} is a ready export, which takes no adapters; name a model with safetensors, at int8 or int4"
+        )
+
+    def build(scratch: Path) -> Path:
+        from edgespec.draft_models.onnx.lora_graph import write_lora_graph
+
+        return write_lora_graph(graph, scratch / graph.name)
+
+    try:
+        return build_once(graph.with_name(lora_graph_name(graph.name)), build)
+    except EdgespecError as error:
+        if not isinstance(error.__cause__, OSError):
+            raise
+        raise UsageError(
+            f"cannot add a graph for adapters to {graph.parent}: {error.__cause__.strerror}; "
+            "copy the export to a folder that you can write to"
+        ) from None
 
 
 def path_key(paths: Iterable[Path], *more: object) -> str:

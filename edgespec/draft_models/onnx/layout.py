@@ -18,3 +18,16 @@ STATIC_CACHE_TOKENS = 2048
 STATIC_DRAFT_TOKENS = 2 * HORIZON
 # The RoPE tables cover no longer a context than this.
 MAX_CONTEXT = 8192
+
+# Each graph may have a twin that takes a LoRA adapter as inputs of this rank. It is made when it is first needed.
+LORA_RANK = 32
+LORA_INPUT_PREFIX = "lora."
+
+
+def lora_graph_name(graph_name: str) -> str:
+    return f"lora{LORA_RANK}-{graph_name}"
+
+
+def lora_input_names(module: str) -> tuple[str, str]:
+    """Returns the inputs for a module's two factors, which are [its inputs, rank] and [rank, its outputs]."""
+    return f"{LORA_INPUT_PREFIX}{module}.a", f"{LORA_INPUT_PREFIX}{module}.b"

@@ -1,7 +1,8 @@
 """Decoders for edgespec's own ONNX graphs. They implement sequences, and so trees, with an attention mask."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from edgespec.core.errors import EdgespecError
 from edgespec.core.sampling import Floats
+from edgespec.draft_models.onnx.loras import read_lora_feeds
 from edgespec.draft_models.onnx.runtime import Session, bind_in_place, lazy_zeros
 from edgespec.models.decoder import Decoder
 
@@ -28,15 +30,18 @@ class _MaskedDecoder(Decoder, ABC):
 
     The cache's live entries are kept at its front, in any order. Each has a position, and a bit for each sequence that
     holds it. A row attends to the entries that share a sequence with it, and are at no later a position.
+
+    `loras` gives the PEFT folder of each adapter, by name. If there are any, the graph must have inputs for them.
     """
 
-    def __init__(self, session: Session, cache_tokens: int, dtype: type) -> None:
+    def __init__(self, session: Session, cache_tokens: int, dtype: type, loras: Mapping[str, Path]) -> None:
         past = [graph_input for graph_input in session.get_inputs() if graph_input.name.startswith("past.")]
         _, kv_heads, _, head_size = past[0].shape
         self.vocabulary_size: int = _shape(session, "logits")[-1]
         self._cache = lazy_zeros((len(past), 1, kv_heads, cache_tokens, head_size), dtype)
         self._positions = np.zeros(cache_tokens, np.int32)
         self._sequence_bits = np.zeros(cache_tokens, np.uint32)
+        self._feeds_by_lora = read_lora_feeds(loras, session, dtype)
 
     def decode(
         self,
@@ -87,12 +92,17 @@ class _MaskedDecoder(Decoder, ABC):
 class GrowingDecoder(_MaskedDecoder):
     """Runs the CPU's graph, which appends to the KV cache in place and reads only its live entries."""
 
-    def __init__(self, session: Session, cache_tokens: int) -> None:
-        super().__init__(session, cache_tokens, np.float32)
+    def __init__(self, session: Session, cache_tokens: int, loras: Mapping[str, Path] = {}) -> None:
+        super().__init__(session, cache_tokens, np.float32, loras)
         self._session = session
         self._binding = session.io_binding()
         for index, tensor in enumerate(self._cache):
             bind_in_place(self._binding, f"past.{index}", f"present.{index}", tensor)
+        self.use_lora("")
+
+    def use_lora(self, name: str) -> None:
+        for input_name, factor in self._feeds_by_lora[name].items():
+            self._binding.bind_cpu_input(input_name, factor)
 
     def _run(self, tokens: Ints, positions: Ints, mask: Floats, outputs: Flags) -> Floats:
         output_rows = np.flatnonzero(outputs).astype(np.int32)
@@ -112,9 +122,11 @@ class StaticDecoder(_MaskedDecoder):
     `run_options` are ONNX Runtime's, for each run of either graph.
     """
 
-    def __init__(self, decode_session: Session, prefill_session: Session, run_options: Any = None) -> None:
+    def __init__(
+        self, decode_session: Session, prefill_session: Session, run_options: Any = None, loras: Mapping[str, Path] = {}
+    ) -> None:
         self.cache_tokens: int = _shape(decode_session, "past.0")[2]
-        super().__init__(decode_session, self.cache_tokens, np.float16)
+        super().__init__(decode_session, self.cache_tokens, np.float16, loras)
         self._decode_session = decode_session
         self._prefill_session = prefill_session
         self._run_options = run_options
@@ -122,6 +134,14 @@ class StaticDecoder(_MaskedDecoder):
         self._prefill_rows: int = _shape(prefill_session, "tokens")[1]
         self._past = {f"past.{index}": tensor for index, tensor in enumerate(self._cache)}
         self._present_names = [f"present.{index}" for index in range(len(self._cache))]
+        self.use_lora("")
+
+    def use_lora(self, name: str) -> None:
+        factors = self._feeds_by_lora[name]
+        self._decode_feeds = self._past | factors
+        # The prefill graph ends at the last layer's keys and values, so it lacks the inputs of the modules after those.
+        prefill_inputs = {tensor.name for tensor in self._prefill_session.get_inputs()}
+        self._prefill_feeds = self._past | {key: factors[key] for key in factors.keys() & prefill_inputs}
 
     def _run(self, tokens: Ints, positions: Ints, mask: Floats, outputs: Flags) -> Floats:
         logits = [np.empty((0, self.vocabulary_size), np.float32)]
@@ -133,11 +153,13 @@ class StaticDecoder(_MaskedDecoder):
             is_prefill = rows_before_output > self._decode_rows
             if is_prefill:
                 session = self._prefill_session
+                lasting_feeds = self._prefill_feeds
                 graph_rows = self._prefill_rows
                 count = min(graph_rows, rows_before_output)
                 output_names = self._present_names
             else:
                 session = self._decode_session
+                lasting_feeds = self._decode_feeds
                 graph_rows = self._decode_rows
                 count = min(graph_rows, total_rows - done)
                 output_names = [*self._present_names, "logits"]
@@ -150,7 +172,7 @@ class StaticDecoder(_MaskedDecoder):
                 "positions": np.resize(positions[:, rows], (1, graph_rows)),
                 "mask": self._pad_mask(mask[rows], cached, graph_rows),
             }
-            results = session.run(output_names, feeds | self._past, self._run_options)
+            results = session.run(output_names, feeds | lasting_feeds, self._run_options)
             if not is_prefill:
                 logits.append(results.pop()[0, :count][outputs[rows]])
             self._cache[..., cached : cached + count, :] = np.array(results)[..., :count, :]

@@ -24,7 +24,7 @@ ort.disable_telemetry_events()
 # Log only fatal errors. The others are raised as exceptions too.
 ort.set_default_logger_severity(4)
 
-_DAMAGED_ADVICE = (
+DAMAGED_ADVICE = (
     "give a whole ONNX model with its data files, or if it is in the cache, delete its folder and pull again"
 )
 
@@ -41,7 +41,7 @@ def session_options(threads: int) -> Any:
     return options
 
 
-def open_session(path: Path, options: Any, advice: str = _DAMAGED_ADVICE) -> Session:
+def open_session(path: Path, options: Any, advice: str = DAMAGED_ADVICE) -> Session:
     """Loads a graph. It runs on the CPU, unless `options` holds another provider."""
     providers = None if options.has_providers() else ["CPUExecutionProvider"]
     with as_usage_error(f"cannot load {path}", advice):
