@@ -10,7 +10,8 @@ from benchmarks.targets.users import total_tokens_per_s
 from edgespec.bench.tables import print_table
 from edgespec.bench.testbed import Testbed
 from edgespec.hub import DEFAULT_TARGET
-from edgespec.hub.lora import Factors, write_for_serving
+from edgespec.hub.lora import write_for_serving
+from edgespec.hub.peft import Factors
 
 REPEATS = 3
 RANK = 16

@@ -4,6 +4,7 @@ import time
 from contextlib import AsyncExitStack, closing
 from typing import Any, NamedTuple
 
+from edgespec.config.paths import user_path
 from edgespec.core.errors import EdgespecError
 from edgespec.core.messages import ModelInfo
 from edgespec.device.connection import Connection
@@ -46,7 +47,7 @@ async def check_device(checklist: Checklist, server_list: str, options: dict[str
         server = servers[0] if servers else None
         if draft_model == AUTO:
             draft_model = recommended(server.model) if server else None
-        pass_s = await _check_draft_model(checklist, draft_model, options["threads"], server) if draft_model else 0.0
+        pass_s = await _check_draft_model(checklist, draft_model, options, server) if draft_model else 0.0
     if server is None or pass_s is None:
         return
     endpoint = server.connection.addresses[0]
@@ -94,14 +95,15 @@ async def _check_server(checklist: Checklist, connection: Connection) -> _Reache
 
 
 async def _check_draft_model(
-    checklist: Checklist, name: str, threads: int, server: _ReachedServer | None
+    checklist: Checklist, name: str, options: dict[str, Any], server: _ReachedServer | None
 ) -> float | None:
     """Returns the seconds of the draft model's forward pass, or None if it cannot draft for `server`.
 
     The supervisor logs why a model does not load or does not fit, and the checklist shows that as a failure.
     """
     context = server.model.context if server else _FALLBACK_CONTEXT
-    supervisor = DrafterSupervisor(LoadRequest(name, context, threads))
+    loras = {lora: user_path(path) for lora, path in options["drafter_loras"].items()}
+    supervisor = DrafterSupervisor(LoadRequest(name, context, options["threads"], loras))
     try:
         await supervisor.start(quietly=True)
         info = supervisor.model_info

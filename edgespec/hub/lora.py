@@ -1,10 +1,5 @@
-"""Reads a LoRA adapter from a PEFT folder or a GGUF file, and writes it in the form that the daemon loads.
+"""Reads a LoRA adapter from a PEFT folder or a GGUF file, and writes it in the form that the daemon loads."""
 
-An adapter adds `b @ a` to some of a model's matrices. Here `b` always includes the adapter's scale.
-"""
-
-import math
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -15,28 +10,19 @@ from numpy.typing import NDArray
 
 from edgespec.core.errors import needs_extra
 from edgespec.hub import checkpoint
-from edgespec.hub.checkpoint import Json, UnusableModel
+from edgespec.hub.checkpoint import UnusableModel
 from edgespec.hub.gguf_length import MAGIC, is_cut_short
+from edgespec.hub.peft import CONFIG_FILE, WEIGHTS_FILE, Factors, read_peft
 
 with needs_extra("llama"):
     import gguf
 
 MAX_RANK = 1024
-_CONFIG = "adapter_config.json"
-_WEIGHTS = "adapter_model.safetensors"
-_PEFT_TENSOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<factor>[AB])(?:\.default)?\.weight")
 # A GGUF of these stores its matrices as transformers does, but for the order of a Llama's query and key rows.
 _PEFT_ARCHITECTURES = ("llama", "qwen2", "qwen3", "gemma2", "gemma3", "phi3")
 _BLOCK = 32
 # A small alpha makes `b` large. Its values are often so small that the 16-bit scales of Q8_0 could not hold them.
 _SERVED_ALPHA = 1 / 64
-
-
-class Factors(NamedTuple):
-    """`a` is rank by inputs, and `b` is outputs by rank. For a mixture of experts, each has one more leading axis."""
-
-    a: NDArray[np.float32]
-    b: NDArray[np.float32]
 
 
 class BaseModel(NamedTuple):
@@ -51,7 +37,7 @@ def refusing(path: Path) -> AbstractContextManager[None]:
 
 def read_adapter(path: Path, base: BaseModel) -> dict[str, Factors]:
     """Returns the factors by the name of their matrix in the model's GGUF. Call it inside `refusing`."""
-    if path.is_dir() or path.name in (_CONFIG, _WEIGHTS):
+    if path.is_dir() or path.name in (CONFIG_FILE, WEIGHTS_FILE):
         adapter = _in_gguf_terms(read_peft(path if path.is_dir() else path.parent), base)
     else:
         adapter = _read_gguf(path, base)
@@ -65,27 +51,6 @@ def read_adapter(path: Path, base: BaseModel) -> dict[str, Factors]:
         if not (np.isfinite(a).all() and np.isfinite(b).all()):
             raise UnusableModel(f"{name} holds a NaN")
     return adapter
-
-
-def read_peft(folder: Path) -> dict[str, Factors]:
-    """Returns the factors by the name of their module in transformers, such as model.layers.0.mlp.up_proj."""
-    config = checkpoint.read_json(folder / _CONFIG)
-    required = {"peft_type": "LORA", "use_dora": False, "fan_in_fan_out": False, "alora_invocation_tokens": None}
-    checkpoint.require_values(config, required)
-    if not (folder / _WEIGHTS).exists():
-        raise UnusableModel(f"it has no {_WEIGHTS}")
-    matrices: dict[str, dict[str, NDArray[np.float32]]] = {}
-    for weight in checkpoint.all_weights(folder / _WEIGHTS):
-        named = _PEFT_TENSOR.fullmatch(weight.name)
-        if not named or len(weight.shape) != 2:
-            raise UnusableModel(f"its tensor {weight.name} is no low-rank factor")
-        matrices.setdefault(named["module"], {})[named["factor"]] = np.concatenate(list(weight.chunks()))
-    if lone := [module for module, pair in matrices.items() if len(pair) < 2]:
-        raise UnusableModel(f"{lone[0]} lacks one of its two factors")
-    return {
-        module: Factors(pair["A"], pair["B"] * _peft_scale(config, module, rank=len(pair["A"])))
-        for module, pair in matrices.items()
-    }
 
 
 def write_for_serving(adapter: Mapping[str, Factors], architecture: str, out: Path) -> None:
@@ -111,18 +76,6 @@ def _served_tensors(adapter: Mapping[str, Factors]) -> Iterator[tuple[str, NDArr
         yield f"{name}.lora_a", np.pad(a, [*experts, padding, (0, 0)])
         # llama.cpp multiplies by alpha over the rank.
         yield f"{name}.lora_b", padded_b * np.float32(padded_b.shape[-1] / _SERVED_ALPHA)
-
-
-def _peft_scale(config: Json, module: str, rank: int) -> np.float32:
-    alpha = config["lora_alpha"]
-    for pattern, value in (config.get("alpha_pattern") or {}).items():
-        try:
-            if re.fullmatch(rf"(.*\.)?({pattern})", module):
-                alpha = value
-                break
-        except re.error:
-            raise UnusableModel(f"its alpha_pattern has {pattern!r}, which is no regular expression") from None
-    return np.float32(alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
 
 
 def _in_gguf_terms(adapter: Mapping[str, Factors], base: BaseModel) -> dict[str, Factors]:

@@ -13,6 +13,7 @@ from edgespec.core.errors import UsageError
 from edgespec.core.interfaces import Target, TimedDrafter
 from edgespec.core.messages import ModelInfo, Open
 from edgespec.core.prompt import image_digests, no_images_error
+from edgespec.draft_models.gguf_lora import load_lora
 from edgespec.hub import known_pairs
 from edgespec.hub.split import parts
 from edgespec.models.invariance import batch_gap
@@ -29,7 +30,6 @@ from edgespec.models.llamacpp.tokenizer import read_tokenizer
 from edgespec.models.target import DecoderTarget
 from edgespec.models.timing import measure_curve
 from edgespec.server import cache_size
-from edgespec.server.loras import load_loras
 from edgespec.server.mtp import attach_mtp_head
 from edgespec.server.operator_rules import OperatorRules
 from edgespec.server.vision import Vision, VisionSettings, try_vision
@@ -136,7 +136,8 @@ def load_target(path: Path, name: str, settings: TargetSettings) -> LoadedTarget
     template = ChatTemplate(tokenizer, settings.chat_template)
     is_on_gpu = placement.gpu_layers == placement.all_layers
     vision, vision_lines = try_vision(settings.vision, llama, settings.threads, on_gpu=is_on_gpu)
-    load_loras(settings.loras, llama, shape)
+    for lora, lora_path in settings.loras.items():
+        load_lora(lora, lora_path, llama, shape)
     logit_gap = 0.0
     for lora in (*settings.loras, ""):
         llama.use_lora(lora)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from edgespec.draft_models.onnx.layout import LORA_INPUT_PREFIX, LORA_RANK, lora_input_names
 from edgespec.draft_models.onnx.runtime import Session
 from edgespec.hub.checkpoint import UnusableModel, refusing
+from edgespec.hub.peft import read_peft
 
 # The values of a graph's inputs, by name.
 Feeds = dict[str, NDArray[Any]]
@@ -33,9 +34,6 @@ def read_lora_feeds(paths: Mapping[str, Path], session: Session, dtype: type) ->
 
 
 def _read_factors(folder: Path, zeros: Feeds) -> Feeds:
-    # A drafter with no adapters does not need this module's packages.
-    from edgespec.hub.lora import read_peft
-
     try:
         adapter = read_peft(folder)
     except OSError as error:
