@@ -52,7 +52,7 @@ _FALLBACKS = {
     DRAFTER_QUANT: ("Q8", *_SIX_BITS, *_FIVE_BITS, *_FOUR_BITS, *_FLOATS),
 }
 # convert.py cannot write these. They are made by converting to F16, and then running llama.cpp's quantiser.
-_K_QUANTS = ("Q4_K_M", "Q5_K_M", "Q6_K")
+_MIXES = ("Q3_K_M", "IQ4_XS", "IQ4_NL", "Q4_1", "Q4_K_M", "Q5_1", "Q5_K_M", "Q6_K")
 _ONLY_POINTER = "only"
 
 
@@ -194,22 +194,22 @@ def _convert(repo: Repository, quant: str, files: list[api.File]) -> Path:
     # These imports need the `llama` extra, which a user who pulls only ready GGUFs need not have.
     from edgespec.hub import convert
 
-    is_k_quant = quant in _K_QUANTS
-    if is_k_quant:
+    is_mix = quant in _MIXES
+    if is_mix:
         from edgespec.models.llamacpp.quantize import quantize
     elif quant not in convert.QUANTS:
-        raise tag_error(repo.name, f"no {quant} file", [*convert.QUANTS, *_K_QUANTS])
+        raise tag_error(repo.name, f"no {quant} file", [*convert.QUANTS, *_MIXES])
 
     def check(folder: Path) -> int:
-        if is_k_quant:
-            # The disk must hold the F16 file and the result. No tensor of a K quantisation is larger than at Q8_0.
+        if is_mix:
+            # The disk must hold the F16 file and the result. No tensor of these mixes is larger than at Q8_0.
             return convert.check(folder, repo.name, "F16") + convert.check(folder, repo.name, "Q8_0")
         return convert.check(folder, repo.name, quant)
 
     def build(folder: Path) -> Path:
         convert_projector_too(repo, folder)
         converted = folder / "model.gguf"
-        if not is_k_quant:
+        if not is_mix:
             convert.convert(folder, repo.name, quant, converted)
             return converted
         quantised = folder / "quantised.gguf"

@@ -178,7 +178,10 @@ def test_shards_give_the_same_model_as_one_file(hub, cache, stem):
     ("files", "words"),
     [
         ({"a-Q8_0.gguf": READY, "a-Q5_K_S.gguf": READY}, "has no Q3_K file.*one of Q5_K_S, Q8_0$"),
-        ({"model.safetensors": b""}, "has no Q3_K file.*one of Q4_0, Q8_0, F16, Q4_K_M, Q5_K_M, Q6_K$"),
+        (
+            {"model.safetensors": b""},
+            "has no Q3_K file.*one of Q4_0, Q8_0, F16, Q3_K_M, IQ4_XS, IQ4_NL, Q4_1, Q4_K_M, Q5_1, Q5_K_M, Q6_K$",
+        ),
         (named_files("a-Q8_0 mmproj-F16 mtp-a-Q3_K a-imatrix UD-Q2_K_XL/a"), "one of Q8_0, UD-Q2_K_XL$"),
         (named_files("a-Q3_K b-Q3_K a-Q8_0"), "has 2 Q3_K files.*one of A-Q3_K, B-Q3_K$"),
         (named_files("q/a-Q3_K-00001-of-00003 q/a-Q3_K-00003-of-00003"), "lacks 'q/a-Q3_K-00002-of-00003.gguf'"),
@@ -514,19 +517,31 @@ def test_an_incomplete_set_of_shards_is_refused_before_any_download(hub, shards,
     assert not hub.downloads
 
 
-@pytest.mark.parametrize(("quant", "error"), [("Q4_K_M", 0.5), ("Q5_K_M", 0.3), ("Q6_K", 0.15)])
-def test_a_k_quantisation_is_made_from_safetensors_and_stays_close_to_f16(hub, cache, quant, error):
+@pytest.mark.parametrize(
+    ("quant", "error"),
+    [
+        ("Q3_K_M", 0.8),
+        ("IQ4_XS", 0.5),
+        ("IQ4_NL", 0.5),
+        ("Q4_1", 0.5),
+        ("Q4_K_M", 0.5),
+        ("Q5_1", 0.3),
+        ("Q5_K_M", 0.3),
+        ("Q6_K", 0.15),
+    ],
+)
+def test_a_mix_is_made_from_safetensors_and_stays_close_to_f16(hub, cache, quant, error):
     # K types need rows of 256 weights.
     hub.files = encoded(tiny_model(hidden_size=256, intermediate_size=256, num_hidden_layers=1))
     path = pull(f"{REPO}:{quant}", "")
     assert [file for file in cache.rglob("*") if file.is_file() and file.stat().st_size] == [path]
-    assert quant[:4] in {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
+    assert quant.removesuffix("_M") in {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
     exact = logits(pull(REPO, "F16"))
     # Unrelated logits would give an error near 1.4.
     assert np.linalg.norm(logits(path) - exact) / np.linalg.norm(exact) < error
 
 
-def test_space_for_a_k_quantisation_includes_the_f16_and_the_result(hub, cache, monkeypatch):
+def test_space_for_a_mix_includes_the_f16_and_the_result(hub, cache, monkeypatch):
     sizes = [pull(REPO, quant).stat().st_size for quant in ("F16", "Q6_K")]
     free = 50_000_000 + len(hub.files["model.safetensors"]) + sizes[0] + 0.8 * sizes[1]
     shutil.rmtree(cache)
