@@ -47,20 +47,24 @@ def random_model(
     experts=0,
     expert_weights="Q4_K",
     router_weights="F32",
+    gpt_oss=False,
 ):
     """Writes a model of two layers, with grouped-query attention and a tied embedding.
 
     It is a Llama. With a `window` it is a Gemma 2, whose first layer has a sliding window and whose scores are capped.
+    `gpt_oss` needs a window and experts. That model has attention sinks, biases and an output head of its own.
     """
     path = folder / "random.gguf"
     rng = np.random.default_rng(0)
     width = 256
-    writer = gguf.GGUFWriter(path, "gemma2" if window else "llama")
+    heads = kv_heads * gqa_ratio
+    architecture = "gemma2" if window else "llama"
+    writer = gguf.GGUFWriter(path, "gpt-oss" if gpt_oss else architecture)
     writer.add_context_length(2048)
     writer.add_embedding_length(width)
     writer.add_feed_forward_length(2 * width)
     writer.add_block_count(2)
-    writer.add_head_count(kv_heads * gqa_ratio)
+    writer.add_head_count(heads)
     writer.add_head_count_kv(kv_heads)
     writer.add_key_length(head_size)
     writer.add_value_length(head_size)
@@ -70,6 +74,10 @@ def random_model(
     norms = ["attn_norm", "ffn_norm"]
     if window:
         writer.add_sliding_window(window)
+    if gpt_oss:
+        writer.add_expert_feed_forward_length(2 * width)
+        norms = ["attn_norm", "post_attention_norm"]
+    elif window:
         writer.add_attn_logit_softcapping(1.5)
         norms += ["post_attention_norm", "post_ffw_norm"]
     if experts:
@@ -80,16 +88,22 @@ def random_model(
         values = rng.standard_normal(shape, np.float32) * np.float32(scale / shape[-1] ** 0.5)
         kind = gguf.GGMLQuantizationType[kind]
         writer.add_tensor(f"{name}.weight", quantised(values, kind), raw_dtype=kind)
+        if gpt_oss and name.startswith("blk"):
+            writer.add_tensor(f"{name}.bias", rng.standard_normal(shape[:-1], np.float32) / 4)
 
     matrix("token_embd", vocabulary, width, kind=embedding or weights)
+    if gpt_oss:
+        matrix("output", vocabulary, width)
     writer.add_tensor("output_norm.weight", np.ones(width, np.float32))
     for layer in ("blk.0", "blk.1"):
         for name in norms:
             writer.add_tensor(f"{layer}.{name}.weight", np.ones(width, np.float32))
-        matrix(f"{layer}.attn_q", kv_heads * gqa_ratio * head_size, width)
+        if gpt_oss:
+            writer.add_tensor(f"{layer}.attn_sinks.weight", np.linspace(0, 6, heads, dtype=np.float32))
+        matrix(f"{layer}.attn_q", heads * head_size, width)
         matrix(f"{layer}.attn_k", kv_heads * head_size, width)
         matrix(f"{layer}.attn_v", kv_heads * head_size, width, scale=value_scale)
-        matrix(f"{layer}.attn_output", width, kv_heads * gqa_ratio * head_size, scale=1 / value_scale)
+        matrix(f"{layer}.attn_output", width, heads * head_size, scale=1 / value_scale)
         for name, shape in {"gate": (2 * width, width), "up": (2 * width, width), "down": (width, 2 * width)}.items():
             if experts:
                 matrix(f"{layer}.ffn_{name}_exps", experts, *shape, kind=expert_weights)

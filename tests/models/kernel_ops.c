@@ -19,14 +19,18 @@ static tensor *read_tensor(void) {
     return fread(x->data, header[9], 1, stdin) == 1 ? x : NULL;
 }
 
-static void write_tensor(const tensor *x) { fwrite(x->data, x->nb[3], x->ne[3], stdout); }
+// This stands in for ggml's, which the program is not linked with. Every tensor here is contiguous.
+size_t ggml_nbytes(const tensor *x) { return x->nb[3] * x->ne[3]; }
+
+static void write_tensor(const tensor *x) { fwrite(x->data, ggml_nbytes(x), 1, stdout); }
 
 static bool run_matmul(struct workspace *workspace, tensor *op) {
     tensor *weights = op->src[0], file = *weights;
-    int64_t blocks = file.nb[1] / file.nb[0], count = file.ne[1] * blocks;
+    int64_t blocks = file.nb[1] / file.nb[0], count = file.ne[1] * file.ne[2] * blocks;
     weights->data = calloc(1, layout_of(format_of(file.type), &file).bytes);
     for (int64_t i = 0; i < count; i++) pack(weights, i / blocks, i % blocks, (char *)file.data + i * file.nb[0]);
-    if (!matmul(workspace, op)) return false;
+    bool has_expert_ids = op->src[2];
+    if (!(has_expert_ids ? expert_matmul(workspace, op) : matmul(workspace, op))) return false;
     memset(file.data, 0x55, count * file.nb[0]);
     for (int64_t i = 0; i < count; i++) unpack(weights, i / blocks, i % blocks, (char *)file.data + i * file.nb[0]);
     write_tensor(op);
@@ -37,7 +41,7 @@ static bool run_matmul(struct workspace *workspace, tensor *op) {
 static void run_op(void *argument) {
     tensor *op = argument;
     struct workspace workspace = {0};
-    bool is_matmul = !op->src[2];
+    bool is_matmul = !op->src[3];
     if (!(is_matmul ? run_matmul(&workspace, op) : attention(&workspace, op))) exit(1);
     if (!is_matmul) write_tensor(op);
 }

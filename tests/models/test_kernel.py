@@ -138,6 +138,12 @@ def assert_near_stock_and_exact(path, name, length, experts=False, cache_type="f
         {"weights": "Q4_K", "embedding": "Q5_K", "vocabulary": 271},
         {"weights": "Q5_K", "embedding": "Q5_0"},
         {"weights": "Q6_K", "embedding": "Q8_0", "vocabulary": 250},
+        {"weights": "Q4_1", "embedding": "Q5_1", "vocabulary": 253},
+        {"weights": "Q3_K", "embedding": "IQ4_XS", "vocabulary": 259},
+        {"weights": "IQ4_NL", "embedding": "MXFP4", "vocabulary": 263},
+        pytest.param({"weights": "Q5_1", "embedding": "Q4_1"}, marks=pytest.mark.long),
+        pytest.param({"weights": "IQ4_XS", "embedding": "Q3_K"}, marks=pytest.mark.long),
+        pytest.param({"weights": "MXFP4", "embedding": "IQ4_NL"}, marks=pytest.mark.long),
     ],
     ids=str,
 )
@@ -151,6 +157,8 @@ def test_each_format_matches_stock_and_is_exact_at_any_column_count(tmp_path, na
     [
         {"head_size": 64, "gqa_ratio": 7},
         {"head_size": 64, "gqa_ratio": 1, "kv_heads": 10, "window": 100},
+        {"head_size": 80, "gqa_ratio": 2},
+        {"head_size": 96, "gqa_ratio": 1, "kv_heads": 3, "window": 100},
         {"head_size": 128, "gqa_ratio": 8, "kv_heads": 1},
         {"head_size": 128, "gqa_ratio": 4, "window": 33},
         {"head_size": 256, "gqa_ratio": 2},
@@ -165,12 +173,25 @@ def test_long_contexts_match_stock_and_are_exact_for_each_kind_of_attention(tmp_
 
 
 @each_instruction_set
-def test_a_mixture_of_experts_matches_stock_and_is_exact(tmp_path, name):
-    assert_near_stock_and_exact(random_model(tmp_path, experts=7), name, 120, experts=True)
+@pytest.mark.parametrize(
+    "weights",
+    ["Q4_K", *(pytest.param(kind, marks=pytest.mark.long) for kind in ("Q4_1", "Q5_1", "Q3_K", "IQ4_NL", "IQ4_XS"))],
+)
+def test_a_mixture_of_experts_matches_stock_and_is_exact(tmp_path, name, weights):
+    assert_near_stock_and_exact(random_model(tmp_path, experts=7, expert_weights=weights), name, 120, experts=True)
 
 
 @each_instruction_set
-@pytest.mark.parametrize("shape", [{"value_scale": 300.0}, {"head_size": 128, "window": 50}], ids=str)
+@pytest.mark.parametrize("cache_type", ["f16", pytest.param("q8_0", marks=pytest.mark.long)])
+def test_a_gpt_oss_matches_stock_and_is_exact(tmp_path, name, cache_type):
+    path = random_model(tmp_path, gpt_oss=True, window=32, experts=7, expert_weights="MXFP4")
+    assert_near_stock_and_exact(path, name, 200, experts=True, cache_type=cache_type)
+
+
+@each_instruction_set
+@pytest.mark.parametrize(
+    "shape", [{"value_scale": 300.0}, {"head_size": 96}, {"head_size": 128, "window": 50}], ids=str
+)
 def test_an_8_bit_cache_matches_stock_and_is_exact(tmp_path, name, shape):
     assert_near_stock_and_exact(random_model(tmp_path, **shape), name, 200, cache_type="q8_0")
 
@@ -201,9 +222,9 @@ def test_replies_in_one_batch_get_the_bits_that_they_get_alone(tmp_path, name):
     ("shape", "on_stock", "attention"),
     [
         ({"embedding": "F16"}, "token_embd", False),
-        # Stock repacks these, into a buffer that the kernel cannot read.
-        ({"weights": "IQ4_NL", "embedding": "Q6_K"}, "blk", False),
-        ({"experts": 4, "expert_weights": "IQ4_NL"}, "_exps", False),
+        # With AVX-512, stock repacks these, into a buffer that the kernel cannot read.
+        ({"weights": "Q2_K", "embedding": "Q6_K"}, "blk", False),
+        ({"experts": 4, "expert_weights": "Q2_K"}, "_exps", False),
         ({"experts": 4, "router_weights": "F16"}, "gate_inp", False),
         ({"head_size": 32}, "nothing", True),
     ],

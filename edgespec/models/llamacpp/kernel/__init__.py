@@ -38,7 +38,7 @@ batch-invariant.
 A vision encoder (encoder.c) is loaded by another library, which gives the kernel no say in where its weights go. So the
 kernel makes a packed copy of each when it is first used.
 
-simd.h holds everything that depends on the instruction set. check.c compares each op with stock at every load.
+target.h and simd.h hold all that depends on the instruction set. check.c compares each op with stock at every load.
 """
 
 import ctypes

@@ -8,6 +8,8 @@
 //   2. It turns the scores into softmax weights, rounds those to a fixed-point grid, and sums them as integers.
 //   3. It rounds each weighted value to a second fixed-point grid, and sums those as integers too.
 //
+// An attention sink is one more score for each head, which takes its share of the softmax but has no value.
+//
 // A row visits only the entries that its mask allows, so its cost follows its own context and not the cache's size.
 //
 // A row that attends to a NaN or an infinity gets NaN as its output. Rows that visit such an entry only because another
@@ -16,10 +18,12 @@
 #include <math.h>
 
 #include "kernel.h"
+#include "simd.h"
 
 #define MASKED 0xfc00  // Minus infinity in F16.
 #define INFINITE_PEAK 0x7c000000  // The lowest result of `peak_values` for a value that is not finite.
-#define SPAN 64  // Head sizes are multiples of this.
+#define SPAN 64  // A head is processed in spans of this many values, or as one span if its size is 80 or 96.
+#define MAX_SPAN 96
 #define GROUP_ROWS 16  // The most rows that share one read of the KV cache.
 #define GROUP_SLACK 64  // The most entries that a row visits only because others in its group need them.
 #define GROUP_HEADS 32  // The most KV heads that are read together. They are adjacent in memory.
@@ -33,7 +37,7 @@ struct block_q8_0 {
 };
 
 struct job {
-    const tensor *q, *k, *v, *mask, *kv_indices, *output;
+    const tensor *q, *k, *v, *mask, *sinks, *kv_indices, *output;
     float scale, softcap;  // A score is scale * dot, or softcap * tanh(scale * dot / softcap).
     int64_t head_size, gqa_ratio;  // gqa_ratio is the number of query heads for each KV head.
     char *scratch;
@@ -41,11 +45,17 @@ struct job {
     int64_t shares;
 };
 
+// `attend` is inlined with a constant `span`, so that the loops over one unroll.
+struct head_shape {
+    int64_t size, span;
+};
+
 // One head of one row.
 struct query {
     const float *q;
     float *output;
     const floats *bias;  // The row's mask, by chunk.
+    float sink;  // The sink's score, or minus infinity.
     floats max_score, peak;  // For each lane: the highest score, and the bits of the largest |value|.
     ints invalid;  // For each lane: whether the row attends to a score or a value that is not finite.
     longs weight;  // For each pair of lanes: the sum of softmax weights, in units of 2^-30.
@@ -62,7 +72,7 @@ struct group {
     floats *scores;  // [chunk][query]
     words *sums;  // [query][head_size / LANES]
     struct query *queries;
-    floats *dequantized;  // One head of one chunk, as F32: [span][entry][SPAN / LANES].
+    floats *dequantized;  // One head of one chunk, as F32: [span][entry][vector].
 };
 
 INLINE const half *mask_row(const struct job *job, int64_t slice, int64_t row) {
@@ -121,13 +131,12 @@ struct prefetch_cursor {
     int64_t head, first, end;
 };
 
-INLINE void prefetch_head(const tensor *cache, const struct prefetch_cursor *next, int64_t head_size) {
+INLINE void prefetch_head(const tensor *cache, const struct prefetch_cursor *next, struct head_shape shape) {
     const char *head = head_at(cache, *next->entry, next->head);
-    size_t span_bytes = cache->type == GGML_TYPE_F16 ? SPAN * sizeof(half) : SPAN / 32 * sizeof(struct block_q8_0);
-    for (int64_t span = 0; span < head_size; span += SPAN, head += span_bytes) {
-        prefetch(head);
-        prefetch(head + CACHE_LINE);
-    }
+    size_t f16_bytes = shape.span * sizeof(half);
+    size_t span_bytes = cache->type == GGML_TYPE_F16 ? f16_bytes : shape.span / 32 * sizeof(struct block_q8_0);
+    for (int64_t start = 0; start < shape.size; start += shape.span, head += span_bytes)
+        UNROLLED for (size_t line = 0; line < f16_bytes; line += CACHE_LINE) prefetch(head + line);
 }
 
 INLINE void advance(struct prefetch_cursor *next) {
@@ -137,13 +146,14 @@ INLINE void advance(struct prefetch_cursor *next) {
     }
 }
 
-INLINE void dequantize(const tensor *cache, const void *head, int64_t head_size, floats *to) {
+INLINE void dequantize(const tensor *cache, const void *head, struct head_shape shape, floats *to) {
     const struct block_q8_0 *blocks = head;
-    for (int64_t span = 0; span < head_size; span += SPAN, blocks += SPAN / 32, to += SPAN)
+    for (int64_t start = 0; start < shape.size; start += shape.span, blocks += shape.span / 32, to += shape.span)
         if (cache->type == GGML_TYPE_F16)
-            UNROLLED for (int d = 0; d < SPAN; d += LANES) to[d / LANES] = load_halves((const half *)head + span + d);
+            UNROLLED for (int d = 0; d < shape.span; d += LANES)
+                to[d / LANES] = load_halves((const half *)head + start + d);
         else
-            UNROLLED for (int d = 0; d < SPAN; d += LANES)
+            UNROLLED for (int d = 0; d < shape.span; d += LANES)
                 to[d / LANES] = load_bytes(blocks[d / 32].values + d % 32) * half_to_float(blocks[d / 32].scale);
 }
 
@@ -158,28 +168,31 @@ INLINE floats fold(floats x[LANES], bool maximum) {
     return x[0];
 }
 
-INLINE floats dot_keys(const float *q, const floats *keys, int64_t head_size) {
+INLINE floats dot_keys(const float *q, const floats *keys, struct head_shape shape) {
     floats dots[LANES];
     UNROLLED for (int i = 0; i < LANES; i++) dots[i] = splat(0);
-    for (int64_t span = 0; span < head_size; span += SPAN, keys += SPAN)
-        UNROLLED for (int d = 0; d < SPAN; d += LANES)
+    for (int64_t start = 0; start < shape.size; start += shape.span, keys += shape.span)
+        UNROLLED for (int d = 0; d < shape.span; d += LANES)
             UNROLLED for (int i = 0; i < LANES; i++)
-                dots[i] = fmadd(*(const floats *)(q + span + d), keys[(i * SPAN + d) / LANES], dots[i]);
+                dots[i] = fmadd(*(const floats *)(q + start + d), keys[(i * shape.span + d) / LANES], dots[i]);
     return fold(dots, false);
 }
 
 // Returns each lane's largest |value|, or largest |scale| for Q8_0, as an F16 in the top 16 bits. Non-negative floats
 // compare as their bits do, so an integer maximum is enough.
-INLINE floats peak_values(const tensor *cache, const void *head, int64_t head_size) {
+INLINE floats peak_values(const tensor *cache, const void *head, struct head_shape shape) {
     const struct block_q8_0 *blocks = head;
     words peak = {0};
-    for (int64_t span = 0; span < head_size; span += SPAN)
+    for (int64_t start = 0; start < shape.size; start += shape.span)
         if (cache->type == GGML_TYPE_F16)
-            UNROLLED for (int d = 0; d < SPAN; d += 2 * LANES)
-                peak = vec_max_u16(peak, *(const words *)((const half *)head + span + d) & 0x7fff7fff);
+            UNROLLED for (int d = 0; d < shape.span; d += 2 * LANES) {
+                // If a span is not a whole number of vectors, its last vector overlaps the one before.
+                const half *values = (const half *)head + start + MIN(d, shape.span - 2 * LANES);
+                peak = vec_max_u16(peak, *(const words *)values & 0x7fff7fff);
+            }
         else
-            UNROLLED for (int d = 0; d < SPAN; d += 32)
-                peak = vec_max_u16(peak, (words)splat_int(blocks[(span + d) / 32].scale & 0x7fff));
+            UNROLLED for (int d = 0; d < shape.span; d += 32)
+                peak = vec_max_u16(peak, (words)splat_int(blocks[(start + d) / 32].scale & 0x7fff));
     // The limit keeps the result from being a NaN as an F32, which a later maximum could drop.
     return vec_min((floats)vec_max_u16(peak, peak << 16), (floats)splat_int(INFINITE_PEAK));
 }
@@ -209,20 +222,29 @@ INLINE floats apply_softcap(floats x, float softcap) {
 // avoids subnormals, which are slow.
 INLINE floats without_ties(floats weights) { return (floats)((words)vec_max(weights, splat(0x1p-60f)) | 1); }
 
-INLINE void add_values(words *sums, const float *weights, const floats *values, int64_t head_size) {
-    for (int64_t span = 0; span < head_size; span += SPAN, sums += SPAN / LANES, values += SPAN) {
-        floats sum[SPAN / LANES];
-        UNROLLED for (int d = 0; d < SPAN / LANES; d++) sum[d] = splat(ORIGIN);
+INLINE void add_values(words *sums, const float *weights, const floats *values, struct head_shape shape) {
+    int vectors = shape.span / LANES;
+    for (int64_t start = 0; start < shape.size; start += shape.span, sums += vectors, values += shape.span) {
+        floats sum[MAX_SPAN / LANES];
+        UNROLLED for (int d = 0; d < vectors; d++) sum[d] = splat(ORIGIN);
         UNROLLED for (int i = 0; i < LANES; i++)
-            UNROLLED for (int d = 0; d < SPAN / LANES; d++)
-                sum[d] = fmadd(values[i * SPAN / LANES + d], splat(weights[i]), sum[d]);
-        UNROLLED for (int d = 0; d < SPAN / LANES; d++) sums[d] += (words)sum[d] - (words)splat(ORIGIN);
+            UNROLLED for (int d = 0; d < vectors; d++)
+                sum[d] = fmadd(values[i * vectors + d], splat(weights[i]), sum[d]);
+        UNROLLED for (int d = 0; d < vectors; d++) sums[d] += (words)sum[d] - (words)splat(ORIGIN);
     }
 }
 
 // Even with a weight of almost 0, a value that is not finite would spoil the sums of the rows that mask it.
 INLINE void zero_non_finite(floats *values, int64_t vectors) {
     for (int64_t i = 0; i < vectors; i++) values[i] = (floats)((ints)values[i] & (vec_abs(values[i]) < INFINITY));
+}
+
+// Takes the maximum of the query's scores and its sink, and starts the sum of softmax weights with the sink's.
+INLINE void start_softmax(struct query *query) {
+    floats sink = splat(query->sink);
+    query->invalid |= ~(sink < INFINITY);
+    query->max_score = vec_max(sink, splat(reduce_max(query->max_score)));
+    query->weight[0] = round_to_int(vec_exp(sink - query->max_score) * 0x1p30f)[0];
 }
 
 INLINE float total_weight(const struct query *query) {
@@ -240,17 +262,20 @@ INLINE float choose_gain(const struct job *job, const struct query *query) {
 }
 
 // Computes the group's attention for `heads` KV heads, starting at `head`.
-INLINE void attend(const struct job *job, const struct group *group, int64_t head, int64_t heads, int64_t head_size) {
+INLINE void attend(const struct job *job, const struct group *group, int64_t head, int64_t heads,
+                   struct head_shape shape) {
     const tensor *q = job->q, *output = job->output;
-    int64_t per_head = group->rows * job->gqa_ratio, count = heads * per_head, vectors = head_size / LANES;
+    int64_t per_head = group->rows * job->gqa_ratio, count = heads * per_head;
+    int64_t vectors = shape.size / LANES, span_vectors = shape.span / LANES;
     struct query *queries = group->queries, *next = queries;
     for (int64_t h = head * job->gqa_ratio; h < (head + heads) * job->gqa_ratio; h++)
         for (int64_t row = group->first; row < group->first + group->rows; row++)
             *next++ = (struct query){
                 .q = (const float *)((const char *)q->data + group->slice * q->nb[3] + h * q->nb[2] + row * q->nb[1]),
                 .output = (float *)((char *)output->data + group->slice * output->nb[3] + row * output->nb[2]) +
-                          h * head_size,
+                          h * shape.size,
                 .bias = group->bias + (row - group->first) * group->chunks,
+                .sink = job->sinks ? ((const float *)job->sinks->data)[h] : -INFINITY,
                 .max_score = splat(-INFINITY)};
 
     // Pass 1: the scores, their maximum, and the largest |value|.
@@ -263,10 +288,10 @@ INLINE void attend(const struct job *job, const struct group *group, int64_t hea
             const int32_t *entries = group->entries + chunk * LANES;
             floats entry_peaks[LANES];
             for (int i = 0; i < LANES; i++, advance(&ahead)) {
-                prefetch_head(&keys, &ahead, head_size);
-                prefetch_head(&values, &ahead, head_size);
-                dequantize(&keys, head_at(&keys, entries[i], head + h), head_size, dequantized + i * SPAN / LANES);
-                entry_peaks[i] = peak_values(&values, head_at(&values, entries[i], head + h), head_size);
+                prefetch_head(&keys, &ahead, shape);
+                prefetch_head(&values, &ahead, shape);
+                dequantize(&keys, head_at(&keys, entries[i], head + h), shape, dequantized + i * span_vectors);
+                entry_peaks[i] = peak_values(&values, head_at(&values, entries[i], head + h), shape);
             }
             floats peaks = fold(entry_peaks, true);
             ints bad_values = (ints)peaks >= INFINITE_PEAK;
@@ -274,7 +299,7 @@ INLINE void attend(const struct job *job, const struct group *group, int64_t hea
             for (int64_t i = h * per_head; i < (h + 1) * per_head; i++) {
                 struct query *query = queries + i;
                 floats bias = query->bias[chunk];
-                floats score = dot_keys(query->q, dequantized, head_size) * job->scale;
+                floats score = dot_keys(query->q, dequantized, shape) * job->scale;
                 ints visible = bias > -INFINITY, finite = vec_abs(score) < INFINITY;
                 query->invalid |= visible & (bad_values | ~finite);
                 score = (floats)((ints)score & finite);
@@ -287,7 +312,7 @@ INLINE void attend(const struct job *job, const struct group *group, int64_t hea
         }
 
     // Pass 2: the softmax weights and their sum.
-    for (int64_t i = 0; i < count; i++) queries[i].max_score = splat(reduce_max(queries[i].max_score));
+    for (int64_t i = 0; i < count; i++) start_softmax(queries + i);
     for (int64_t chunk = 0; chunk < group->chunks; chunk++)
         for (int64_t i = 0; i < count; i++) {
             floats *score = group->scores + chunk * count + i;
@@ -308,12 +333,12 @@ INLINE void attend(const struct job *job, const struct group *group, int64_t hea
                 weights[i] = without_ties(weights[i] * queries[i].gain);
             const int32_t *entries = group->entries + chunk * LANES;
             for (int i = 0; i < LANES; i++, advance(&ahead)) {
-                prefetch_head(&values, &ahead, head_size);
-                dequantize(&values, head_at(&values, entries[i], head + h), head_size, dequantized + i * SPAN / LANES);
+                prefetch_head(&values, &ahead, shape);
+                dequantize(&values, head_at(&values, entries[i], head + h), shape, dequantized + i * span_vectors);
             }
             if (has_bad_values) zero_non_finite(dequantized, LANES * vectors);
             for (int64_t i = h * per_head; i < (h + 1) * per_head; i++)
-                add_values(group->sums + i * vectors, (const float *)(weights + i), dequantized, head_size);
+                add_values(group->sums + i * vectors, (const float *)(weights + i), dequantized, shape);
         }
 
     for (int64_t i = 0; i < count; i++) {
@@ -359,8 +384,13 @@ static void attend_groups(const void *argument, int64_t first_share, int64_t end
             for (int64_t head = 0; head < heads; head += step) {
                 int64_t share = turn++ % job->shares;
                 if (share < first_share || share >= end_share) continue;
-                if (job->head_size == SPAN) attend(job, &group, head, MIN(step, heads - head), SPAN);
-                else attend(job, &group, head, MIN(step, heads - head), job->head_size);
+                int64_t count = MIN(step, heads - head);
+                switch (job->head_size) {
+                case SPAN: attend(job, &group, head, count, (struct head_shape){SPAN, SPAN}); break;
+                case 80: attend(job, &group, head, count, (struct head_shape){80, 80}); break;
+                case 96: attend(job, &group, head, count, (struct head_shape){96, 96}); break;
+                default: attend(job, &group, head, count, (struct head_shape){job->head_size, SPAN});
+                }
             }
         }
 }
@@ -373,23 +403,26 @@ static float parameter(const tensor *op, int index) {
     return value;
 }
 
+static bool supports_head_size(int64_t size) { return size % SPAN == 0 || size == 80 || size == 96; }
+
 static bool supports_cache(const tensor *cache) {
     return (cache->type == GGML_TYPE_F16 || cache->type == GGML_TYPE_Q8_0) &&
            cache->nb[0] == ggml_type_size(cache->type) &&
-           cache->ne[0] % SPAN == 0 && cache->ne[3] == 1;
+           supports_head_size(cache->ne[0]) && cache->ne[3] == 1;
 }
 
 bool supports_attention(const tensor *op) {
-    const tensor *q = op->src[0], *k = op->src[1], *v = op->src[2], *mask = op->src[3], *sinks = op->src[4];
+    const tensor *q = op->src[0], *k = op->src[1], *v = op->src[2], *mask = op->src[3];
     return q->type == GGML_TYPE_F32 && q->nb[0] == sizeof(float) &&
            supports_cache(k) && supports_cache(v) && ggml_are_same_shape(k, v) &&
            mask && mask->type == GGML_TYPE_F16 && mask->ne[0] % 16 == 0 && mask->ne[2] == 1 &&
-           !sinks && parameter(op, ALIBI) == 0;
+           parameter(op, ALIBI) == 0;
 }
 
 bool attention(struct workspace *workspace, tensor *op) {
-    struct job job = {.q = op->src[0], .k = op->src[1], .v = op->src[2], .mask = op->src[3], .kv_indices = op->src[5],
-                      .output = op, .scale = parameter(op, SCALE), .softcap = parameter(op, SOFTCAP)};
+    struct job job = {.q = op->src[0], .k = op->src[1], .v = op->src[2], .mask = op->src[3], .sinks = op->src[4],
+                      .kv_indices = op->src[5], .output = op,
+                      .scale = parameter(op, SCALE), .softcap = parameter(op, SOFTCAP)};
     job.head_size = job.k->ne[0];
     job.gqa_ratio = job.q->ne[2] / job.k->ne[2];
     job.thread_bytes = lay_out(&job, &(struct group){0}, 0);

@@ -6,9 +6,7 @@
 #include "ggml_private.h"
 #include "kernel.h"
 
-enum {
-    WIDTH = 512, COLUMNS = PANEL + 3, ROWS = TILE_ROWS + 3, HEAD_SIZE = 64, KV_LENGTH = 48, SLICES = 2, EXPERTS = 3
-};
+enum { WIDTH = 512, COLUMNS = PANEL + 3, ROWS = TILE_ROWS + 3, KV_LENGTH = 48, SLICES = 2, EXPERTS = 3 };
 
 static uint32_t next_random(uint32_t *state) { return (*state = *state * 1664525 + 1013904223) >> 8; }
 
@@ -79,7 +77,7 @@ static bool check_experts(struct ggml_context *context, ggml_backend_t kernel, g
 }
 
 static bool check_attention(struct ggml_context *context, ggml_backend_t kernel, ggml_backend_t stock, int size,
-                            enum ggml_type cache, float softcap) {
+                            enum ggml_type cache, float softcap, bool has_sinks) {
     uint32_t state = size;
     tensor *q = randomised(ggml_new_tensor_4d(context, GGML_TYPE_F32, size, ROWS, 4, SLICES), &state);
     tensor *k = randomised(ggml_new_tensor_3d(context, cache, size, 2 * KV_LENGTH, 2), &state);
@@ -87,9 +85,13 @@ static bool check_attention(struct ggml_context *context, ggml_backend_t kernel,
     tensor *kv_indices =
         random_indices(ggml_new_tensor_2d(context, GGML_TYPE_I32, KV_LENGTH, SLICES), 2 * KV_LENGTH, &state);
     tensor *mask = ggml_new_tensor_4d(context, GGML_TYPE_F16, KV_LENGTH, ROWS, 1, SLICES), *ops[2];
+    tensor *sinks = has_sinks ? randomised(ggml_new_tensor_1d(context, GGML_TYPE_F32, 4), &state) : NULL;
     for (int64_t i = 0; i < ggml_nelements(mask); i++)
         ((half *)mask->data)[i] = ggml_fp32_to_fp16(next_random(&state) % 3 ? 0 : -INFINITY);
-    for (int i = 0; i < 2; i++) ops[i] = ggml_flash_attn_ext_rows(context, q, k, v, mask, kv_indices, 0.5f, 0, softcap);
+    for (int i = 0; i < 2; i++) {
+        ops[i] = ggml_flash_attn_ext_rows(context, q, k, v, mask, kv_indices, 0.5f, 0, softcap);
+        ggml_flash_attn_ext_add_sinks(ops[i], sinks);
+    }
     return agree(context, kernel, stock, ops[0], ops[1]);
 }
 
@@ -103,8 +105,10 @@ EXPORT bool edgespec_check(void) {
     }
 #define CHECK(name, ...) && check_weights(context, kernel, stock, GGML_TYPE_##name)
     bool ok = kernel && stock EACH_FORMAT(CHECK) && check_experts(context, kernel, stock) &&
-              check_attention(context, kernel, stock, HEAD_SIZE, GGML_TYPE_F16, 0) &&
-              check_attention(context, kernel, stock, 2 * HEAD_SIZE, GGML_TYPE_Q8_0, 2);
+              check_attention(context, kernel, stock, 64, GGML_TYPE_F16, 0, false) &&
+              check_attention(context, kernel, stock, 80, GGML_TYPE_F16, 2, true) &&
+              check_attention(context, kernel, stock, 96, GGML_TYPE_Q8_0, 2, true) &&
+              check_attention(context, kernel, stock, 128, GGML_TYPE_Q8_0, 2, false);
     ggml_backend_free(stock);
     ggml_backend_free(kernel);
     ggml_free(context);

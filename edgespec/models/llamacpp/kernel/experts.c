@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "kernel.h"
+#include "simd.h"
 
 #define MAX_EXPERTS 512
 #define EXPERTS_AT_ONCE 8

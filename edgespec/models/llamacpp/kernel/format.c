@@ -24,13 +24,34 @@ INLINE void move_bits(bool forward, void *a, int a_shift, void *b, int b_shift, 
     memcpy(forward ? b : a, &to, bytes);
 }
 
-// Q4_0, Q5_0 and Q8_0. A GGUF block holds the scale, then Q5_0's fifth bits, then values that need no reordering.
+// The types with one sub-block. A GGUF block holds the scale, any min, any fifth bits, and then values that need no
+// reordering.
 INLINE void convert_single(struct format f, bool packing, uint8_t *file, struct column *column) {
-    copy(packing, file, &column->scale, 2);
-    copy(packing, file + (f.bits == 5 ? 6 : 2), column->values, f.bits == 8 ? 32 : 16);
+    uint8_t *min = file + scale_bytes(f), *fifths = min + (f.has_min ? 2 : 0), *values = fifths + (f.bits == 5 ? 4 : 0);
+    copy(packing, file, &column->scale, scale_bytes(f));
+    if (f.has_min) copy(packing, min, &column->min, 2);
+    copy(packing, values, column->values, f.bits == 8 ? 32 : 16);
     if (f.bits == 5)
         UNROLLED for (int i = 0; i < 32; i++)
-            move_bits(packing, file + 2 + i / 8, i % 8, (uint8_t *)(column->values + 4) + i % 4, i / 4, 1);
+            move_bits(packing, fifths + i / 8, i % 8, (uint8_t *)(column->values + 4) + i % 4, i / 4, 1);
+}
+
+// A GGUF block holds the high bits, the pairs of low bits, 12 bytes of 6-bit sub-scales, and the scale. The bits of one
+// byte of values belong to consecutive bundles.
+INLINE void convert_q3_k(struct format f, bool packing, uint8_t *file, struct column *column) {
+    uint8_t *thirds = file, *pairs = file + 32, *sub_scales = file + 96;
+    copy(packing, file + 108, &column->scale, 2);
+    UNROLLED for (int i = 0; i < 4; i++) {
+        move_bits(packing, sub_scales + i % 2 * 4, i / 2 * 4, column->sub_scales + 4 * i, 0, EACH_BYTE(15));
+        move_bits(packing, sub_scales + 8, 2 * i, column->sub_scales + 4 * i, 4, EACH_BYTE(3));
+    }
+    for (int bundle = 0; bundle < block_bundles(f); bundle++)
+        UNROLLED for (int quad = 0; quad < 8; quad++) {
+            uint32_t *packed = column->values + bundle * bundle_words(f);
+            move_bits(packing, pairs + bundle / 4 * 32 + 4 * quad, bundle % 4 * 2,
+                      packed + quad % 2, quad / 2 * 2, EACH_BYTE(3));
+            move_bits(packing, thirds + 4 * quad, bundle, packed + 2, quad, EACH_BYTE(1));
+        }
 }
 
 // A GGUF block holds the scale, the min, 12 bytes of 6-bit sub-scales and sub-mins, Q5_K's fifth bits, and then the low
@@ -47,7 +68,7 @@ INLINE void convert_q4_k_q5_k(struct format f, bool packing, uint8_t *file, stru
     }
     for (int subblock = 0; subblock < f.subblocks; subblock++)
         UNROLLED for (int quad = 0; quad < 8; quad++) {
-            uint32_t *packed = column->values + subblock * subblock_words(f);
+            uint32_t *packed = column->values + subblock * bundle_words(f);
             move_bits(packing, nibbles + subblock / 2 * 32 + 4 * quad, subblock % 2 * 4,
                       packed + quad % 4, quad / 4 * 4, EACH_BYTE(15));
             if (f.bits == 5) move_bits(packing, fifths + 4 * quad, subblock, packed + 4, quad, EACH_BYTE(1));
@@ -63,11 +84,28 @@ INLINE void convert_q6_k(struct format f, bool packing, uint8_t *file, struct co
         UNROLLED for (int quad = 0; quad < 4; quad++) {
             uint8_t *nibbles = file + subblock / 8 * 64 + subblock % 4 * 16,
                     *pairs = file + 128 + subblock / 8 * 32 + subblock % 2 * 16;
-            uint32_t *packed = column->values + subblock * subblock_words(f);
+            uint32_t *packed = column->values + subblock * bundle_words(f);
             move_bits(packing, nibbles + 4 * quad, subblock % 8 / 4 * 4,
                       packed + quad % 2, quad / 2 * 4, EACH_BYTE(15));
             move_bits(packing, pairs + 4 * quad, subblock % 8 / 2 * 2, packed + 2, 2 * quad, EACH_BYTE(3));
         }
+}
+
+// A GGUF block holds the scale, the sub-scales' pairs of high bits, their low nibbles, and then indices that need no
+// reordering.
+INLINE void convert_iq4_xs(struct format f, bool packing, uint8_t *file, struct column *column) {
+    copy(packing, file, &column->scale, 2);
+    UNROLLED for (int i = 0; i < f.subblocks; i++) {
+        move_bits(packing, file + 2 + i / 4, i % 4 * 2, column->sub_scales + i, 4, 3);
+        move_bits(packing, file + 4 + i / 2, i % 2 * 4, column->sub_scales + i, 0, 15);
+    }
+    copy(packing, file + 8, column->values, 128);
+}
+
+// Copies a byte that `column` holds plus `offset`.
+INLINE void copy_offset(bool packing, uint8_t *in_column, char *packed, int offset) {
+    if (packing) *packed = *in_column - offset;
+    else *in_column = *packed + offset;
 }
 
 // Copies `column` into its lane of a packed block, or back.
@@ -75,19 +113,22 @@ INLINE void interleave(struct format f, bool packing, struct column *column, str
                        int lane) {
     char *header = packed_header(f, layout, block);
     uint32_t signs = f.bits == 8 ? EACH_BYTE(f.zero) : 0;  // Only Q8_0 stores signed values in GGUF.
-    copy(packing, &column->scale, (half *)header + lane, 2);
+    int sub_scale_zero = f.type == GGML_TYPE_Q3_K || f.type == GGML_TYPE_IQ4_XS ? 32 : 0;
+    copy(packing, &column->scale, header + lane * scale_bytes(f), scale_bytes(f));
     if (f.has_min) copy(packing, &column->min, (half *)(header + mins_at(f)) + lane, 2);
     for (int subblock = 0; subblock < f.subblocks; subblock++) {
+        char *in_lane = header + subblock * PANEL + lane;
         if (f.subblocks > 1)
-            copy(packing, column->sub_scales + subblock, header + sub_scales_at(f) + subblock * PANEL + lane, 1);
-        if (f.has_min) copy(packing, column->sub_mins + subblock, header + sub_mins_at(f) + subblock * PANEL + lane, 1);
-        UNROLLED for (int i = 0; i < subblock_words(f); i++) {
-            uint32_t *packed = packed_word(f, layout, block * f.subblocks + subblock, i) + lane;
-            uint32_t *value = column->values + subblock * subblock_words(f) + i;
+            copy_offset(packing, column->sub_scales + subblock, in_lane + sub_scales_at(f), sub_scale_zero);
+        if (has_sub_mins(f)) copy(packing, column->sub_mins + subblock, in_lane + sub_mins_at(f), 1);
+    }
+    for (int bundle = 0; bundle < block_bundles(f); bundle++)
+        UNROLLED for (int i = 0; i < bundle_words(f); i++) {
+            uint32_t *packed = packed_word(f, layout, block * block_bundles(f) + bundle, i) + lane;
+            uint32_t *value = column->values + bundle * bundle_words(f) + i;
             if (packing) *packed = *value ^ signs;
             else *value = *packed ^ signs;
         }
-    }
 }
 
 INLINE void convert(struct format f, bool packing, const struct ggml_tensor *weights, size_t index, size_t block,
@@ -97,14 +138,16 @@ INLINE void convert(struct format f, bool packing, const struct ggml_tensor *wei
     block += index / PANEL * layout.panel_blocks;
     // `move_bits` ORs into its destination, which must start as zeros.
     if (packing) {
-        memset(&column, 0, offsetof(struct column, values) + f.subblocks * subblock_words(f) * sizeof(uint32_t));
+        memset(&column, 0, offsetof(struct column, values) + block_bundles(f) * bundle_words(f) * sizeof(uint32_t));
     } else {
         memset(file, 0, weights->nb[0]);
         interleave(f, false, &column, layout, block, index % PANEL);
     }
     if (f.subblocks == 1) convert_single(f, packing, file, &column);
-    else if (f.has_min) convert_q4_k_q5_k(f, packing, file, &column);
-    else convert_q6_k(f, packing, file, &column);
+    else if (f.type == GGML_TYPE_Q3_K) convert_q3_k(f, packing, file, &column);
+    else if (f.type == GGML_TYPE_Q6_K) convert_q6_k(f, packing, file, &column);
+    else if (f.type == GGML_TYPE_IQ4_XS) convert_iq4_xs(f, packing, file, &column);
+    else convert_q4_k_q5_k(f, packing, file, &column);
     if (packing) interleave(f, true, &column, layout, block, index % PANEL);
 }
 

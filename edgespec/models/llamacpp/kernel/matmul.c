@@ -13,6 +13,7 @@
 #include <math.h>
 
 #include "kernel.h"
+#include "simd.h"
 
 #define PREFETCH_BYTES 2048  // How far ahead each stream is prefetched.
 #define VOCAB_BLOCK 32  // Columns that are pruned together. It must equal BLOCK in vocab_pruning.py.
@@ -45,9 +46,9 @@ INLINE struct activations *activations_at(struct format f, const void *activatio
 }
 
 // Whether `dot` is too narrow for these weights. It then takes their low nibbles and their high nibbles separately.
-INLINE bool in_nibbles(struct format f) { return f.bits > DOT_BITS; }
+INLINE bool in_nibbles(struct format f) { return (f.codebook ? f.codebook->bits : f.bits) > DOT_BITS; }
 
-// What the integer dots subtract from each stored value. Q5_K's values are unsigned, but they must be centred on zero
+// What the integer dots subtract from each value. Those of Q5_1 and Q5_K are unsigned, but they must be centred on zero
 // to fit a 16-bit accumulator. `add_subblock` makes up for that in the min.
 INLINE int zero_point(struct format f) { return f.has_min && f.bits > 4 ? 16 : f.zero; }
 
@@ -114,54 +115,72 @@ static void quantize_activations(const void *argument, int64_t start, int64_t en
     }
 }
 
-// Returns the stored values of one quad of a sub-block, for vector `v` of a panel. When `in_nibbles`, `nibble` selects
-// the low or the high half of each byte.
-INLINE words unpack_quad(struct format f, struct layout layout, size_t subblock, int v, int quad, int nibble) {
-#define WORD(index) ((const words *)packed_word(f, layout, subblock, index))[v]
-    if (in_nibbles(f)) return WORD(quad) >> 4 * nibble & EACH_BYTE(15);
+// Returns the stored values of one quad of a bundle, for vector `v` of a panel.
+INLINE words unpack_quad(struct format f, struct layout layout, size_t bundle, int v, int quad) {
+#define WORD(index) ((const words *)packed_word(f, layout, bundle, index))[v]
     if (f.bits == 8) return WORD(quad);
-    int pairs = f.quads / 2, extra = f.bits - 4, shift = quad * extra - 4;
-    words low = WORD(quad % pairs) >> quad / pairs * 4 & EACH_BYTE(15);
-    if (!extra) return low;
-    words high = WORD(pairs);
-    return low | ((shift < 0 ? high << -shift : high >> shift) & EACH_BYTE((1 << f.bits) - 16));
+    int low_bits = f.bits < 4 ? 2 : 4, high_bits = f.bits - low_bits, low_words = bundle_quads(f) * low_bits / 8;
+    words low = WORD(quad % low_words) >> quad / low_words * low_bits & EACH_BYTE((1 << low_bits) - 1);
+    if (!high_bits) return low;
+    words high = WORD(low_words);
+    int shift = quad * high_bits - low_bits;
+    return low | ((shift < 0 ? high << -shift : high >> shift) & EACH_BYTE((1 << f.bits) - (1 << low_bits)));
+}
+
+// Turns stored values into what `dot` multiplies. When `in_nibbles`, `nibble` selects the low or the high half of each.
+INLINE words dot_operand(struct format f, words stored, int nibble) {
+    if (f.codebook) {
+        byte_table table = *(const byte_table *)f.codebook->entries + (uint8_t)f.zero;
+        if (in_nibbles(f)) table = table >> 4 * nibble & 15;
+        return look_up(table, stored);
+    }
+    if (in_nibbles(f)) return stored >> 4 * nibble & EACH_BYTE(15);
+    return stored;
 }
 
 #define EACH_VECTOR UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
 #define EACH_SUM UNROLLED for (int row = 0; row < rows; row++) EACH_VECTOR
 
-// Computes the integer dots of one sub-block of a panel with each row of a tile.
-INLINE void dot_subblock(struct format f, int rows, struct layout layout, size_t subblock, int nibble, const void *x,
-                         ints dots[][TILE_VECTORS]) {
+// Computes the integer dots of one sub-block of a panel with each row of a tile. `part` is its place in its bundle.
+INLINE void dot_subblock(struct format f, int rows, struct layout layout, size_t bundle, int part, int nibble,
+                         const void *x, ints dots[][TILE_VECTORS]) {
     bool subtract_zero = zero_point(f) && (nibble || !in_nibbles(f));
     EACH_SUM dots[row][v] = splat_int(subtract_zero ? activations_at(f, x, row)->start : 0);
     UNROLLED for (int i = 0; i < f.quads; i++) {
         int quad = f.bits == 8 ? i : i / 2 + i % 2 * f.quads / 2;  // Visit the two quads of a word together.
         words weights[TILE_VECTORS];
-        EACH_VECTOR weights[v] = unpack_quad(f, layout, subblock, v, quad, nibble);
+        EACH_VECTOR weights[v] = dot_operand(f, unpack_quad(f, layout, bundle, v, part * f.quads + quad), nibble);
         EACH_SUM dots[row][v] = dot(dots[row][v], weights[v], quad_at(activations_at(f, x, row)->values, quad));
     }
     EACH_SUM dots[row][v] = dot_finish(dots[row][v]);
 }
 
+// Returns a block's scales, for vector `v` of a panel. An exponent of 0 gives 0 in place of the subnormal 2^-128.
+INLINE floats load_scales(struct format f, const char *header, int v) {
+    if (f.has_exponent_scale) return (floats)((widen_bytes(header + v * LANES) & 0xff) << 23) * 0.5f;
+    return load_halves((const half *)header + v * LANES);
+}
+
 // Scales one sub-block's integer dots, and adds them to the tile's float accumulators.
-INLINE void add_subblock(struct format f, int rows, struct layout layout, size_t subblock, const void *x,
+INLINE void add_subblock(struct format f, int rows, struct layout layout, size_t bundle, int part, const void *x,
                          floats sums[][TILE_VECTORS]) {
     ints dots[TILE_ROWS][TILE_VECTORS], high[TILE_ROWS][TILE_VECTORS];
-    dot_subblock(f, rows, layout, subblock, 0, x, dots);
+    dot_subblock(f, rows, layout, bundle, part, 0, x, dots);
     if (in_nibbles(f)) {
-        dot_subblock(f, rows, layout, subblock, 1, x, high);
+        dot_subblock(f, rows, layout, bundle, part, 1, x, high);
         EACH_SUM dots[row][v] += high[row][v] * 16;
     }
     floats scales[TILE_VECTORS], mins[TILE_VECTORS];
     EACH_VECTOR {
-        const char *header = packed_header(f, layout, subblock / f.subblocks);
-        const char *sub_scales = header + subblock % f.subblocks * PANEL + v * LANES;
-        scales[v] = load_halves((const half *)header + v * LANES);
+        const char *header = packed_header(f, layout, bundle / block_bundles(f));
+        size_t subblock = bundle % block_bundles(f) * bundle_subblocks(f) + part;
+        const char *sub_scales = header + subblock * PANEL + v * LANES;
+        scales[v] = load_scales(f, header, v);
         if (f.subblocks > 1) scales[v] *= load_bytes(sub_scales + sub_scales_at(f));
         if (!f.has_min) continue;
-        mins[v] = load_halves((const half *)(header + mins_at(f)) + v * LANES) *
-                  load_bytes(sub_scales + sub_mins_at(f));
+        mins[v] = load_halves((const half *)(header + mins_at(f)) + v * LANES);
+        if (has_sub_mins(f)) mins[v] *= load_bytes(sub_scales + sub_mins_at(f));
+        else mins[v] = -mins[v];
         if (zero_point(f)) mins[v] = fmadd(scales[v], splat(-zero_point(f)), mins[v]);
     }
     EACH_SUM {
@@ -170,11 +189,14 @@ INLINE void add_subblock(struct format f, int rows, struct layout layout, size_t
     }
 }
 
-INLINE void prefetch_subblock(struct format f, struct layout layout, size_t subblock) {
-    prefetch(packed_header(f, layout, 0) + subblock * (header_bytes(f) / f.subblocks));
-    UNROLLED for (int word = 0; word < subblock_words(f); word++)
+INLINE void prefetch_bundle(struct format f, struct layout layout, size_t bundle) {
+    size_t header_share = header_bytes(f) / block_bundles(f);
+    const char *header = packed_header(f, layout, 0) + bundle * header_share;
+    prefetch(header);
+    if (header_share >= 2 * CACHE_LINE) prefetch(header + CACHE_LINE);
+    UNROLLED for (int word = 0; word < bundle_words(f); word++)
         UNROLLED for (int i = 0; i < PANEL; i += CACHE_LINE / sizeof(uint32_t))
-            prefetch(packed_word(f, layout, subblock, word) + i);
+            prefetch(packed_word(f, layout, bundle, word) + i);
 }
 
 // Multiplies one panel by one tile. `f` and `rows` are constants wherever this is inlined, so the loops unroll and the
@@ -182,19 +204,21 @@ INLINE void prefetch_subblock(struct format f, struct layout layout, size_t subb
 INLINE void matmul_tile(struct format f, int rows, const struct job *job, int64_t panel, int64_t tile, floats *to) {
     struct layout layout = layout_of(f, job->weights);
     const void *x = activations_at(f, job->activations, first_row(job, tile) * job->subblocks);
-    size_t subblock = panel * job->subblocks, end = subblock + job->subblocks;
-    size_t next_prefetch = subblock + PREFETCH_BYTES / piece_bytes(f);
+    int64_t bundles = job->subblocks / bundle_subblocks(f);
+    size_t bundle = panel * bundles, end = bundle + bundles;
+    size_t next_prefetch = bundle + PREFETCH_BYTES / piece_bytes(f);
     // With several tiles, each prefetches its share of the next panel, so that the memory bus is never idle.
-    if (job->tiles > 1) next_prefetch += job->subblocks + job->subblocks * tile / job->tiles;
+    if (job->tiles > 1) next_prefetch += bundles + bundles * tile / job->tiles;
 
     floats sums[TILE_ROWS][TILE_VECTORS];
     EACH_SUM sums[row][v] = splat(0);
-    for (int64_t countdown = 0; subblock < end; subblock++, x = activations_at(f, x, rows), countdown--) {
+    for (int64_t countdown = 0; bundle < end; bundle++, countdown--) {
         if (!countdown) {
-            prefetch_subblock(f, layout, next_prefetch++);
+            prefetch_bundle(f, layout, next_prefetch++);
             countdown = job->tiles;
         }
-        add_subblock(f, rows, layout, subblock, x, sums);
+        UNROLLED for (int part = 0; part < bundle_subblocks(f); part++, x = activations_at(f, x, rows))
+            add_subblock(f, rows, layout, bundle, part, x, sums);
     }
     EACH_SUM to[row * TILE_VECTORS + v] = sums[row][v];
 }

@@ -1,42 +1,25 @@
-// SIMD primitives for AVX2, AVX-512 and NEON. This is the only file that depends on the instruction set. The others use
+// SIMD primitives for AVX2, AVX-512 and NEON. Only this file and target.h depend on the instruction set. The others use
 // these primitives and GCC's vector operators.
 #pragma once
 
-#include <stdbool.h>
-#include <stdint.h>
-#include <string.h>
+#include "target.h"
 
-#define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 32")
-#define EACH_BYTE(x) ((x) * 0x01010101u)
-
-// LANES is the number of 32-bit lanes in a vector. A matmul tile keeps TILE_ROWS x TILE_VECTORS accumulators in
-// registers, once as integers and once as floats.
 #if defined(__aarch64__)
 #include <arm_neon.h>
-#define LANES 4
-#define TILE_VECTORS 2
-#define TILE_ROWS 4
 #elif defined(__AVX512F__)
 #include <immintrin.h>
-#define LANES 16
-#define TILE_VECTORS 2
-#define TILE_ROWS 6
 #define X86(name) _mm512_##name
 typedef __m512i native;
 #else
 #include <immintrin.h>
-#define LANES 8
-#define TILE_VECTORS 2
-#define TILE_ROWS 4
 #define X86(name) _mm256_##name
 typedef __m256i native;
 #endif
 
-typedef uint16_t half;
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint8_t byte_table __attribute__((vector_size(16), aligned(1), may_alias));
 
 INLINE floats to_floats(ints x) { return __builtin_convertvector(x, floats); }
 INLINE floats vec_abs(floats x) { return (floats)((words)x & 0x7fffffff); }
@@ -44,12 +27,13 @@ INLINE void prefetch(const void *x) { __builtin_prefetch(x, 0, 2); }  // Into L2
 
 // The primitives whose names do not say it all:
 // - `dot` multiplies four weights of up to DOT_BITS bits by four signed bytes in each lane, and adds the results to an
-//   accumulator. `dot_finish` turns the accumulator into 32-bit sums. An 8-bit weight is stored plus BYTE_ZERO.
+//   accumulator. `dot_finish` turns the accumulator into 32-bit sums.
 // - `vec_max` and `vec_min` return their second argument where the first is NaN.
 // - `not_equal_mask` compares 16 halves with `value`, and sets bit i if x[i] differs.
 // - `evens` and `odds` split the lanes of two vectors, so that adding the two results sums each pair of lanes. Applied
 //   at levels 1 to log2(LANES), they reduce LANES vectors to one, whose lane i comes from vector i.
-// - `load_bytes` and `store_bytes` move one signed byte for each lane.
+// - `widen_bytes`, `load_bytes` and `store_bytes` move one signed byte for each lane.
+// - `look_up` replaces each byte, which must be below 16, with that entry of a table.
 
 #ifdef __aarch64__
 
@@ -69,10 +53,12 @@ INLINE floats odds(floats a, floats b, int level) { return (floats)vuzp2q_f32((f
 INLINE floats load_halves(const half *x) { return (floats)vcvt_f32_f16((float16x4_t)vld1_u16(x)); }
 INLINE float half_to_float(half x) { return vcvt_f32_f16((float16x4_t)vdup_n_u16(x))[0]; }
 
-INLINE floats load_bytes(const void *x) {
+INLINE words look_up(byte_table table, words x) { return (words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)x); }
+
+INLINE ints widen_bytes(const void *x) {
     int32_t four;
     memcpy(&four, x, 4);
-    return to_floats((ints)vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_s32(four)))));
+    return (ints)vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_s32(four))));
 }
 
 INLINE void store_bytes(int8_t *to, ints x) {
@@ -87,7 +73,6 @@ INLINE uint16_t not_equal_mask(const half *x, half value) {
 }
 
 #define DOT_BITS 8
-#define BYTE_ZERO 0
 INLINE ints dot(ints acc, words weights, ints x) {
     return (ints)vdotq_s32((int32x4_t)acc, (int8x16_t)weights, (int8x16_t)x);
 }
@@ -109,7 +94,6 @@ INLINE uint16_t not_equal_mask(const half *x, half value) {
     return ~_mm_movemask_epi8(_mm_packs_epi16(_mm256_castsi256_si128(same), _mm256_extracti128_si256(same, 1)));
 }
 
-#define BYTE_ZERO 128
 #ifdef __AVX512VNNI__
 #define DOT_BITS 8
 INLINE ints dot(ints acc, words weights, ints x) {
@@ -131,7 +115,10 @@ INLINE ints dot_finish(ints acc) { return (ints)X86(madd_epi16)((native)acc, X86
 
 #if LANES == 16
 INLINE floats load_halves(const half *x) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)x)); }
-INLINE floats load_bytes(const void *x) { return to_floats((ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(x))); }
+INLINE words look_up(byte_table table, words x) {
+    return (words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4((__m128i)table), (native)x);
+}
+INLINE ints widen_bytes(const void *x) { return (ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(x)); }
 INLINE void store_bytes(int8_t *to, ints x) { _mm_storeu_si128((__m128i *)to, _mm512_cvtepi32_epi8((native)x)); }
 INLINE float reduce_max(floats x) { return _mm512_reduce_max_ps(x); }
 INLINE int32_t reduce_sum(ints x) { return _mm512_reduce_add_epi32((native)x); }
@@ -143,7 +130,10 @@ INLINE floats odds(floats a, floats b, int level) {
 }
 #else
 INLINE floats load_halves(const half *x) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)x)); }
-INLINE floats load_bytes(const void *x) { return to_floats((ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(x))); }
+INLINE words look_up(byte_table table, words x) {
+    return (words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)table), (native)x);
+}
+INLINE ints widen_bytes(const void *x) { return (ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(x)); }
 INLINE void store_bytes(int8_t *to, ints x) {
     __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((native)x), _mm256_extracti128_si256((native)x, 1));
     _mm_storel_epi64((__m128i *)to, _mm_packs_epi16(shorts, shorts));
@@ -168,3 +158,5 @@ INLINE floats odds(floats a, floats b, int level) {
 #endif
 
 #endif
+
+INLINE floats load_bytes(const void *x) { return to_floats(widen_bytes(x)); }

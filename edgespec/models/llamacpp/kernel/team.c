@@ -27,7 +27,7 @@
 #ifdef __aarch64__
 #define PAUSE() __asm__ volatile("yield")
 #else
-#define PAUSE() _mm_pause()
+#define PAUSE() __builtin_ia32_pause()
 #endif
 
 // The items of one share that nobody has taken. Both ends are in one word, so that they change together.
