@@ -73,7 +73,7 @@ INLINE ints quad_at(const int8_t *values, int quad) {
 }
 
 // Quantises one row of one sub-block to 8 bits, with the scale that maps its largest magnitude to 127.
-INLINE void quantize_subblock(struct format f, int quads, const floats *x, struct activations *to) {
+INLINE void quantize_subblock(struct format f, int quads, words zero_points, const floats *x, struct activations *to) {
     // A maximum can drop a NaN, and rounding would then turn it into a number. So a NaN counts as infinite here, and
     // either makes the scale NaN. That reaches the logits, where the sampler refuses it.
     floats lane_amax = splat(0);
@@ -89,7 +89,6 @@ INLINE void quantize_subblock(struct format f, int quads, const floats *x, struc
         store_bytes(negated + i * LANES, -values);
         sum += values;
     }
-    words zero_points = (words)splat_int(EACH_BYTE(in_nibbles(f) ? zero_point(f) / 16 : zero_point(f)));
     UNROLLED for (int quad = 0; quad < quads; quad++) start = dot(start, zero_points, quad_at(negated, quad));
     to->start = start[0];
     to->scale = amax < INFINITY ? amax * (1.0f / 127) : NAN;
@@ -100,6 +99,7 @@ INLINE void quantize_subblock(struct format f, int quads, const floats *x, struc
 static void quantize_activations(const void *argument, int64_t start, int64_t end, int thread) {
     const struct job *job = argument;
     struct format f = job->format;
+    words zero_points = (words)splat_int(EACH_BYTE(in_nibbles(f) ? zero_point(f) / 16 : zero_point(f)));
     for (int64_t tile = 0; tile < job->tiles; tile++) {
         int64_t first = first_row(job, tile), rows = first_row(job, tile + 1) - first;
         for (int64_t row = 0; row < rows; row++) {
@@ -108,8 +108,8 @@ static void quantize_activations(const void *argument, int64_t start, int64_t en
                 const floats *from = (const floats *)(x + subblock * subblock_size(f));
                 struct activations *to =
                     activations_at(f, job->activations, first * job->subblocks + subblock * rows + row);
-                if (f.quads == MAX_QUADS) quantize_subblock(f, MAX_QUADS, from, to);
-                else quantize_subblock(f, MAX_QUADS / 2, from, to);
+                if (f.quads == MAX_QUADS) quantize_subblock(f, MAX_QUADS, zero_points, from, to);
+                else quantize_subblock(f, MAX_QUADS / 2, zero_points, from, to);
             }
         }
     }
@@ -217,8 +217,10 @@ INLINE void matmul_tile(struct format f, int rows, const struct job *job, int64_
             prefetch_bundle(f, layout, next_prefetch++);
             countdown = job->tiles;
         }
-        UNROLLED for (int part = 0; part < bundle_subblocks(f); part++, x = activations_at(f, x, rows))
-            add_subblock(f, rows, layout, bundle, part, x, sums);
+        // As a loop, this would be unrolled too late, and GCC would spill more of Q8_0's registers on AVX2.
+        add_subblock(f, rows, layout, bundle, 0, x, sums);
+        if (bundle_subblocks(f) == 2) add_subblock(f, rows, layout, bundle, 1, activations_at(f, x, rows), sums);
+        x = activations_at(f, x, bundle_subblocks(f) * rows);
     }
     EACH_SUM to[row * TILE_VECTORS + v] = sums[row][v];
 }
