@@ -167,6 +167,8 @@ INLINE void add_subblock(struct format f, int rows, struct layout layout, size_t
     ints dots[TILE_ROWS][TILE_VECTORS], high[TILE_ROWS][TILE_VECTORS];
     dot_subblock(f, rows, layout, bundle, part, 0, x, dots);
     if (in_nibbles(f)) {
+        // The second pass must load its operands again. The compiler would keep the first's, and spill them all.
+        __asm__ volatile("" ::: "memory");
         dot_subblock(f, rows, layout, bundle, part, 1, x, high);
         EACH_SUM dots[row][v] += high[row][v] * 16;
     }
