@@ -94,6 +94,9 @@ def main() -> None:
     for _ in range(arguments.repeats):
         for path, threads, llama in models:
             reads_s[path, threads].append(time_read(read_all, buffers[path], threads))
+            # Stock's first pass after a pause is slower, and would count against the first column.
+            time_pass(llama, context, 1, logit_rows=1)
+            llama.remove(0, context)
             for rows in arguments.rows:
                 logit_rows = rows if rows <= MAX_DECODE_ROWS else 1
                 passes_s[llama, rows].append(time_pass(llama, context, rows, logit_rows))
