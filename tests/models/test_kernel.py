@@ -157,8 +157,8 @@ def test_each_format_matches_stock_and_is_exact_at_any_column_count(tmp_path, na
     [
         {"head_size": 64, "gqa_ratio": 7},
         {"head_size": 64, "gqa_ratio": 1, "kv_heads": 10, "window": 100},
-        {"head_size": 80, "gqa_ratio": 2},
-        {"head_size": 96, "gqa_ratio": 1, "kv_heads": 3, "window": 100},
+        pytest.param({"head_size": 80, "gqa_ratio": 2}, marks=pytest.mark.long),
+        pytest.param({"head_size": 96, "gqa_ratio": 1, "kv_heads": 3, "window": 100}, marks=pytest.mark.long),
         {"head_size": 128, "gqa_ratio": 8, "kv_heads": 1},
         {"head_size": 128, "gqa_ratio": 4, "window": 33},
         {"head_size": 256, "gqa_ratio": 2},
@@ -190,7 +190,9 @@ def test_a_gpt_oss_matches_stock_and_is_exact(tmp_path, name, cache_type):
 
 @each_instruction_set
 @pytest.mark.parametrize(
-    "shape", [{"value_scale": 300.0}, {"head_size": 96}, {"head_size": 128, "window": 50}], ids=str
+    "shape",
+    [{"value_scale": 300.0}, pytest.param({"head_size": 96}, marks=pytest.mark.long), {"head_size": 128, "window": 50}],
+    ids=str,
 )
 def test_an_8_bit_cache_matches_stock_and_is_exact(tmp_path, name, shape):
     assert_near_stock_and_exact(random_model(tmp_path, **shape), name, 200, cache_type="q8_0")
