@@ -16,7 +16,7 @@
 typedef void forward_function(const struct ggml_compute_params *, tensor *);
 __attribute__((weak)) forward_function ggml_compute_forward_add, ggml_compute_forward_add_id,
     ggml_compute_forward_mul, ggml_compute_forward_rms_norm, ggml_compute_forward_rope, ggml_compute_forward_glu,
-    ggml_compute_forward_set_rows;
+    ggml_compute_forward_scale, ggml_compute_forward_set_rows;
 
 // Each of these splits its rows by `ith` and `nth`, and has no barrier.
 static forward_function *forward_of(const tensor *op) {
@@ -24,6 +24,7 @@ static forward_function *forward_of(const tensor *op) {
     case GGML_OP_ADD: return ggml_compute_forward_add;
     case GGML_OP_ADD_ID: return ggml_compute_forward_add_id;
     case GGML_OP_MUL: return ggml_compute_forward_mul;
+    case GGML_OP_SCALE: return ggml_compute_forward_scale;
     case GGML_OP_RMS_NORM: return ggml_compute_forward_rms_norm;
     case GGML_OP_ROPE: return ggml_compute_forward_rope;
     case GGML_OP_GLU: return ggml_compute_forward_glu;
