@@ -12,9 +12,6 @@ from edgespec.verifier.status import ReplyStatus
 
 # A prefill of this many tokens gets larger chunks, to its end.
 _LONG_PROMPT_TOKENS = 128
-# In a recurrent target, each drafted row saves a snapshot of its state, and chains are padded to the longest.
-# The cost curve shows neither. Beyond this many replies, hints cost more than they gain.
-_MAX_RECURRENT_DRAFTING_REPLIES = 2
 
 
 class StepBuilder:
@@ -64,13 +61,15 @@ class StepBuilder:
             reply_id: Root(reply.hints, reply.position, reply.key, reply.step_end_position, reply.priority)
             for reply_id, reply in self._decoding.items()
         }
-        has_too_many = not self._kv_cache.can_roll_back and len(roots) > _MAX_RECURRENT_DRAFTING_REPLIES
+        # In a recurrent target, each drafted row saves a snapshot of the state, and chains are padded to the longest.
+        # The cost curve shows neither, and with several replies they cost more than hints gain.
+        may_draft = self._kv_cache.can_roll_back or len(roots) == 1
         return choose_rows(
             roots,
             self._curve,
             self._load,
             base_tokens=sum(self._running[reply_id].priority for reply_id in (*self.trees, *self._decoding)),
-            max_rows=0 if has_too_many else min(self.free_rows, self.free_cache_tokens),
+            max_rows=min(self.free_rows, self.free_cache_tokens) if may_draft else 0,
             max_forks=self._kv_cache.free_forks,
             overrun_s=overrun_s,
         )

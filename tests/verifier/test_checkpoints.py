@@ -58,13 +58,13 @@ def test_choices_share_one_prefill():
     assert prefilled_rows(world) <= len(QUESTION) + 7 * 8
 
 
-def test_hints_get_rows_only_while_one_or_two_replies_decode():
+def test_hints_get_rows_only_while_one_reply_decodes():
     world = recurrent_world()
     for seed in range(4):
         world.phone(guesser()).ask(request(seed, max_tokens=30 * (seed + 1)))
     world.clock.run()
     drafting = [batch for batch in world.batches if any(tree.branches for tree in batch.trees)]
-    assert {sum(len(tree.trunk) == 1 and tree.sampled for tree in batch.trees) for batch in drafting} == {1, 2}
+    assert {sum(len(tree.trunk) == 1 and tree.sampled for tree in batch.trees) for batch in drafting} == {1}
 
 
 def test_the_third_question_about_a_document_finds_it_and_another_user_does_not():
