@@ -31,6 +31,8 @@ FIRST_RECURRENT_SEQUENCES = 4
 RECURRENT_ROLLBACK_TOKENS = 4
 # In a smaller batch, llama.cpp keeps some small ops of every layer for stock, which need no more than one thread.
 _SMALL_BATCH_ROWS = 32
+# Stock also runs the recurrent layers. For a few rows, one thread does that sooner than several could be woken.
+_SMALL_RECURRENT_BATCH_ROWS = 6
 _RECURRENT_PART = lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _LOG_LEVEL_ERROR = 4
 _STATUS_CACHE_FULL = 1
@@ -240,8 +242,8 @@ class Llama:
 
         snapshots: int = lib.llama_n_rs_seq(context)
         self.max_rollback_tokens = snapshots if self.is_recurrent or snapshots else None
-        is_all_on_kernel = self._kernel is not None and not (coverage.stock_matmuls or coverage.stock_attentions)
-        self.exact = is_all_on_kernel and self.max_rollback_tokens is None
+        self._is_all_on_kernel = self._kernel is not None and not (coverage.stock_matmuls or coverage.stock_attentions)
+        self.exact = self._is_all_on_kernel and self.max_rollback_tokens is None
 
     def resize_states(self, sequences: int, *, can_roll_back: bool = True) -> None:
         """Gives a recurrent model that many sequences, and an empty cache. To roll back takes five times the memory."""
@@ -384,7 +386,8 @@ class Llama:
 
     def _forward(self, context: lib.llama_context_p, batch: lib.llama_batch) -> None:
         _errors.clear()
-        if self._kernel and self.exact and batch.n_tokens < _SMALL_BATCH_ROWS:
+        small_rows = _SMALL_RECURRENT_BATCH_ROWS if self.is_recurrent else _SMALL_BATCH_ROWS
+        if self._kernel and self._is_all_on_kernel and batch.n_tokens < small_rows:
             status = self._kernel.decode(context, batch, self._params.n_threads)
         else:
             status = lib.llama_decode(context, batch)
