@@ -19,7 +19,7 @@ from edgespec.app.limits import Limits
 from edgespec.app.request_log import log_fields
 from edgespec.core.engine import Engine, EngineReply, Follower
 from edgespec.core.errors import EdgespecError, UsageError
-from edgespec.core.messages import Open
+from edgespec.core.messages import MAX_LORA_NAME_BYTES, Open
 from edgespec.core.prompt import image_digests, no_images_error
 from edgespec.credentials.folder import Credentials
 
@@ -70,11 +70,8 @@ class Gateway:
         """The most tokens in a prompt and its reply together, if that is known."""
         return self._engine.target.context if self._engine.target else None
 
-    def find_lora(self, model: object) -> str:
-        """Returns the adapter that a request's `model` names. Any other name means the target, and gives no name."""
-        # Ollama's clients add a tag.
-        name = model.removesuffix(":latest").lower() if isinstance(model, str) else ""
-        return next((lora for lora in self.loras if lora.lower() == name), "")
+    def find_lora(self, model: str) -> str:
+        return self._engine.target.find_lora(model) if self._engine.target else ""
 
     async def is_healthy(self) -> bool:
         return not self.draining and await self._engine.is_healthy()
@@ -82,14 +79,17 @@ class Gateway:
     def reply_route(self, path: str, parse: Parser) -> Route:
         """Returns a POST route that generates replies."""
 
-        def parse_with_lora(body: Json) -> tuple[Exchange, str]:
-            return parse(body), self.find_lora(body.get("model"))
+        def parse_with_model(body: Json) -> tuple[Exchange, str]:
+            model = body.get("model")
+            may_be_lora = isinstance(model, str) and model.isascii() and len(model) <= MAX_LORA_NAME_BYTES
+            return parse(body), str(model) if may_be_lora else ""
 
         async def endpoint(request: Request) -> Response:
             with ExitStack() as held:
                 user = self.open_request(request, path, held)
-                exchange, lora = await self.parse_body(request, user, parse_with_lora)
-                requests = [each.copy_unchecked(lora=lora) for each in exchange.requests]
+                exchange, model = await self.parse_body(request, user, parse_with_model)
+                # The daemon gets the name too, since it may have adapters that this process has yet to hear of.
+                requests = [each.copy_unchecked(lora=self.find_lora(model), model=model) for each in exchange.requests]
                 replies = self.start_replies(requests, user, held)
                 # The delivery releases all that is held, however it ends.
                 return Delivery(exchange, replies, partial(self.check_may_go_on, request), held.pop_all())

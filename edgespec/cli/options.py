@@ -113,8 +113,7 @@ def add_client_arguments(parser: argparse.ArgumentParser) -> None:
     add_assignments(
         parser,
         "--drafter-lora",
-        "a PEFT folder with the draft model's own LoRA adapter, for replies that use the server's adapter NAME; "
-        "may be repeated",
+        "the draft model's own LoRA adapter, for replies that use the server's adapter NAME; may be repeated",
         metavar="NAME=PATH",
     )
     add(

@@ -402,11 +402,12 @@ def _target_settings(arguments: argparse.Namespace) -> "TargetSettings":
 
 
 def _read_loras(arguments: argparse.Namespace) -> dict[str, Path]:
-    loras = dict(arguments.lora or ())
+    given = arguments.lora or []
+    loras = dict(given)
     if len(loras) > _MAX_LORAS:
         raise UsageError(f"there are {len(loras)} adapters; give at most {_MAX_LORAS}")
     # A request's model is matched in any letter case.
-    names = [name.lower() for name in (arguments.alias or arguments.target, *loras)]
+    names = [name.lower() for name in (arguments.alias or arguments.target, *(name for name, _ in set(given)))]
     for name, path in loras.items():
         if names.count(name.lower()) > 1:
             raise UsageError(f"the adapter {name} has the name of the model or of another adapter; rename it")

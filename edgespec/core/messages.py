@@ -141,6 +141,8 @@ class Open:
     uploads: tuple[bytes, ...] = field(default=(), repr=False)
     # The name of one of the server's LoRA adapters, or "" for the target as it is.
     lora: str = ""
+    # The model that an HTTP client asked for. Without `lora`, the server applies its adapter of that name, if any.
+    model: str = ""
     # The daemon fills in the name of the device that sent the request. This field is not on the wire.
     device: str = ""
     # The daemon also fills in how many of the prompt's first tokens are its operator's, whose KV cache all users share.
@@ -183,6 +185,10 @@ class Open:
         """Whether the request asks for something that a draft model cannot give by itself."""
         needs_own_model = bool(self.lora or image_digests(self.prompt))
         return self.constrained or self.logprobs is not None or self.prefill_only or needs_own_model
+
+    def lora_on(self, target: "ModelInfo") -> str:
+        """Returns the adapter that the request gets from a server with `target`."""
+        return self.lora or target.find_lora(self.model)
 
     def with_token_ids(self, token_ids: tuple[int, ...], images: tuple[PlacedImage, ...] = ()) -> "Open":
         """Returns the same request with its prompt tokenized."""
@@ -333,6 +339,12 @@ class ModelInfo:
     image_pixels: int = 0
     # The names of the LoRA adapters that a request may ask for.
     loras: tuple[str, ...] = ()
+
+    def find_lora(self, model: str) -> str:
+        """Returns the adapter that a client means by `model`. Any other name means the target, and gives no name."""
+        # Ollama's clients add a tag.
+        name = model.removesuffix(":latest").lower()
+        return next((lora for lora in self.loras if lora.lower() == name), "")
 
 
 @dataclass(frozen=True)

@@ -125,7 +125,7 @@ def _read_drafter_loras(loras: object, draft_model: str | None) -> dict[str, Pat
         # The draft model's process may be restarted after the program has changed its working directory.
         paths[name] = user_path(os.fspath(path)).absolute()
         if not os.path.exists(paths[name]):  # noqa: PTH110 (Path.exists raises if a folder cannot be searched)
-            raise UsageError(f"there is no adapter at {paths[name]}; give a PEFT folder")
+            raise UsageError(f"there is no adapter at {paths[name]}; give a PEFT folder or a GGUF file")
     return paths
 
 

@@ -200,7 +200,7 @@ class RemoteEngine:
         driver = Driver(
             proposer, meter, connection, supervisor, config.retry_s, config.offline, images, config.image_share
         )
-        driver.on_news = partial(_record_news, reply, follower, request.lora)
+        driver.on_news = partial(_record_news, reply, follower, request)
         if follower:
             driver.on_break = follower.observe_break
         connection.uplink_bytes = 0
@@ -211,7 +211,8 @@ class RemoteEngine:
             if driver.opened:
                 self.target = driver.opened.model
             totals.alone = driver.alone
-            totals.model = self.supervisor.name if self.supervisor and driver.alone else request.lora or self.model_name
+            lora = request.lora_on(self.target) if self.target else ""
+            totals.model = self.supervisor.name if self.supervisor and driver.alone else lora or self.model_name
             totals.rtt_s = proposer.rtt_s
             totals.uplink_bytes = connection.uplink_bytes
             totals.downlink_bytes = connection.downlink_bytes
@@ -253,9 +254,9 @@ def _make_stats(config: ClientConfig) -> DeviceStats:
     return DeviceStats(config.meter, config.weight, lambda now: (uplink_bps, 0.0))
 
 
-def _record_news(reply: ReplyTask, follower: Follower | None, lora: str, message: Down) -> None:
+def _record_news(reply: ReplyTask, follower: Follower | None, request: Open, message: Down) -> None:
     if isinstance(message, Opened):
-        reply.admit(lora or message.model.name, len(message.prompt))
+        reply.admit(request.lora_on(message.model) or message.model.name, len(message.prompt))
     elif isinstance(message, Queued):
         if not reply.totals.queue_place:
             log.warning("the reply is number %d in the queue, for about %.0f s", message.place, message.wait_s)

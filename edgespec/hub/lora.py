@@ -32,7 +32,7 @@ class BaseModel(NamedTuple):
 
 
 def refusing(path: Path) -> AbstractContextManager[None]:
-    return checkpoint.refusing(f"use the adapter {path}", "give a plain LoRA adapter of this model, as PEFT or GGUF")
+    return checkpoint.refusing(f"use the adapter {path}", "give a plain LoRA adapter of this model")
 
 
 def read_adapter(path: Path, base: BaseModel) -> dict[str, Factors]:
@@ -80,7 +80,7 @@ def _served_tensors(adapter: Mapping[str, Factors]) -> Iterator[tuple[str, NDArr
 
 def _in_gguf_terms(adapter: Mapping[str, Factors], base: BaseModel) -> dict[str, Factors]:
     if base.architecture not in _PEFT_ARCHITECTURES:
-        raise UnusableModel(f"for the family {base.architecture} it must first go through convert_lora_to_gguf.py")
+        raise UnusableModel(f"the family {base.architecture} takes only GGUF adapters, from llama.cpp's converter")
     architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == base.architecture)
     names = gguf.get_tensor_name_map(architecture, base.layers)
     renamed = {}

@@ -16,6 +16,7 @@ from edgespec.hub.checkpoint import Json, UnusableModel
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
+_BASE_CHANGING_METHODS = ("pissa", "olora", "corda", "loftq")
 _PEFT_TENSOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<factor>[AB])(?:\.default)?\.weight")
 
 
@@ -30,7 +31,9 @@ def read_peft(folder: Path) -> dict[str, Factors]:
     """Returns the factors by the name of their module in transformers, such as model.layers.0.mlp.up_proj."""
     config = checkpoint.read_json(folder / CONFIG_FILE)
     required = {"peft_type": "LORA", "use_dora": False, "fan_in_fan_out": False, "alora_invocation_tokens": None}
-    checkpoint.require_values(config, required)
+    checkpoint.require_values(config, required | {"layer_replication": None})
+    if str(config.get("init_lora_weights")).lower().startswith(_BASE_CHANGING_METHODS):
+        raise UnusableModel(f"it was made by {config['init_lora_weights']}, which changes the base model's weights")
     if not (folder / WEIGHTS_FILE).exists():
         raise UnusableModel(f"it has no {WEIGHTS_FILE}")
     matrices: dict[str, dict[str, NDArray[np.float32]]] = {}

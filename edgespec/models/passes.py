@@ -4,7 +4,8 @@ llama.cpp applies a LoRA adapter to a whole pass, so each adapter in a step gets
 
 A recurrent target rolls a draft back from snapshots. llama.cpp loses those when a later pass for several sequences
 rearranges the states, and it splits a batch of unequal chains into such passes itself. So the chains run last, in one
-pass, padded to the same length. That also reads the weights once, and not once for each length.
+pass, padded to the same length. That also reads the weights once, and not once for each length. Only one adapter's
+chains can have that pass. Any others follow it one at a time, since a pass for one sequence rearranges nothing.
 """
 
 from collections.abc import Sequence
@@ -29,7 +30,6 @@ def plan_passes(trees: Sequence[TokenTree], *, is_recurrent: bool) -> list[list[
     for group in by_lora.values():
         chains = [tree for tree in group if tree.branches]
         if chain_passes:
-            # A pass for one sequence rearranges nothing, so it may follow the first adapter's chains.
             chain_passes += [[tree] for tree in chains]
         elif chains:
             depth = max(len(tree.branches) for tree in chains)

@@ -71,5 +71,5 @@ def _check_memory(path: Path, *, on_gpu: bool) -> None:
     if _MEMORY_MARGIN * needed > free:
         raise UsageError(
             f"it needs {_MEMORY_MARGIN * needed / 1e6:.0f} MB, and {free / 1e6:.0f} MB are free; "
-            "lower --cache-tokens, or pass --server-drafting off"
+            "pick a smaller one, lower --cache-tokens, or pass --server-drafting off"
         )

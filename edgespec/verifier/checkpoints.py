@@ -26,7 +26,8 @@ def plan_checkpoints(saved: tuple[int, ...], cached: int, length: int, shared: i
     if cached + _MIN_GAIN_TOKENS <= parting < last:
         wanted.add(parting)
     lengths = [*saved, *sorted(each for each in wanted if cached < each < length)]
-    # The first one stays, because it is the most likely to serve other chats.
+    # The first and the last stay. Of the others, the one nearest to its predecessor goes. So the checkpoint
+    # after a long question outlasts short rounds of tool calls, whose thinking the template may strip at the next turn.
     while len(lengths) > MAX_CHECKPOINTS:
-        del lengths[1]
+        del lengths[min(range(1, len(lengths) - 1), key=lambda index: lengths[index] - lengths[index - 1])]
     return tuple(lengths)

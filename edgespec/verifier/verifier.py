@@ -171,6 +171,7 @@ class Verifier:
 
         It changes nothing in the verifier, so a shell may call it on another thread.
         """
+        request = request.copy_unchecked(lora=request.lora_on(self.model))
         if request.lora and request.lora not in self.model.loras:
             advice = f"use one of {', '.join(self.model.loras)}" if self.model.loras else "serve it with --lora"
             raise Refusal(f"this server has no LoRA adapter {request.lora!r}; {advice}")

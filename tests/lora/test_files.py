@@ -94,6 +94,8 @@ def with_factors(**changes):
         ({}, "no adapter_config.json"),
         ({"adapter_config.json": {"lora_alpha": 1}, "adapter_model.bin": b""}, "no adapter_model.safetensors"),
         (peft_adapter(use_dora=True), "use_dora"),
+        (peft_adapter(init_lora_weights="pissa_niter_4"), "changes the base model"),
+        (peft_adapter(layer_replication=[[0, 2], [1, 2]]), "layer_replication"),
         (peft_adapter(peft_type="IA3"), "peft_type is IA3"),
         (peft_adapter(modules=("nothing",)), "no tensors"),
         (peft_adapter(modules=("embed_tokens",)), "embedding table"),
@@ -117,6 +119,11 @@ def test_a_file_that_is_no_adapter_for_this_model_is_refused_by_its_cause(base, 
     for path, cause in (base, "no LoRA adapter"), (other, "family qwen3"), (tmp_path / "a.txt", "neither"):
         with pytest.raises(UsageError, match=cause):
             logits_with(base, path)
+
+
+def test_an_adapter_that_is_given_as_the_model_is_named_as_one(tmp_path):
+    with pytest.raises(UsageError, match="is a LoRA adapter"):
+        read_shape(gguf_adapter(tmp_path / "a.gguf", peft_adapter(modules=("up_proj",))))
 
 
 def test_a_gguf_adapter_that_is_cut_short_is_refused(base, tmp_path):

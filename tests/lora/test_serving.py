@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import anthropic
 import ollama
@@ -99,6 +100,29 @@ def test_the_command_and_the_app_pick_one_too(daemon):
         completion = gpt.chat.completions.create(model="legal", messages=CHAT, temperature=0, max_tokens=12)
     assert (completion.model, completion.choices[0].message.content) == (printed["model"], printed["text"])
     assert printed["model"] == "legal"
+
+
+@pytest.mark.long
+def test_an_app_gets_an_adapter_that_its_daemon_did_not_have_when_the_app_started(daemon):
+    def start(address, *flags):
+        return listening("serve", "--target", daemon.base, "--listen", address, "--threads=1", *flags)
+
+    with edgespec.connect(daemon.address) as client:
+        expected = ask(client, "legal").text
+    with start("127.0.0.1:0") as before, app_on(before.address) as app:
+        before.kill()
+        before.wait()
+        with start(before.address, f"--lora=legal={Path(daemon.base).with_name('legal')}"):
+            gpt = openai.OpenAI(base_url=f"{app.address}/v1", api_key="none")
+            completion = gpt.chat.completions.create(model="legal", messages=CHAT, temperature=0, max_tokens=12)
+    assert (completion.model, completion.choices[0].message.content) == ("legal", expected)
+
+
+@pytest.mark.long
+def test_two_adapters_of_one_name_are_refused(daemon):
+    flags = [f"--lora=a={Path(daemon.base).with_name(name)}" for name in ADAPTERS]
+    done = subprocess.run([*EDGESPEC, "serve", "--target", daemon.base, *flags], capture_output=True, text=True)
+    assert (done.returncode, "of another adapter" in done.stderr) == (2, True)
 
 
 def test_an_unknown_adapter_is_refused_with_the_known_ones(daemon):

@@ -43,6 +43,14 @@ def test_each_turn_prefills_only_what_is_new_although_the_template_rewrites_the_
         chat = [*chat, 8, *record.tokens, 6, 7, 6, 7]
 
 
+def test_a_long_question_outlasts_rounds_of_tool_calls_that_the_template_then_rewrites():
+    world = recurrent_world()
+    question = [6, 7] * 10 + QUESTION
+    for prompt in (question[:20], *(question + [9, 8, 8] * 5 * rounds for rounds in range(6))):
+        ask(world, prompt + THINK)
+    assert cached_tokens(ask(world, question + [8, 8] * 20)) == len(question) - 4
+
+
 def test_a_turn_that_extends_the_whole_chat_reuses_the_last_reply_too():
     world = recurrent_world()
     reply = ask(world, QUESTION).tokens

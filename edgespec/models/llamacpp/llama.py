@@ -323,9 +323,10 @@ class Llama:
     def use_lora(self, name: str) -> None:
         if name == self._lora_in_use:
             return
-        adapters: Any = (lib.llama_adapter_lora_p_ctypes * 1)(self._loras[name] if name else None)
+        handles = [self._loras[name]] if name else []
+        adapters: Any = (lib.llama_adapter_lora_p_ctypes * 1)(*handles)
         scales: Any = (ctypes.c_float * 1)(1.0)
-        lib.llama_set_adapters_lora(self._live_context(), adapters, 1 if name else 0, scales)
+        lib.llama_set_adapters_lora(self._live_context(), adapters, len(handles), scales)
         self._lora_in_use = name
 
     def encoder_device(self, threads: int) -> int | None:
@@ -507,6 +508,11 @@ def check_gguf_file(path: Path) -> None:
         raise UsageError(f"{path} is not a GGUF file; pass a .gguf, or a Hugging Face repository as owner/repo")
 
 
+def _is_adapter(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b"adapter.lora.alpha" in file.read(1 << 16)
+
+
 def _load_model(
     path: Path, gpu_layers: int, *, mmap: bool, weights: bool = True, mtp: bool = False
 ) -> lib.llama_model_p:
@@ -521,6 +527,8 @@ def _load_model(
         params.load_mode = lib.LLAMA_LOAD_MODE_NONE
     model: lib.llama_model_p | None = lib.llama_model_load_from_file(os.fsencode(path), params)
     if not model:
+        if _is_adapter(path):
+            raise UsageError(f"{path} is a LoRA adapter; serve its base model, with --lora NAME={path}")
         advice = "try fewer --gpu-layers" if gpu_layers else "if the file is cut short or damaged, fetch it again"
         raise UsageError(f"cannot load {path}: {last_error()}; {advice}")
     if lib.llama_model_has_encoder(model) or lib.llama_model_is_diffusion(model):
