@@ -45,7 +45,7 @@ def test_a_seed_of_minus_one_is_random_and_any_other_is_kept(request_for):
         ({"stop": ""}, {}),
         ({"stop": ["", "END", None]}, {"stop": "END"}),
         ({"repeat_penalty": 1.1}, {"repetition_penalty": 1.1}),
-        ({"verbosity": "low", "store": True, "model": "gpt-5", "response_format": {}}, {}),
+        ({"verbosity": "low", "store": True, "model": "gpt-5", "response_format": {}}, {"model": "gpt-5"}),
         ({"reasoning": {"effort": "low"}}, {"reasoning_effort": "low"}),
         ({"reasoning": {"enabled": False}}, {"chat_template_kwargs": {"enable_thinking": False}}),
         ({"messages": [{"role": "user", "content": "Hi \ud83d"}]}, {"messages": [{"role": "user", "content": "Hi �"}]}),

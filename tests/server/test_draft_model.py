@@ -115,7 +115,7 @@ def test_a_draft_model_that_does_not_fit_in_free_memory_is_not_loaded(monkeypatc
     target = SimpleNamespace(llama=SimpleNamespace(max_rollback_tokens=None), is_on_gpu=False)
     model, line = try_draft_model(SMALL, target, settings=None)
     assert model is None
-    assert "200 MB are free; lower --cache-tokens" in line
+    assert "200 MB are free; pick a smaller one, lower --cache-tokens" in line
 
 
 def test_opening_a_draft_model_leaves_no_setting_for_the_target_to_find(monkeypatch):
