@@ -171,7 +171,9 @@ def test_the_servers_kv_cache_holds_full_slots_of_a_text_that_takes_four_times_t
         for slot, text in enumerate(texts):
             text += rng.choices(range(64), k=turn % 2)
             paths = tuple(tuple(rng.choices(range(64), k=16)) for _ in range(4))
-            drafts.append(ReplyDraft(slot, turn == 0, DraftBatch(tuple(text), paths, 8, 64, 512), 0, 0, len(text)))
+            drafts.append(
+                ReplyDraft(slot, turn == 0, DraftBatch(tuple(text), paths, 8, 64, 512), 0, 0, len(text), slot)
+            )
         assert [len(candidates) for candidates in drafter.run(drafts)] == [4] * SLOTS
 
 

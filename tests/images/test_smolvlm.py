@@ -36,12 +36,15 @@ def test_it_sees_the_colour_and_other_replies_go_on_while_it_looks(smolvlm):
 
 @pytest.mark.long
 def test_a_drafter_that_sees_all_of_the_image_guesses_more_than_one_that_sees_none_and_the_text_is_the_same(smolvlm):
+    def describe(client):
+        settings = {"temperature": 0, "max_tokens": 40, "mode": "lockstep", "rule": "coupled"}
+        return finish(client.generate("Describe the image.", images=[disc(BLUE)], **settings))
+
     replies = {}
     for share in (0, 0.25, 1):
         with edgespec.connect(smolvlm, drafter=SMALL_VLM, image_share=share) as client:
-            # The first reply gives the device time to encode the image.
-            for _ in range(3):
-                settings = {"temperature": 0, "max_tokens": 40, "mode": "lockstep", "rule": "coupled"}
-                replies[share] = finish(client.generate("Describe the image.", images=[disc(BLUE)], **settings))
+            # The device encodes the image only while a reply runs, and drafts nothing until it is done.
+            assert any(describe(client).accepted for _ in range(60))
+            replies[share] = describe(client)
     assert replies[0].tokens == replies[0.25].tokens == replies[1].tokens
     assert replies[1].accepted > replies[0].accepted
