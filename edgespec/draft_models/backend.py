@@ -11,8 +11,7 @@ from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.interfaces import Candidates, DraftBatch, Drafter
 from edgespec.core.messages import Open
 from edgespec.core.prompt import PlacedImage
-
-MASKED_LOGIT = -1e6
+from edgespec.models.drafter import MASKED_LOGIT
 
 
 class Look(NamedTuple):

@@ -22,7 +22,8 @@ from edgespec.core.errors import EdgespecError, UsageError
 from edgespec.core.interfaces import Candidates, DraftBatch
 from edgespec.core.messages import Open
 from edgespec.core.prompt import ChatPrompt, TextPrompt, TokensPrompt
-from edgespec.draft_models.backend import MASKED_LOGIT, Backend, full_candidates
+from edgespec.draft_models.backend import Backend, full_candidates
+from edgespec.models.drafter import MASKED_LOGIT
 
 _TIMEOUT_S = 20
 _MAX_RESPONSE_BYTES = 64 << 20

@@ -10,7 +10,7 @@ from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.errors import EdgespecError, UsageError
 from edgespec.core.messages import HORIZON
 from edgespec.draft_models.backend import Backend
-from edgespec.draft_models.gguf_lora import load_lora
+from edgespec.draft_models.gguf_lora import load_loras
 from edgespec.hub import DEFAULT_IMAGE_TOKENS
 from edgespec.hub.projectors import has_projector, pull_projector
 from edgespec.hub.pull import DRAFTER_QUANT, pull
@@ -30,8 +30,8 @@ def load(name: str, context: int, threads: int, loras: Mapping[str, Path] = {}) 
 
     path = pull(name, DRAFTER_QUANT)
     llama = open_draft_model(path, context + TREE_CACHE_TOKENS, SEQUENCES, threads)
-    for lora, lora_path in loras.items():
-        load_lora(lora, lora_path, llama, read_shape(path))
+    if loras:
+        load_loras(loras, llama, read_shape(path))
     tokenizer = read_tokenizer(llama)
     template = ChatTemplate(tokenizer)
     sight = _try_sight(name, path, llama, tokenizer.vocabulary, threads) if has_projector(name) else None

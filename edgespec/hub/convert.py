@@ -16,7 +16,7 @@ from edgespec.config.files import read_text
 from edgespec.core.errors import UsageError, needs_extra
 from edgespec.hub import checkpoint, gpt2
 from edgespec.hub.checkpoint import Json, ModelConfig, Token, UnusableModel, Weight, read_json, stage_steps
-from edgespec.hub.gguf_writing import GgufTensor, gguf_name, refusing, write_gguf
+from edgespec.hub.gguf_writing import GgufTensor, gguf_name, in_rope_order, refusing, write_gguf
 
 with needs_extra("llama"):
     import gguf
@@ -141,11 +141,9 @@ class _Llama:
         if not weight.name.endswith(("q_proj.weight", "k_proj.weight")):
             yield from weight.chunks()
             return
-        # In a head, Hugging Face's RoPE pairs row i with row i + head_size / 2, and llama.cpp's pairs adjacent rows.
         head_size = self._config.head_size
         for head in weight.chunks(head_size):
-            halves = head.reshape(2, head_size // 2, -1)
-            yield halves.swapaxes(0, 1).reshape(head.shape)
+            yield in_rope_order(head, head_size)
 
 
 def check(folder: Path, model: str, quant: str) -> int:

@@ -38,6 +38,15 @@ def gguf_name(checkpoint_name: str, renames: Mapping[str, str]) -> str:
     return name
 
 
+def in_rope_order(rows: NDArray[np.float32], head_size: int) -> NDArray[np.float32]:
+    """Reorders the rows of whole heads of a Llama's query or key matrix.
+
+    In a head, Hugging Face's RoPE pairs row i with row i + head_size / 2, and llama.cpp's pairs adjacent rows.
+    """
+    halves = rows.reshape(-1, 2, head_size // 2, rows.shape[-1])
+    return halves.swapaxes(1, 2).reshape(rows.shape)
+
+
 def write_gguf(
     writer: gguf.GGUFWriter,
     tensors: Sequence[GgufTensor],

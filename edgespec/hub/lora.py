@@ -12,6 +12,7 @@ from edgespec.core.errors import needs_extra
 from edgespec.hub import checkpoint
 from edgespec.hub.checkpoint import UnusableModel
 from edgespec.hub.gguf_length import MAGIC, is_cut_short
+from edgespec.hub.gguf_writing import in_rope_order
 from edgespec.hub.peft import CONFIG_FILE, WEIGHTS_FILE, Factors, read_peft
 
 with needs_extra("llama"):
@@ -89,8 +90,7 @@ def _in_gguf_terms(adapter: Mapping[str, Factors], base: BaseModel) -> dict[str,
         if not name:
             raise UnusableModel(f"the model has no {module}")
         if base.architecture == "llama" and name.endswith(("attn_q", "attn_k")):
-            # RoPE pairs the two halves of a head in transformers, and neighbours in llama.cpp.
-            b = b.reshape(-1, 2, base.head_size // 2, b.shape[-1]).swapaxes(1, 2).reshape(b.shape)
+            b = in_rope_order(b, base.head_size)
         renamed[f"{name}.weight"] = Factors(a, b)
     return renamed
 

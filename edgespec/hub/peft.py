@@ -16,6 +16,13 @@ from edgespec.hub.checkpoint import Json, UnusableModel
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
+_REQUIRED_VALUES = {
+    "peft_type": "LORA",
+    "use_dora": False,
+    "fan_in_fan_out": False,
+    "alora_invocation_tokens": None,
+    "layer_replication": None,
+}
 _BASE_CHANGING_METHODS = ("pissa", "olora", "corda", "loftq")
 _PEFT_TENSOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<factor>[AB])(?:\.default)?\.weight")
 
@@ -30,8 +37,7 @@ class Factors(NamedTuple):
 def read_peft(folder: Path) -> dict[str, Factors]:
     """Returns the factors by the name of their module in transformers, such as model.layers.0.mlp.up_proj."""
     config = checkpoint.read_json(folder / CONFIG_FILE)
-    required = {"peft_type": "LORA", "use_dora": False, "fan_in_fan_out": False, "alora_invocation_tokens": None}
-    checkpoint.require_values(config, required | {"layer_replication": None})
+    checkpoint.require_values(config, _REQUIRED_VALUES)
     if str(config.get("init_lora_weights")).lower().startswith(_BASE_CHANGING_METHODS):
         raise UnusableModel(f"it was made by {config['init_lora_weights']}, which changes the base model's weights")
     if not (folder / WEIGHTS_FILE).exists():

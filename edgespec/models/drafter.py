@@ -17,10 +17,10 @@ SEQUENCES = 24
 BATCH_ROWS = 128
 # The KV cache that is needed beyond the context, in tokens, for every sequence to hold a tail of the greatest depth.
 TREE_CACHE_TOKENS = SEQUENCES * (HORIZON + 1)
+MASKED_LOGIT = -1e6
 
 # Up to this many uncached tokens of the prefix ride along in the pass that scores the paths. More get their own pass.
 _MAX_CATCH_UP_ROWS = 8
-_MASKED_LOGIT = -1e6
 # Hidden states are sent as float16, so they are clipped to its range.
 _MAX_STATE = 6e4
 
@@ -165,7 +165,7 @@ class _Scorer:
 
 def top_candidates(logits: Floats, padding: NDArray[np.intp], batch: DraftBatch) -> Candidates:
     """Returns the likeliest tokens of one row. It overwrites the logits of the ids in `padding`."""
-    logits[padding] = _MASKED_LOGIT
+    logits[padding] = MASKED_LOGIT
     scores = logits[: batch.vocabulary_size]
     if not np.isfinite(scores.max()):
         # A draft model that overflows on some text only makes useless guesses there.

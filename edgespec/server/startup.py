@@ -13,7 +13,7 @@ from edgespec.core.errors import UsageError
 from edgespec.core.interfaces import Target, TimedDrafter
 from edgespec.core.messages import ModelInfo, Open
 from edgespec.core.prompt import image_digests, no_images_error
-from edgespec.draft_models.gguf_lora import load_lora
+from edgespec.draft_models.gguf_lora import load_loras
 from edgespec.hub import known_pairs
 from edgespec.hub.split import parts
 from edgespec.models.invariance import batch_gap
@@ -136,8 +136,7 @@ def load_target(path: Path, name: str, settings: TargetSettings) -> LoadedTarget
     template = ChatTemplate(tokenizer, settings.chat_template)
     is_on_gpu = placement.gpu_layers == placement.all_layers
     vision, vision_lines = try_vision(settings.vision, llama, settings.threads, on_gpu=is_on_gpu)
-    for lora, lora_path in settings.loras.items():
-        load_lora(lora, lora_path, llama, shape)
+    load_loras(settings.loras, llama, shape)
     logit_gap = 0.0
     for lora in (*settings.loras, ""):
         llama.use_lora(lora)
@@ -166,10 +165,11 @@ def load_target(path: Path, name: str, settings: TargetSettings) -> LoadedTarget
         image_pixels=vision.max_pixels if vision else 0,
         loras=tuple(settings.loras),
     )
-    target: Target = DecoderTarget(llama, llama.sequences)
-    mtp_drafter = None
     if uses_mtp_head:
         target, mtp_drafter = attach_mtp_head(llama, tokenizer.padding, settings.threads)
+    else:
+        target = DecoderTarget(llama, llama.sequences)
+        mtp_drafter = None
     curve = measure_curve(llama, min(BATCH_ROWS, llama.cache_tokens), llama.cache_tokens)
 
     max_replies = min(llama.sequences, curve.max_rows // 2)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from edgespec.core.errors import UsageError
-from edgespec.draft_models.gguf_lora import load_lora
+from edgespec.draft_models.gguf_lora import load_loras
 from edgespec.models.llamacpp.llama import Llama, read_shape
 from tests.hub.mock_hub import tiny_model
 from tests.lora.adapters import MODEL, base_gguf, merged, peft_adapter, save
@@ -25,7 +25,7 @@ def base(tmp_path_factory):
 
 def logits_with(base, path, kernel="auto"):
     with closing(Llama(base, cache_tokens=256, sequences=1, batch_rows=64, threads=1, kernel=kernel)) as llama:
-        load_lora("a", path, llama, read_shape(base))
+        load_loras({"a": path}, llama, read_shape(base))
         llama.use_lora("a")
         return llama.decode(TOKENS, range(len(TOKENS)), [[0]] * len(TOKENS), [True] * len(TOKENS)).copy()
 
