@@ -5,7 +5,8 @@ The dataclass is the schema. A field's name gives its key and its units, and `An
     rtt_s: Annotated[float, "0ms", "10s"] = 0.02
 
 is set by `rtt = "20ms"`, and holds seconds. A field may be a number, a bool, a string, a `Literal`, a `Span`, a dict, a
-nested dataclass, or one of these or None. Any value may also be given as text, as it is on a command line.
+nested dataclass, or one of these or None. A union of a `Literal` and a dataclass takes either a name or a table. Any
+value may also be given as text, as it is on a command line.
 """
 
 from collections.abc import Mapping
@@ -101,7 +102,7 @@ def _read_value(kind: Any, value: Any, key: str, units: Units | None, limits: _L
     if origin in (Union, UnionType):
         if NoneType in arguments and value in (None, "none"):
             return None
-        return _read_value(arguments[0], value, key, units, limits)
+        return _read_value(_member_for(value, arguments), value, key, units, limits)
     if origin is Literal:
         return _read_choice(value, key, arguments)
     if origin is dict:
@@ -121,6 +122,13 @@ def _read_value(kind: Any, value: Any, key: str, units: Units | None, limits: _L
     if kind is str and not isinstance(value, str):
         raise UsageError(f"{key} is {value!r}; give text, in quotes")
     return value
+
+
+def _member_for(value: object, members: tuple[Any, ...]) -> Any:
+    """Chooses among the members of a union. A table is read as its dataclass, and anything else as another member."""
+    kinds = [member for member in members if member is not NoneType]
+    fitting = [kind for kind in kinds if is_dataclass(kind) == isinstance(value, Mapping)]
+    return (fitting or kinds)[0]
 
 
 def _read_choice(value: object, key: str, choices: tuple[Any, ...]) -> Any:

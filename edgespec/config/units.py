@@ -15,6 +15,7 @@ FRACTION = {"%": 0.01}
 WATTS = {"mW": 1e-3, "W": 1.0}
 # The units of a setting, by the suffix of its name. The first match counts, so `_per_s` must come before `_s`.
 BY_SUFFIX: Mapping[str, Units] = {
+    "_j_per_bit": {"nJ/bit": 1e-9, "uJ/bit": 1e-6, "mJ/Mbit": 1e-9, "J/bit": 1.0},
     "_per_s": {"/min": 1 / 60, "/s": 1.0},
     "_bps": BITS_PER_SECOND,
     "_dbm": {"dBm": 1.0},
