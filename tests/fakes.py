@@ -20,8 +20,9 @@ from edgespec.models import drafter
 from edgespec.models.decoder import Decoder
 from edgespec.models.target import DecoderTarget
 from edgespec.schedulers.joint import Joint
-from edgespec.sim.phone import Phone, Route
+from edgespec.sim.phone import Phone
 from edgespec.sim.phone import PhoneDrafter as PhoneModel
+from edgespec.sim.route import PipeRoute
 from edgespec.sim.virtual_time import Clock, SimulatedServer
 from edgespec.verifier.draft_passes import CACHE_TOKENS, SEQUENCES, SLOTS
 from edgespec.verifier.planner import Planner
@@ -243,7 +244,8 @@ class World:
 
     def phone(self, model=None, link="rtt=20ms", *, curve=DRAFTER_CURVE, pipes=None, padding=(), **options):
         model = model and PhoneModel(drafter.DecoderDrafter(model, 2048, padding), curve, self.vocabulary, curve)
-        return Phone(self.clock, self.server, Route(*pipes or parse_link(link).pipes(0)), model, **options)
+        route = PipeRoute(self.clock, *pipes or parse_link(link).pipes(0))
+        return Phone(self.clock, self.server, route, model, **options)
 
     def reply(self, request, *args, **options):
         phone = self.phone(*args, **options)

@@ -31,7 +31,18 @@ PROMPT_HELP = "one user message, or - to read it from standard input"
 # More digits than any limit has. Python refuses to convert a number with thousands of them.
 _MAX_DIGITS = 29
 # The flags whose values pass unchanged to `connect`, as options of the same names.
-_CLIENT_OPTIONS = ("drafter", "link", "threads", "profile", "weight", "offline", "broker", "memory", "image_share")
+_CLIENT_OPTIONS = (
+    "drafter",
+    "link",
+    "threads",
+    "profile",
+    "weight",
+    "group",
+    "offline",
+    "broker",
+    "memory",
+    "image_share",
+)
 
 
 def whole(lowest: int, highest: int) -> Callable[[str], int]:
@@ -131,6 +142,7 @@ def add_client_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--power-budget", metavar="POWER", help="the mean power that the server should keep this device to, such as 2W")
     add("--weight", type=float, default=1.0, metavar="X", help="this device's weight in scheduling (default: 1)")
+    add("--group", metavar="NAME", help="the group that the server's policy sees this device in")
     add("--retry", default="60s", metavar="TIME", help=f"how long to retry after losing the server {SHOW_DEFAULT}")
     add("--offline", action="store_true", help="with no server, let the draft model reply alone, and mark it as such")
 

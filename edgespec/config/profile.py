@@ -1,7 +1,7 @@
 """A machine's profile: how long its model takes for a forward pass, and how much power it draws."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal
 
 from edgespec.core.cost import CostCurve
 from edgespec.core.errors import UsageError
@@ -10,20 +10,31 @@ MAX_ROWS = 4096
 RadioName = Literal["lte", "wifi"]
 
 
-class Radio(NamedTuple):
-    """A radio's energy model. After a transfer, the radio keeps drawing `tail_w` for `tail_s` before it sleeps."""
+@dataclass(frozen=True)
+class Radio:
+    """A radio's energy model, and the `[radio]` table of a profile."""
 
-    up_j_per_bit: float
-    down_j_per_bit: float
-    active_w: float
-    tail_w: float
-    tail_s: float
+    # The energy of an uploaded bit applies where the transmit power is unknown, which is anywhere but a simulated cell.
+    up_j_per_bit: Annotated[float, "0J/bit", "1J/bit"] = 0.0
+    down_j_per_bit: Annotated[float, "0J/bit", "1J/bit"] = 0.0
+    # The radio draws its active power while a reply is open, and then its tail power for `tail_s` before it sleeps.
+    active_power_w: Annotated[float, "0W", "1000W"] = 0.0
+    tail_power_w: Annotated[float, "0W", "1000W"] = 0.0
+    tail_s: Annotated[float, "0s", "10min"] = 0.0
+    # The share of the amplifier's draw that is radiated. The default is an assumption.
+    amplifier_efficiency: Annotated[float, 0.01, 1] = 0.35
+    # What the rest of the transmitter draws while it is on the air.
+    circuit_power_w: Annotated[float, "0W", "1000W"] = 0.0
+
+    def transmitting_w(self, radiated_w: float) -> float:
+        """Returns what the radio draws on top of its active power while it is on the air."""
+        return radiated_w / self.amplifier_efficiency + self.circuit_power_w
 
 
 # Quoted from Huang et al., MobiSys 2012. Wi-Fi's tail is left out.
 RADIOS = {
-    "lte": Radio(up_j_per_bit=438.39e-9, down_j_per_bit=51.97e-9, active_w=1.28804, tail_w=1.06, tail_s=11.576),
-    "wifi": Radio(up_j_per_bit=283.17e-9, down_j_per_bit=137.01e-9, active_w=0.13286, tail_w=0, tail_s=0),
+    "lte": Radio(438.39e-9, 51.97e-9, active_power_w=1.28804, tail_power_w=1.06, tail_s=11.576),
+    "wifi": Radio(283.17e-9, 137.01e-9, active_power_w=0.13286),
 }
 
 
@@ -41,7 +52,7 @@ class Profile:
     idle_power_w: Annotated[float, "0W", "1000W"] = 0.0
     # What drafting adds to the idle power.
     drafting_power_w: Annotated[float, "0W", "1000W"] = 0.0
-    radio: RadioName = "wifi"
+    radio: RadioName | Radio = "wifi"
 
     def __post_init__(self) -> None:
         if not _are_valid_row_counts(list(self.steps_s)):

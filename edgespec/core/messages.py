@@ -12,6 +12,7 @@ The field names are those on the wire, and the order of each `Literal` gives the
 """
 
 import copy
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, get_args
@@ -68,7 +69,15 @@ DEFAULT_FLOOR = 0.02
 # path probabilities of the nodes that it would expand add up to this many times the floor.
 MIN_PASS_VALUE_IN_FLOORS = 12
 # These limits keep a policy's arithmetic finite. Every field but `weight` may also be 0, which means unknown.
-_REPORT_LIMITS = {"uplink_bps": (1, 1e12), "snr": (1e-7, 1e12), "acceptance": (0, 1), "weight": (0.009, 100)}
+MIN_SNR = 1e-7
+MAX_SNR = 1e12
+_REPORT_LIMITS = {"uplink_bps": (1, 1e12), "snr": (MIN_SNR, MAX_SNR), "acceptance": (0, 1), "weight": (0.009, 100)}
+
+
+def check_group(subject: str, name: object) -> None:
+    """Raises a UsageError that starts with `subject`, unless `name` can name a group of devices."""
+    if not (isinstance(name, str) and re.fullmatch(r"\w[\w -]{0,39}", name)):
+        raise UsageError(f"{subject} {name!r:.60}; use up to 40 letters, digits, spaces, - and _")
 
 
 @dataclass(frozen=True)
@@ -143,6 +152,8 @@ class Open:
     lora: str = ""
     # The model that an HTTP client asked for. Without `lora`, the server applies its adapter of that name, if any.
     model: str = ""
+    # The group that the device declares itself to be in. Only the policy reads it.
+    group: str = ""
     # The daemon fills in the name of the device that sent the request. This field is not on the wire.
     device: str = ""
     # The daemon also fills in how many of the prompt's first tokens are its operator's, whose KV cache all users share.
@@ -223,6 +234,8 @@ class Open:
         if self.logprobs is not None:
             check_range("logprobs", self.logprobs, 0, MAX_LOGPROBS, whole=True)
         check_range("the length of lora", utf8_size("lora", self.lora), 0, MAX_LORA_NAME_BYTES)
+        if self.group:
+            check_group("the device's group is", self.group)
         check_range("the number of uploads", len(self.uploads), 0, MAX_IMAGES)
         check_range("the length of the credential", len(self.credential), 0, MAX_CREDENTIAL_BYTES)
         check_range("the length of the reply's id", len(self.reply_id), 0, MAX_CREDENTIAL_BYTES)
@@ -367,6 +380,11 @@ class Plan:
     priority: float = 1.0
     # Whether the server may draft for the reply. None means that it may if the device may. This is not on the wire.
     server_drafts: bool | None = None
+    # The power to radiate. None, or more than the device has, means all that it has. A base station sets a phone's
+    # power, so this goes to the radio controller and is not on the wire.
+    transmit_power_w: float | None = None
+    # The policy's own figures for this device, by name. They go into the simulator's results, and are not on the wire.
+    columns: Mapping[str, float] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)

@@ -10,17 +10,17 @@ from typing import Any, TypedDict
 from edgespec.config.catalog import read_profile
 from edgespec.config.paths import user_path
 from edgespec.core.errors import UsageError, check_range
-from edgespec.core.messages import MAX_WEIGHTS
+from edgespec.core.messages import MAX_WEIGHTS, check_group
 from edgespec.draft_models.loading import AUTO, parse_drafter
 from edgespec.drafting.energy import EnergyMeter
 from edgespec.drafting.proposer import DEFAULT_TOP_K
+from edgespec.drafting.retry import DEFAULT_RETRY_S
 from edgespec.hub import DEFAULT_IMAGE_SHARE
 from edgespec.wire.address import Endpoint, parse_servers
 from edgespec.wire.link import Link, parse_link
 
 log = logging.getLogger("edgespec")
 
-DEFAULT_RETRY_S = 60.0
 DEFAULT_PROFILE = "zen5-135m"
 MAX_THREADS = 256
 
@@ -35,6 +35,7 @@ class Options(TypedDict, total=False):
     profile: str | None
     power_budget_w: float | None
     weight: float
+    group: str | None
     upload_top_k: int
     retry_s: float
     offline: bool
@@ -57,6 +58,7 @@ class ClientConfig:
     threads: int
     meter: EnergyMeter
     weight: float
+    group: str
     upload_top_k: int
     retry_s: float
     offline: bool
@@ -75,6 +77,9 @@ def read_options(server: str, options: Mapping[str, Any]) -> ClientConfig:
     check_range("retry_s", retry_s, 0, 86400)
     weight = options.get("weight", 1.0)
     check_range("weight", weight, 0.01, 100)
+    group = _read_text(options, "group") or ""
+    if group:
+        check_group("group is", group)
     image_share = options.get("image_share", DEFAULT_IMAGE_SHARE)
     check_range("image_share", image_share, 0, 1)
 
@@ -95,6 +100,7 @@ def read_options(server: str, options: Mapping[str, Any]) -> ClientConfig:
         threads=threads,
         meter=_make_meter(_read_text(options, "profile"), options.get("power_budget_w")),
         weight=weight,
+        group=group,
         upload_top_k=upload_top_k,
         retry_s=retry_s,
         offline=options.get("offline", False),

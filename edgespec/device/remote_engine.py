@@ -77,6 +77,7 @@ class RemoteEngine:
                 f"the {request.rule} rule reads the drafter's hidden states; use a GGUF drafter, or margin"
             )
         request = request.with_credential(self._credential_for(user), reply_id=os.urandom(8))
+        request = request.copy_unchecked(group=self._config.group)
         return ReplyTask(Totals(request.sampling.seed), partial(self._create_task, request, follower))
 
     async def is_healthy(self) -> bool:

@@ -15,7 +15,10 @@ class EnergyMeter:
     """
 
     def __init__(self, profile: Profile | None = None, budget_w: float = 0.0) -> None:
-        self.radio = RADIOS[profile.radio] if profile else Radio(0, 0, 0, 0, 0)
+        radio = profile.radio if profile else Radio()
+        self.radio = radio if isinstance(radio, Radio) else RADIOS[radio]
+        # A link that calls `transmitted` sets this to 0.
+        self.up_j_per_bit = self.radio.up_j_per_bit
         self.drafting_w = profile.drafting_power_w if profile else 0.0
         self.budget_w = budget_w
         self.energy_j = 0.0
@@ -30,7 +33,7 @@ class EnergyMeter:
     @property
     def base_w(self) -> float:
         """The power during a reply with no drafting. No policy can meet a budget below it."""
-        return self._idle_w + self.radio.active_w
+        return self._idle_w + self.radio.active_power_w
 
     @property
     def infeasible(self) -> bool:
@@ -53,7 +56,11 @@ class EnergyMeter:
 
     def carried(self, up_bytes: int, down_bytes: int, now: float) -> None:
         """Counts bytes that the radio has sent and received."""
-        self.advance(now, 8 * (up_bytes * self.radio.up_j_per_bit + down_bytes * self.radio.down_j_per_bit))
+        self.advance(now, 8 * (up_bytes * self.up_j_per_bit + down_bytes * self.radio.down_j_per_bit))
+
+    def transmitted(self, radiated_w: float, airtime_s: float, now: float) -> None:
+        """Counts time on the air, at a known transmit power."""
+        self.advance(now, airtime_s * self.radio.transmitting_w(radiated_w))
 
     def advance(self, now: float, extra_j: float = 0.0) -> None:
         """Counts the steady power since the last call, and `extra_j` on top of it."""
@@ -71,5 +78,5 @@ class EnergyMeter:
         if self._open_replies:
             return extra_j + self.base_w * (now - since)
         tail_s = max(0.0, min(now, self._tail_until) - since)
-        steady_j = self._idle_w * (now - since) + self.radio.tail_w * tail_s
+        steady_j = self._idle_w * (now - since) + self.radio.tail_power_w * tail_s
         return extra_j + steady_j

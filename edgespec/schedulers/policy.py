@@ -15,7 +15,7 @@ Array = NDArray[Any]
 
 @dataclass(frozen=True, kw_only=True)
 class Observation(Report):
-    """What a policy knows of one reply: the device's last report, and the server's own counts.
+    """What a policy knows of one reply: the device's last report, the server's counts, and the radio's measurements.
 
     An unknown `uplink_bps` is infinite here.
     """
@@ -30,6 +30,21 @@ class Observation(Report):
     tokens_per_s: float = 0.0
     # The share of recent steps before which the server ran its own draft model for this reply.
     server_drafting: float = 0.0
+    # The device's name, which lasts from reply to reply, and the group that it declares.
+    device: str = ""
+    group: str = ""
+    # Whether the device is working on a lockstep draft, or will be once it has the commit that is about to be sent.
+    has_turn: bool = False
+
+    # The rest comes from a base station: a simulated cell's, or a radio controller beside the daemon.
+    # An estimate of the signal-to-noise ratio with its fading, on the scale of `snr`, and how old it is.
+    instant_snr: float = 0.0
+    instant_age_s: float = 0.0
+    # The power at which `snr` and `uplink_bps` hold. It is 0 if a plan cannot set the power.
+    max_transmit_power_w: float = 0.0
+    # While it radiates the power P, the device draws P / amplifier_efficiency + circuit_power_w more.
+    amplifier_efficiency: float = 1.0
+    circuit_power_w: float = 0.0
 
     def __post_init__(self) -> None:
         """The report has been checked already."""
@@ -55,16 +70,25 @@ class Observations:
         shared = self.column("shared")
         return np.where(shared, 1 / max(1, shared.sum()), 0.0)
 
-    def rates_bps(self, shares: Array) -> Array:
-        """Returns each device's uplink rate at the given shares.
+    def rates_bps(self, shares: Array, powers_w: ArrayLike = np.inf, snrs: ArrayLike | None = None) -> Array:
+        """Returns each device's uplink rate at the given shares and transmit powers, by default its highest.
 
-        Let R be the rate with the whole channel. A share x of the band gives R x log(1 + snr / x) / log(1 + snr),
-        because the same power then meets less noise. Where the snr is unknown, x is a share of time and gives R x.
+        Let R be the rate with the whole channel. A share x of the band gives R x log(1 + s / x) / log(1 + snr),
+        because the same power then meets less noise. Here s is the device's entry in `snrs`, or else its mean snr,
+        scaled down with its power. Where the snr is unknown, x is a share of time and gives R x.
         """
-        snr = self.column("snr")
+        mean_snr = self.column("snr")
+        max_powers_w = self.column("max_transmit_power_w")
+        power_ratio = np.where(max_powers_w > 0, np.minimum(1, powers_w / np.maximum(max_powers_w, 1e-30)), 1.0)
+        snr = power_ratio * (mean_snr if snrs is None else np.asarray(snrs))
         shares = np.maximum(shares, 1e-9)
-        gain = np.where(snr > 0, np.log1p(snr / shares) / np.log1p(np.maximum(snr, 1e-300)), 1.0)
+        gain = np.where(mean_snr > 0, np.log1p(snr / shares) / np.log1p(np.maximum(mean_snr, 1e-300)), 1.0)
         return np.where(self.column("shared"), shares * gain, 1.0) * self.column("uplink_bps")
+
+    def transmitting_w(self, powers_w: ArrayLike) -> Array:
+        """Returns what each device draws while it is on the air at the given transmit power."""
+        radiated_w = np.minimum(powers_w, self.column("max_transmit_power_w"))
+        return np.asarray(radiated_w / self.column("amplifier_efficiency") + self.column("circuit_power_w"))
 
     def step_s(self, rows: ArrayLike, replies: ArrayLike | None = None) -> Array:
         """Returns the time to verify `rows` rows for `replies` replies, by default all. That may be several steps."""

@@ -6,16 +6,24 @@ import time
 from contextlib import closing
 from urllib.parse import unquote
 
-from edgespec.core.errors import UsageError
-from edgespec.core.messages import Report
+from edgespec.core.messages import MAX_SNR, MIN_SNR
 from edgespec.server.calls import Calls
 from edgespec.verifier.verifier import Verifier
 from edgespec.wire.mqtt import Json, MqttClient, number
 
 _PERIOD_S = 0.5
 _MAX_REPORT_AGE_S = 10.0
-_PLAN_FIELDS = ("draft_length", "probability_floor", "uplink_share", "uplink_bps")
-_CHANNEL_FIELDS = ("uplink_bps", "snr")
+_PLAN_FIELDS = ("draft_length", "probability_floor", "uplink_share", "uplink_bps", "transmit_power_w", "columns")
+# The fields of an Observation that a radio controller may give.
+_CHANNEL_LIMITS = {
+    "uplink_bps": (1, 1e12),
+    "snr": (MIN_SNR, MAX_SNR),
+    "instant_snr": (MIN_SNR, MAX_SNR),
+    "instant_age_s": (0, 60),
+    "max_transmit_power_w": (1e-7, 1000),
+    "amplifier_efficiency": (0.01, 1),
+    "circuit_power_w": (0, 1000),
+}
 
 
 async def announce(broker: str, address: str, verifier: Verifier, calls: Calls, *, tls: bool) -> None:
@@ -28,6 +36,8 @@ async def announce(broker: str, address: str, verifier: Verifier, calls: Calls, 
     last_plans: list[Json] | None = None
     last_tokens = 0
     last_time = time.monotonic() - _PERIOD_S
+    channels: dict[str, dict[str, float]] = {}
+    verifier.planner.measure_radio = lambda device, now: channels.get(device, {})
     with closing(MqttClient(broker, ["channels"], retained_topic=status_topic)) as mqtt:
         while True:
             now = time.monotonic()
@@ -46,21 +56,18 @@ async def announce(broker: str, address: str, verifier: Verifier, calls: Calls, 
                 mqtt.publish(f"plans/{name}", {"plans": plans})
                 last_plans = plans
 
-            calls.channels = read_channels(mqtt)
+            channels = read_channels(mqtt)
             await asyncio.sleep(_PERIOD_S)
 
 
 def read_channels(mqtt: MqttClient) -> dict[str, dict[str, float]]:
-    """Returns the controller's recent measurements, by device, except those that would be invalid in a Report."""
+    """Returns the controller's recent measurements, by device, except those with a value out of range."""
     channels = {}
     for device, payload in mqtt.read("channels", _MAX_REPORT_AGE_S).items():
-        values = {name: number(payload, name) for name in _CHANNEL_FIELDS}
-        try:
-            Report(uplink_bps=values["uplink_bps"], snr=values["snr"])
-        except UsageError:
-            continue
         # A value of 0 means unknown, and must not override what the device reports.
-        channels[unquote(device)] = {name: value for name, value in values.items() if value}
+        values = {name: value for name in _CHANNEL_LIMITS if (value := number(payload, name))}
+        if all(_CHANNEL_LIMITS[name][0] <= value <= _CHANNEL_LIMITS[name][1] for name, value in values.items()):
+            channels[unquote(device)] = values
     return channels
 
 

@@ -19,12 +19,12 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple, Protocol
 
 from edgespec.core.errors import SERVER_FAULT, Refusal, UsageError
-from edgespec.core.messages import Cancel, Commit, Down, Hints, ModelInfo, Open, Opened, Report, Up
+from edgespec.core.messages import Cancel, Commit, Down, Hints, ModelInfo, Open, Opened, Up
 from edgespec.credentials.folder import Credentials
 from edgespec.server.callers import Caller, Callers, Identity, unknown_token_refusal
 from edgespec.server.metrics import CallStats, Metrics
@@ -115,8 +115,6 @@ class Calls:
         self.wakeup = asyncio.Event()
         # While this is set, new calls are refused.
         self.draining = False
-        # A radio controller's measurements, by device. They override the same fields of the device's own reports.
-        self.channels: dict[str, dict[str, Any]] = {}
         self.masks = MaskWorkers(self.wakeup)
         self._verifier = verifier
         self._tokenize = tokenize
@@ -285,8 +283,6 @@ class Calls:
             hints = 0
             if isinstance(message, Hints):
                 hints = len(message.hints)
-            elif isinstance(message, Report):
-                message = self._with_channel(message, call.caller)
             elif isinstance(message, Open):
                 raise Refusal("the reply is open already; start a new call for each reply")
             await call.caller.pace(hints)
@@ -299,14 +295,8 @@ class Calls:
             request = request.copy_unchecked(
                 device=caller.name,
                 credential=self._callers.scope_credential(caller, request.credential),
-                report=self._with_channel(request.report or Report(), caller),
             )
             return self._verifier.prepare(self._tokenize(request), time.monotonic())
-
-    def _with_channel(self, report: Report, caller: Caller) -> Report:
-        """Returns the report with the radio controller's measurements of the device's channel, if there are any."""
-        measured = self.channels.get(caller.name)
-        return replace(report, **measured) if measured else report
 
     def _pass_to_verifier(self, call: Call, message: Up | ServerReply | Cancel) -> None:
         self.send(self._verifier.receive(call.reply_id, message, time.monotonic()))

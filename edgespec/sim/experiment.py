@@ -45,6 +45,7 @@ class DeviceParameters(NamedTuple):
     distance_m: float
     transmit_power_dbm: float
     speed_mps: float
+    snr_db: float | None
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,7 @@ def _draw_parameters(name: str, group: DeviceGroup, rng: np.random.Generator) ->
         distance_m=group.distance_m.at(rng.random()),
         transmit_power_dbm=group.transmit_power_dbm.at(rng.random()),
         speed_mps=group.speed_mps.at(rng.random()),
+        snr_db=group.snr_db.at(rng.random()) if group.snr_db else None,
     )
 
 
@@ -152,6 +154,8 @@ def _read_link_trace(name: str, group: DeviceGroup) -> LinkTrace | None:
             parse_link(group.link)
         except UsageError as error:
             raise UsageError(f"devices.{name}.link is neither cell nor access-point, and {error}") from None
+    if group.snr_db and (group.link != "cell" or group.trace):
+        raise UsageError(f'devices.{name}.snr needs link = "cell" and no trace; set those, or set it to "none"')
     if not group.trace:
         return None
     trace = traces.read_link(Path(group.trace))
@@ -217,6 +221,9 @@ def _with_policy_defaults(scenario: Scenario, policy: Policy) -> Scenario:
         parameters = schema.write(policy)
         if not isinstance(parameters, dict):
             return scenario
+        parameters = {
+            key: value.item() if isinstance(value, np.generic) else value for key, value in parameters.items()
+        }
         scalars = {key: value for key, value in parameters.items() if isinstance(value, str | int | float)}
         schema.read(type(policy), scalars)
     except (UsageError, TypeError):

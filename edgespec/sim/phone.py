@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from random import Random
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.cost import CostCurve
@@ -21,31 +21,16 @@ from edgespec.drafting.local import LocalDecoder
 from edgespec.drafting.proposer import DEFAULT_TOP_K, Proposer
 from edgespec.drafting.retry import DEFAULT_RETRY_S, BrokenCall, GiveUp, GoOffline, Retry
 from edgespec.drafting.stats import DeviceStats
+from edgespec.sim.route import Pipe, Route
 from edgespec.sim.virtual_time import Call, Clock, SimulatedServer
 from edgespec.wire import codec
 
+# radio/mahimahi.py imports this name.
+Carrier = Pipe
 # The size of the HTTP/2 frame that resets a call.
 _RESET_BYTES = 13
 # Up to this many newly committed tokens cost no rows, since the draft model has usually decoded them as drafts.
 _FREE_CATCH_UP_TOKENS = 8
-
-
-class Carrier(Protocol):
-    """One direction of an ordered, reliable stream."""
-
-    def arrival(self, size_bytes: int, now: float) -> float:
-        """Sends a message, and returns the time at which it will have arrived."""
-
-
-class Route(NamedTuple):
-    """A phone's link to the server."""
-
-    up: Carrier
-    down: Carrier
-    # Gives the uplink's rate and its signal-to-noise ratio, as in DeviceStats.
-    channel: Callable[[float], tuple[float, float]] = lambda now: (0.0, 0.0)
-    # Tells the radio the phone's share of the band: None while a reply has no plan yet, and 0 between replies.
-    allot: Callable[[float | None], None] = lambda share: None
 
 
 class PhoneDrafter(NamedTuple):
@@ -181,12 +166,12 @@ class Phone:
         call: Call = self._servers[0].call(lambda message: self._carry_down(reply, call, message))
         reply.call = call
         reply.calls_made += 1
-        self._route.allot(None)
+        self._route.attach(0)
         self._send(reply, [reply.proposer.open(self._clock.now)])
 
     def _hang_up(self, reply: _ActiveReply) -> None:
         if reply.call:
-            self._clock.at(self._route.up.arrival(_RESET_BYTES, self._clock.now), partial(reply.call, Cancel()))
+            self._route.send_up(_RESET_BYTES, partial(reply.call, Cancel()))
             reply.call = None
 
     def _recover(self, reply: _ActiveReply, broken: BrokenCall, refusal: Refusal | None = None) -> None:
@@ -214,7 +199,7 @@ class Phone:
         if reply.uses_radio:
             reply.uses_radio = False
             reply.call = None
-            self._route.allot(0.0)
+            self._route.release()
             self.stats.meter.close(self._clock.now)
 
     def _end(self, reply: _ActiveReply) -> None:
@@ -234,17 +219,16 @@ class Phone:
             size = codec.framed_size(codec.encode_up(message))
             self.uplink_bytes += size
             self.stats.meter.carried(size, 0, now)
-            self._clock.at(self._route.up.arrival(size, now), partial(reply.call, message))
+            self._route.send_up(size, partial(reply.call, message))
 
     def _carry_down(self, reply: _ActiveReply, call: Call, message: Down | Refusal) -> None:
         """Puts a message that the server has just sent on the downlink."""
         # The base station shares out the band, so it learns of a plan as soon as the server makes it.
         plan = message.plan if isinstance(message, Opened) else message
         if isinstance(plan, Plan) and call is reply.call:
-            self._route.allot(plan.uplink_share)
+            self._route.follow(plan)
         size = len(str(message)) if isinstance(message, Refusal) else codec.framed_size(codec.encode_down(message))
-        arrives_at = self._route.down.arrival(size, self._clock.now)
-        self._clock.at(arrives_at, partial(self._receive, reply, call, message, size))
+        self._route.send_down(size, partial(self._receive, reply, call, message, size))
 
     def _receive(self, reply: _ActiveReply, call: Call, message: Down | Refusal, size: int) -> None:
         if call is not reply.call:

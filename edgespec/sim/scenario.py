@@ -4,21 +4,21 @@ Each dataclass is a TOML table, and each field is a key, without its unit suffix
 highest value. A `Span` is a range, from which each device or request draws a value.
 """
 
-import copy
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import numpy as np
+
 from edgespec.config import catalog, schema
 from edgespec.config.paths import user_path
-from edgespec.config.profile import RadioName
+from edgespec.config.profile import Radio, RadioName
 from edgespec.config.schema import Span
 from edgespec.config.toml_file import read_toml
 from edgespec.core.errors import UsageError, suggest
-from edgespec.core.messages import MAX_WEIGHTS, Rule
+from edgespec.core.messages import MAX_WEIGHTS, Rule, check_group
 from edgespec.hub import DEFAULT_DRAFTER, DEFAULT_TARGET
 from edgespec.schedulers.registry import BEST_FIXED
 from edgespec.sim.traces import read_channel_parameters
@@ -82,17 +82,22 @@ class CellConfig:
     bandwidth_hz: Annotated[float, "10kHz", "10GHz"] = 10e6
     carrier_hz: Annotated[float, "0.5GHz", "100GHz"] = 3.5e9
     noise_dbm: Annotated[float, "-200dBm", "-100dBm"] = -174.0
+    noise_figure_db: Annotated[float, "0dB", "30dB"] = 5.0
+    phone_noise_figure_db: Annotated[float, "0dB", "30dB"] = 9.0
     station_power_dbm: Annotated[float, "0dBm", "70dBm"] = 40.0
     rtt_s: Annotated[float, "0s", "10s"] = 0.010
     path_loss: Literal["log-distance", "umi", "uma"] = "log-distance"
     loss_at_one_metre_db: Annotated[float, "0dB", "100dB"] = 30.0
     exponent: Annotated[float, 1, 8] = 3.5
     sight: Literal["random", "los", "nlos"] = "random"
+    building: Literal["none", "low-loss", "high-loss"] = "none"
     shadowing_db: Annotated[float, "0dB", "20dB"] | None = None
     shadowing_distance_m: Annotated[float, "1m", "1km"] | None = None
     fading: Literal["rayleigh", "rician", "none"] = "rayleigh"
     k_factor_db: Annotated[float, "-30dB", "40dB"] = 9.0
     parameters: str | None = None
+    csi_delay_s: Annotated[float, "0s", "2s"] = 0.010
+    csi_error: Annotated[float, 0, 1] = 0.0
     rate: Literal["shannon", "mcs"] = "shannon"
     bler_table: str | None = None
     retransmission_s: Annotated[float, "0s", "1s"] = 0.008
@@ -122,10 +127,11 @@ class DeviceGroup:
     acceptance: Annotated[Span, 0, 1] = Span(0.7, 0.7)
     power_budget_w: Annotated[Span, "1mW", "1000W"] | None = None
     weight: Annotated[float, 0.01, 100] = 1.0
-    radio: RadioName | None = None
+    radio: RadioName | Radio | None = None
     link: str = "cell"
     trace: str | None = None
     distance_m: Annotated[Span, "1m", "100km"] = Span(100, 500)
+    snr_db: Annotated[Span, "-60dB", "100dB"] | None = None
     transmit_power_dbm: Annotated[Span, "-40dBm", "50dBm"] = Span(10, 15)
     speed_mps: Annotated[Span, "0km/h", "600km/h"] = Span(0, 0)
 
@@ -144,6 +150,8 @@ class Scenario:
     mode: Literal["auto", "stream", "lockstep"] = "auto"
     rule: Rule = "rejection"
     upload_top_k: Annotated[int, 1, MAX_WEIGHTS] = 32
+    # Whether to keep a row for each round. None keeps them in a single run, and not in a sweep.
+    rounds: bool | None = None
     policies: dict[str, dict[str, Any]] = field(default_factory=dict)
     server: ServerConfig = field(default_factory=ServerConfig)
     models: ModelsConfig = field(default_factory=ModelsConfig)
@@ -154,8 +162,7 @@ class Scenario:
 
     def __post_init__(self) -> None:
         for name in self.devices:
-            if not re.fullmatch(r"\w[\w -]{0,39}", name):
-                raise UsageError(f"devices has a group named {name!r}; use up to 40 letters, digits, spaces, - and _")
+            check_group("devices has a group named", name)
         count = sum(group.count for group in self.devices.values())
         if not 1 <= count <= MAX_USERS:
             raise UsageError(f"the counts under devices add up to {count}; give 1 to {MAX_USERS} in all")
@@ -215,10 +222,21 @@ def _apply_change(table: dict[str, Any], key: str, value: Any) -> None:
     if names[0] == "policy" and len(names) > 1:
         policy = str(table.get("policy", Scenario.policy))
         names = ["policies", policy_key(policy), *names[1:]]
-    value = str(value) if isinstance(value, Path) else copy.deepcopy(value)
+    value = _plain_copy(value)
     if names[0] != "policies":
         value = _with_absolute_paths(value, Path.cwd(), names[-1])
     _assign(table, names, value, key)
+
+
+def _plain_copy(value: Any) -> Any:
+    """Copies a value from a user's program, in the types that TOML and JSON can hold."""
+    if isinstance(value, Mapping):
+        return {name: _plain_copy(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain_copy(each) for each in value]
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    return str(value) if isinstance(value, Path) else value
 
 
 def _assign(table: Any, names: list[str], value: Any, key: str) -> None:

@@ -13,20 +13,16 @@ from edgespec.core.messages import MAX_DRAFT_LENGTH, WEIGHTED_RULES, ModelInfo
 from edgespec.drafting.energy import EnergyMeter
 from edgespec.drafting.stats import DeviceStats
 from edgespec.schedulers.registry import BEST_FIXED
-from edgespec.sim.experiment import DeviceParameters, Experiment
-from edgespec.sim.phone import Phone, PhoneDrafter, Route
-from edgespec.sim.radio.cell import Band, LinkAdaptation
-from edgespec.sim.radio.channel import RadioChannel
-from edgespec.sim.radio.mahimahi import TracePipe
-from edgespec.sim.radio.wifi import WifiMedium
+from edgespec.sim.experiment import Experiment
+from edgespec.sim.phone import Phone, PhoneDrafter
+from edgespec.sim.radio.network import Network
 from edgespec.sim.results import PHONE_COUNTERS, Result, Row, summarise
+from edgespec.sim.route import Route
 from edgespec.sim.sources import ModelSet, RealSource, ReplaySource, TokenSource
-from edgespec.sim.traces import PacketTrace, Series
 from edgespec.sim.virtual_time import Clock, SimulatedServer
 from edgespec.sim.workload import Workload
 from edgespec.verifier.planner import Planner
 from edgespec.verifier.verifier import Verifier
-from edgespec.wire.link import Link, parse_link
 
 # How many times each phone is sampled after the warm-up.
 _SAMPLES = 120
@@ -63,8 +59,11 @@ def build(
 ) -> list[Phone]:
     """Builds one server, and returns the phones that are linked to it."""
     scenario = experiment.scenario
-    server = _build_server(experiment, models, clock, server_drafter)
-    network = _Network(experiment)
+    network = Network(experiment, clock, servers=1)
+    routes: dict[str, Route] = {}
+    planner = Planner(experiment.policy(), scenario.policy)
+    planner.measure_radio = lambda device, now: routes[device].measure(now) if device else {}
+    server = _build_server(experiment, models, clock, server_drafter, planner)
     phones = []
     for device, parameters in enumerate(experiment.devices):
         group = scenario.devices[parameters.group]
@@ -78,7 +77,7 @@ def build(
         )
         meter = EnergyMeter(replace(profile, radio=group.radio or profile.radio), parameters.power_budget_w)
         stats = DeviceStats(meter, group.weight)
-        route = network.route(device, parameters)
+        route = routes[str(device)] = network.route(device, meter)
         model = drafter if group.drafts else None
         lookup = scenario.models.lookup and group.drafts
         phones.append(Phone(clock, server, route, model, stats, lookup=lookup, top_k=scenario.upload_top_k))
@@ -96,7 +95,7 @@ def _token_source(experiment: Experiment, stack: ExitStack) -> TokenSource:
 
 
 def _build_server(
-    experiment: Experiment, models: ModelSet, clock: Clock, drafter: TimedDrafter | None
+    experiment: Experiment, models: ModelSet, clock: Clock, drafter: TimedDrafter | None, planner: Planner
 ) -> SimulatedServer:
     config = experiment.scenario.server
     curve = experiment.server.curve(config.slowdown)
@@ -105,7 +104,7 @@ def _build_server(
         ModelInfo("target", bytes(16), bytes(16), len(models.vocabulary.pieces), context, exact=True),
         models.vocabulary,
         curve,
-        Planner(experiment.policy(), experiment.scenario.policy),
+        planner,
         cache_tokens=models.cache_tokens,
         sequences=models.sequences,
         lossy=True,
@@ -114,43 +113,6 @@ def _build_server(
         draft_curve=drafter.curve if drafter else None,
     )
     return SimulatedServer(clock, verifier, models.target, curve, config.overhead_s, config.latency_s, drafter)
-
-
-class _Network:
-    """Holds the cell and the Wi-Fi channel that phones share, and gives each phone the link that its group names."""
-
-    def __init__(self, experiment: Experiment) -> None:
-        scenario = experiment.scenario
-        self._scenario = scenario
-        self._traces = experiment.link_traces
-        adaptation = LinkAdaptation(experiment.bler) if scenario.cell.rate == "mcs" else None
-        self._band = Band(scenario.cell, adaptation, end_s=scenario.warmup_s + scenario.duration_s)
-        self._wifi = WifiMedium(scenario.access_point)
-
-    def route(self, device: int, parameters: DeviceParameters) -> Route:
-        cell = self._scenario.cell
-        kind = self._scenario.devices[parameters.group].link
-        trace = self._traces.get(parameters.group)
-        packet_seed = self._scenario.seed << 16 | device
-        channel_seed = [self._scenario.seed, 1, device]
-
-        if kind == "access-point":
-            return self._wifi.route(packet_seed)
-        if kind == "cell" and (trace is None or isinstance(trace, Series)):
-            power_dbm = parameters.transmit_power_dbm
-            channel = RadioChannel(cell, parameters.distance_m, power_dbm, parameters.speed_mps, trace, channel_seed)
-            return self._band.route(channel, power_dbm)
-
-        # The phone has a link of its own. A packet trace in the cell takes only the cell's round trip.
-        link = Link(cell.rtt_s) if kind == "cell" else parse_link(kind)
-        up, down = link.pipes(packet_seed)
-        if not isinstance(trace, PacketTrace):
-            reported_bps = link.up_bps if link.up_bps < math.inf else 0.0
-            return Route(up, down, lambda now: (reported_bps, 0.0))
-        start_s = np.random.default_rng(channel_seed).random() * float(trace.up_s[-1])
-        traced_up = TracePipe(trace.up_s, start_s, up)
-        traced_down = TracePipe(trace.down_s, start_s, down)
-        return Route(traced_up, traced_down, lambda now: (traced_up.recent_bps(now), 0.0))
 
 
 def _record_timeline(

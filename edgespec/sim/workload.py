@@ -46,6 +46,7 @@ class Workload:
     def __init__(self, experiment: Experiment, clock: Clock, phones: Sequence[Phone], source: TokenSource) -> None:
         self._scenario = experiment.scenario
         self._config = experiment.scenario.workload
+        self._groups = self._scenario.groups()
         self._clock = clock
         self._source = source
         self._users = [
@@ -108,6 +109,7 @@ class Workload:
         user.requests_made += 1
         server = self._scenario.server
         request = replace(request, no_lookup=not (server.lookup or server.draft_profile))
+        request = replace(request, device=str(user.device), group=self._groups[user.device])
         if image_bytes := self._scenario.workload.image_bytes:
             request = replace(request, uploads=(bytes(image_bytes),))
         if self._scenario.mode == "lockstep":

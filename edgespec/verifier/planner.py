@@ -9,11 +9,13 @@ import numpy as np
 
 from edgespec.core.cost import CostCurve
 from edgespec.core.errors import UsageError, check_range
-from edgespec.core.messages import MAX_DRAFT_LENGTH, Plan
+from edgespec.core.messages import Plan
 from edgespec.schedulers.joint import Joint
 from edgespec.schedulers.policy import Array, Observation, Observations, Policy
 from edgespec.schedulers.registry import describe_policy_error
+from edgespec.verifier.plan_check import checked_plan
 from edgespec.verifier.reply import ServerReply
+from edgespec.verifier.status import ReplyStatus
 
 _PERIOD_S = 0.1
 # For plain clients there is little to plan, and the policy would take 1% of the time.
@@ -24,14 +26,7 @@ _MAX_REPLIES_TO_REPLAN_ON_OPEN = 16
 _QUEUED_SHARE = 1e-4
 # A smaller relative change in a plan is not worth a message.
 _MIN_CHANGE = 0.04
-_PLAN_LIMITS = {
-    "probability_floor": (0, 1),
-    "uplink_share": (0, 1),
-    "uplink_bps": (0, 1e15),
-    "entropy_threshold": (0, 1e6),
-    "entropy_limit": (0, 1e6),
-    "priority": (1e-30, 1e30),
-}
+_DEVICES_TURN = (ReplyStatus.AWAITING_DRAFT, ReplyStatus.AWAITING_STATES)
 
 # Plans to send, each with the id of its reply.
 PlanUpdates = list[tuple[int, Plan]]
@@ -55,6 +50,10 @@ class Planner:
         uplink_bps: float = math.inf,
         on_fault: Callable[[str], None] = _raise_fault,
     ) -> None:
+        # Given a device's name and the time, returns what a base station has measured, as fields of an Observation.
+        self.measure_radio: Callable[[str, float], Mapping[str, float]] = lambda device, now: {}
+        # Hears every plan that the policy makes, with the name of its device, whether or not the plan is sent.
+        self.on_plan: Callable[[str, Plan], None] = lambda device, plan: None
         self._policy = policy
         self._name = name
         self._uplink_bps = uplink_bps
@@ -66,7 +65,7 @@ class Planner:
     @property
     def barrier_s(self) -> float:
         """How long a lockstep round waits for late devices. At 0, it takes whoever is ready."""
-        return getattr(self._policy, "barrier_s", 0.0)
+        return float(getattr(self._policy, "barrier_s", 0.0))
 
     def due(self, replies: Mapping[int, ServerReply], now: float) -> bool:
         is_urgent = self._has_unplanned_reply or any(reply.has_heard_from_device for reply in replies.values())
@@ -81,7 +80,7 @@ class Planner:
         """
         if len(replies) <= _MAX_REPLIES_TO_REPLAN_ON_OPEN or now >= self._planned_at + _PERIOD_S:
             return self.plan(replies, curve, now)
-        shares_uplink = self._observe(reply, reply_count=1).shared
+        shares_uplink = self._observe(reply, 1, now).shared
         reply.plan = Plan(0, uplink_share=1 / len(replies) if shares_uplink else 0.0)
         self._has_unplanned_reply = True
         return []
@@ -101,7 +100,7 @@ class Planner:
             return []
         self._planned_at = now
         self._has_unplanned_reply = False
-        devices = {reply_id: self._observe(reply, len(replies)) for reply_id, reply in replies.items()}
+        devices = {reply_id: self._observe(reply, len(replies), now) for reply_id, reply in replies.items()}
         observations = Observations(now, curve, devices)
         plans, shares = self._run_policy(observations)
 
@@ -109,16 +108,17 @@ class Planner:
         unassigned = observations.column("shared") & (shares == 0)
         if unassigned.any():
             shares[unassigned] = max(1 - shares.sum(), 0.01) / unassigned.sum()
-        rates_bps = observations.rates_bps(shares)
+        rates_bps = observations.rates_bps(shares, [plan.transmit_power_w or math.inf for plan in plans])
 
         updates = []
         for reply_id, plan, share, rate_bps in zip(replies, plans, shares.tolist(), rates_bps.tolist(), strict=True):
             reply = replies[reply_id]
             reply.follow(plan)
+            self.on_plan(reply.request.device, plan)
             pace_bps = min(plan.uplink_bps or math.inf, rate_bps) if share else plan.uplink_bps
             if reply.plan and _is_close(reply.plan, plan, share, pace_bps):
                 continue
-            alone = bool(plan.alone) and reply.can_run_on_device
+            alone = plan.alone and reply.can_run_on_device
             reply.plan = replace(plan, uplink_share=share, uplink_bps=pace_bps, alone=alone)
             updates.append((reply_id, reply.plan))
         return updates
@@ -127,7 +127,7 @@ class Planner:
         """Returns a valid plan and its share of the uplink for each observed device, in order."""
         try:
             self._policy_state, plans_by_id = self._policy.plan(self._policy_state, observations)
-            plans = [_checked_plan(reply_id, plans_by_id) for reply_id in observations.devices]
+            plans = [checked_plan(reply_id, plans_by_id) for reply_id in observations.devices]
             shares = np.array([plan.uplink_share for plan in plans], float) * observations.column("shared")
             check_range("the sum of the shares", float(shares.sum()), 0, 1.001)
         except (Exception, SystemExit) as error:  # A user's policy can fail in any way.
@@ -142,17 +142,21 @@ class Planner:
             return self._run_policy(observations)
         return plans, shares
 
-    def _observe(self, reply: ServerReply, reply_count: int) -> Observation:
-        report = reply.report
-        uplink_bps = report.uplink_bps or math.inf
-        in_radio_cell = bool(report.snr and report.uplink_bps)
+    def _observe(self, reply: ServerReply, reply_count: int, now: float) -> Observation:
+        # A base station's measurements override the device's own.
+        reported: dict[str, Any] = {**vars(reply.report), **self.measure_radio(reply.request.device, now)}
+        reported.setdefault("instant_snr", reported["snr"])
+        in_radio_cell = bool(reported["snr"] and reported["uplink_bps"])
+        reported["uplink_bps"] = reported["uplink_bps"] or math.inf
         server_limits_uplink = self._uplink_bps < math.inf
         if server_limits_uplink and not in_radio_cell:
             # The cap makes sure that an equal share is no more than the device's own link can carry.
-            uplink_bps = min(reply_count * uplink_bps, self._uplink_bps)
-        reported: dict[str, Any] = vars(report) | {"uplink_bps": uplink_bps}
+            reported["uplink_bps"] = min(reply_count * reported["uplink_bps"], self._uplink_bps)
         return Observation(
             **reported,
+            device=reply.request.device,
+            group=reply.request.group,
+            has_turn=reply.status in _DEVICES_TURN,
             mode=reply.request.mode,
             shared=in_radio_cell or server_limits_uplink,
             context=reply.position,
@@ -164,16 +168,6 @@ class Planner:
         )
 
 
-def _checked_plan(reply_id: int, plans: Mapping[int, Plan]) -> Plan:
-    plan = plans.get(reply_id) if isinstance(plans, Mapping) else None
-    if not isinstance(plan, Plan):
-        raise UsageError(f"it gave no Plan for device {reply_id}")
-    check_range("a plan's draft_length", plan.draft_length, 0, MAX_DRAFT_LENGTH, whole=True)
-    for name, (lowest, highest) in _PLAN_LIMITS.items():
-        check_range(name, getattr(plan, name), lowest, highest)
-    return plan
-
-
 def _is_close(sent: Plan, plan: Plan, share: float, pace_bps: float) -> bool:
     """Whether `plan`, with that share and pace, is too close to the one that was `sent` to be worth a message."""
     return (
@@ -181,6 +175,7 @@ def _is_close(sent: Plan, plan: Plan, share: float, pace_bps: float) -> bool:
         and sent.entropy_threshold == plan.entropy_threshold
         and sent.entropy_limit == plan.entropy_limit
         and math.isclose(sent.probability_floor, plan.probability_floor, rel_tol=_MIN_CHANGE)
+        and math.isclose(sent.transmit_power_w or 0, plan.transmit_power_w or 0, rel_tol=_MIN_CHANGE)
         and math.isclose(sent.uplink_share, share, rel_tol=_MIN_CHANGE)
         and math.isclose(sent.uplink_bps, pace_bps, rel_tol=4 * _MIN_CHANGE)
     )

@@ -138,11 +138,11 @@ class Verifier:
         self.model = model
         self.vocabulary = vocabulary
         self.counts = Counts()
+        self.planner = planner
         self._draft_passes = DraftPasses(draft_curve, model.vocabulary_size) if draft_curve else None
         draft_record = self._draft_passes.record if self._draft_passes else None
         self._target = TargetInfo(model, vocabulary, grammars, max_rollback_tokens, lookup, draft_record)
         self._curve = curve
-        self._planner = planner
         self._admission = admission or Admission()
         self._kv_cache = KVCacheManager(
             cache_tokens, sequences, max_running=curve.max_rows // 2, can_roll_back=max_rollback_tokens is None
@@ -262,7 +262,7 @@ class Verifier:
         self._admit()
 
         step = StepBuilder(self._running, self._curve, self._kv_cache)
-        self._rounds.add_drafts(step, self._replies, self._planner.barrier_s, now)
+        self._rounds.add_drafts(step, self._replies, self.planner.barrier_s, now)
         step.add_decodes(self._overrun.seconds)
         step.add_prefills(self._prefill_slowdown.ratio)
         self._step = step.trees
@@ -279,7 +279,7 @@ class Verifier:
         self._drafting_s = 0.0
         if self._draft_passes:
             self._draft_passes.count_step()
-        replan = self._planner.due(self._replies, now) or self._rounds.passed_barrier(self._replies)
+        replan = self.planner.due(self._replies, now) or self._rounds.passed_barrier(self._replies)
         commits: list[Outgoing] = []
         for (reply_id, tree), result in zip(self._step.items(), results, strict=True):
             commits += self._finish_tree(reply_id, tree, result, step_s, now)
@@ -312,7 +312,7 @@ class Verifier:
 
     def wake_at(self) -> float | None:
         """Returns when to call `expire` and `begin` again, if no message comes first."""
-        return self._rounds.next_deadline(self._replies, self._planner.barrier_s)
+        return self._rounds.next_deadline(self._replies, self.planner.barrier_s)
 
     # Opening and ending replies
 
@@ -332,7 +332,7 @@ class Verifier:
         outgoing += self._idle_prefill.give_way_to(reply.request)
 
         # A newcomer may change the others' plans. Its own plan travels inside Opened.
-        new_plans = self._planner.plan_newcomer(reply, self._active(), self._curve, now)
+        new_plans = self.planner.plan_newcomer(reply, self._active(), self._curve, now)
         outgoing += [(other_id, plan) for other_id, plan in new_plans if other_id != reply_id]
         assert reply.plan
         outgoing.append((reply_id, self._opened(reply, reply.plan)))
@@ -514,7 +514,7 @@ class Verifier:
 
     def _replan(self, now: float) -> list[Outgoing]:
         waiting = {reply_id: reply for reply_id, reply in self._replies.items() if reply.status in WAITING}
-        return [*self._planner.plan(self._active(), self._curve, now), *self._planner.stop_drafting(waiting)]
+        return [*self.planner.plan(self._active(), self._curve, now), *self.planner.stop_drafting(waiting)]
 
     def _active(self) -> dict[int, ServerReply]:
         """Returns the replies that the policy plans for: those that are running, or new and not yet queued."""

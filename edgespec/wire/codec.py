@@ -63,6 +63,8 @@ PROMPT_TOKENS_TRAILER = "edgespec-prompt-tokens"
 _GRPC_PREFIX_BYTES = 5
 _HTTP2_FRAME_HEADER_BYTES = 9
 
+# A Plan has further fields, which stay on the server.
+_PLAN_FIELDS = tuple(pb.Plan.DESCRIPTOR.fields_by_name)
 # A value's index in its tuple is its number in the wire enum.
 _MODES: tuple[m.Mode, ...] = get_args(m.Mode)
 _RULES: tuple[m.Rule, ...] = get_args(m.Rule)
@@ -403,13 +405,11 @@ def _decode_opened(opened: pb.Opened) -> m.Opened:
 
 
 def _encode_plan(plan: m.Plan) -> dict[str, Any]:
-    fields = dict(vars(plan))
-    del fields["priority"], fields["server_drafts"]  # They are not on the wire.
-    return fields
+    return {name: getattr(plan, name) for name in _PLAN_FIELDS}
 
 
 def _decode_plan(plan: pb.Plan) -> m.Plan:
-    return _from_fields(m.Plan, plan, priority=m.Plan.priority, server_drafts=m.Plan.server_drafts)
+    return m.Plan(**{name: getattr(plan, name) for name in _PLAN_FIELDS})
 
 
 def _decode_commit(commit: pb.Commit) -> m.Commit:

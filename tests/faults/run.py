@@ -21,7 +21,8 @@ from edgespec.drafting.retry import DEFAULT_RETRY_S
 from edgespec.models.drafter import DecoderDrafter
 from edgespec.schedulers.baselines import Fixed
 from edgespec.schedulers.joint import Joint
-from edgespec.sim.phone import Phone, PhoneDrafter, Route
+from edgespec.sim.phone import Phone, PhoneDrafter
+from edgespec.sim.route import PipeRoute
 from edgespec.sim.virtual_time import Clock
 from edgespec.verifier.admission import Admission
 from edgespec.verifier.lossy import Head
@@ -105,7 +106,7 @@ class FaultyReply:
         dead = Address("dead", partial(self._place_call, None))
         first, *fallbacks = rng.choices([[live], [live, dead], [dead, live]], [6, 1, 1])[0]
         offline = self.run.allows_offline and model is not None and context == 2048
-        route = Route(*self.pipes)
+        route = PipeRoute(self.run.clock, *self.pipes)
         lookup = rng.random() < 0.5
         return Phone(self.run.clock, first, route, model, lookup=lookup, top_k=4, fallbacks=fallbacks, offline=offline)
 

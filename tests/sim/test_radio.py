@@ -7,14 +7,17 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
+from edgespec.config.profile import Profile, Radio
 from edgespec.config.schema import Span
-from edgespec.sim.radio.cell import EFFICIENCIES, Band, LinkAdaptation
-from edgespec.sim.radio.channel import SLOT_S, RadioChannel, path_loss_db, sight_probability
-from edgespec.sim.radio.mahimahi import TracePipe
+from edgespec.core.messages import Plan
+from edgespec.drafting.energy import EnergyMeter
+from edgespec.sim.radio.cell import Band, CellRoute
+from edgespec.sim.radio.channel import SLOT_S, RadioChannel, building_loss_db, path_loss_db, sight_probability
+from edgespec.sim.radio.link_adaptation import EFFICIENCIES, LinkAdaptation
 from edgespec.sim.radio.wifi import WifiMedium, collision_probability
 from edgespec.sim.scenario import AccessPointConfig, CellConfig
 from edgespec.sim.traces import Series, read_bler
-from edgespec.wire.link import Link
+from edgespec.sim.virtual_time import Clock
 from tests.sim.runs import DATA, needs_data
 
 # A cell of 10 MHz, in which a phone at 100 m loses exactly 100 dB.
@@ -26,10 +29,30 @@ def channel(cell, seed=0, speed_mps=0.0, distance_m=100):
     return RadioChannel(cell, distance_m, POWER_DBM, speed_mps, trace=None, seed=[seed])
 
 
-def steady_route(adaptation=None, distance_m=100, end_s=100):
-    """Returns the link of a phone that is alone in the steady cell."""
-    band = Band(STEADY_CELL, adaptation, end_s)
-    return band.route(channel(STEADY_CELL, distance_m=distance_m), POWER_DBM)
+class Phone:
+    """A phone in the steady cell, or in `band`, whose radio costs nothing but its time on the air."""
+
+    def __init__(self, adaptation=None, distance_m=100, end_s=100, *, band=None, clock=None, power_dbm=POWER_DBM):
+        self.clock = clock or Clock()
+        band = band or Band(STEADY_CELL, adaptation, end_s)
+        radio = Radio(up_j_per_bit=1e-3, amplifier_efficiency=0.25, circuit_power_w=0.1)
+        self.meter = EnergyMeter(Profile({"1": 0.01, "8": 0.01}, radio=radio))
+        radio_channel = RadioChannel(band.cell, distance_m, power_dbm, 0.0, trace=None, seed=[0])
+        self.route = CellRoute(self.clock, [band], radio_channel, power_dbm, self.meter)
+        self.arrivals_s = []
+
+    def follow(self, share, power_w=None):
+        self.route.follow(Plan(0, uplink_share=share, transmit_power_w=power_w))
+        return self
+
+    def send(self, size_bytes):
+        self.meter.carried(size_bytes, 0, self.clock.now)
+        self.route.send_up(size_bytes, lambda: self.arrivals_s.append(self.clock.now))
+
+    def upload_s(self, size_bytes):
+        self.send(size_bytes)
+        self.clock.run()
+        return self.arrivals_s[-1]
 
 
 def fading_gains(cell, speed_mps):
@@ -57,6 +80,19 @@ def fading_gains(cell, speed_mps):
 def test_path_loss_follows_the_standard(model, distance_m, in_sight, expected_db):
     loss_db = path_loss_db(CellConfig(path_loss=model), np.array([distance_m]), in_sight)
     assert loss_db == pytest.approx(expected_db, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("building", "wall_db", "deviation_db"),
+    # Worked out from TR 38.901, table 7.4.3-2, at 3.5 GHz.
+    [("low-loss", 12.7, 4.4), ("high-loss", 26.85, 6.5)],
+)
+def test_a_building_adds_the_standards_loss(building, wall_db, deviation_db):
+    rng = np.random.default_rng(0)
+    losses_db = [building_loss_db(CellConfig(building=building), rng) for _ in range(4000)]
+    # The lesser of two depths from 0 to 25 m has the mean 25 / 3 and the variance 625 / 18. A metre costs 0.5 dB.
+    assert np.mean(losses_db) == pytest.approx(wall_db + 25 / 6, abs=0.3)
+    assert np.var(losses_db) == pytest.approx(deviation_db**2 + 625 / 72, rel=0.07)
 
 
 def test_a_line_of_sight_is_certain_nearby_and_rare_far_away():
@@ -120,45 +156,86 @@ def test_outages_take_their_share_of_the_time():
 
 
 def test_a_share_of_the_band_carries_messages_in_order_at_shannons_rate():
-    route = steady_route()
-    route.allot(0.1)
-    # 10 dBm, less 100 dB, against noise of -174 dBm/Hz over 1 MHz, is an SNR of 24 dB.
-    seconds = 8e5 / (1e6 * math.log2(1 + 10**2.4))
-    assert route.up.arrival(100_000, now=1.0) == pytest.approx(1 + seconds)
-    assert route.up.arrival(100_000, now=1.0) == pytest.approx(1 + 2 * seconds)
+    phone = Phone().follow(0.1)
+    phone.send(100_000)
+    phone.upload_s(100_000)
+    # 10 dBm, less 100 dB, against noise of -174 dBm/Hz over 1 MHz and a noise figure of 5 dB, is an SNR of 19 dB.
+    seconds = 8e5 / (1e6 * math.log2(1 + 10**1.9))
+    assert phone.arrivals_s == pytest.approx([seconds, 2 * seconds])
 
 
 def test_shares_that_add_up_to_more_than_the_band_shrink():
     band = Band(STEADY_CELL, adaptation=None, end_s=100)
-    routes = [band.route(channel(STEADY_CELL, seed), POWER_DBM) for seed in range(4)]
-    for route in routes:
-        route.allot(1.0)
-    # Each gets 2.5 MHz, in which its SNR is four times the 14 dB that it has over the whole band.
-    rate_bps = 2.5e6 * math.log2(1 + 4 * 10**1.4)
-    assert routes[0].up.arrival(100_000, now=0) == pytest.approx(8e5 / rate_bps)
+    phones = [Phone(band=band).follow(1.0) for _ in range(4)]
+    # Each gets 2.5 MHz, in which its SNR is four times the 9 dB that it has over the whole band.
+    rate_bps = 2.5e6 * math.log2(1 + 4 * 10**0.9)
+    assert phones[0].upload_s(100_000) == pytest.approx(8e5 / rate_bps)
 
 
-def test_lost_blocks_are_retransmitted():
+def test_a_new_share_applies_to_a_message_that_is_half_sent():
+    phone = Phone().follow(1.0)
+    whole_band_bps = 1e7 * math.log2(1 + 10**0.9)
+    phone.clock.at(0.0999, lambda: phone.follow(0.1))
+    bits = 0.1 * whole_band_bps + 1e6 * math.log2(1 + 10**1.9)
+    assert phone.upload_s(bits / 8) == pytest.approx(1.1)
+
+
+@pytest.mark.parametrize(
+    ("highest_dbm", "planned_w", "radiated_w", "snr_db"),
+    [(10, None, 0.01, 9), (50, None, 100, 49), (20, 0.001, 0.001, -1), (10, 5, 0.01, 9)],
+)
+def test_energy_follows_transmit_power_and_time_on_the_air(highest_dbm, planned_w, radiated_w, snr_db):
+    phone = Phone(power_dbm=highest_dbm).follow(1.0, planned_w)
+    seconds = 8e6 / (1e7 * math.log2(1 + 10 ** (snr_db / 10)))
+    assert phone.upload_s(10**6) == pytest.approx(seconds)
+    assert phone.meter.energy_j == pytest.approx(seconds * (radiated_w / 0.25 + 0.1))
+
+
+def test_a_policy_is_told_what_a_bit_really_costs():
+    phone = Phone().follow(0.1)
+    bit_j = phone.route.measure(0)["bit_j"]
+    phone.upload_s(10**5)
+    assert phone.meter.energy_j == pytest.approx(8e5 * bit_j)
+
+
+def test_lost_blocks_are_retransmitted_and_cost_energy():
     # MCS 10 carries 1.3281 bit/s/Hz. Here it loses a quarter of its blocks at any SNR.
     table = {10: Series(np.array([-50.0, 50.0]), np.array([0.25, 0.25]))}
-    route = steady_route(LinkAdaptation(table))
-    route.allot(1.0)
-    rate_bps = 8 * 10**7 / route.up.arrival(10**7, now=0)
-    assert rate_bps == pytest.approx(0.75 * 1.3281 * 10e6, rel=0.03)
+    phone = Phone(LinkAdaptation(table)).follow(1.0)
+    seconds = phone.upload_s(10**7)
+    assert 8e7 / seconds == pytest.approx(0.75 * 1.3281 * 10e6, rel=0.03)
+    assert phone.meter.energy_j == pytest.approx(0.14 * seconds, rel=0.01)
 
 
 def test_a_phones_report_predicts_the_rate_that_link_adaptation_gives():
     share = 0.1
-    route = steady_route(LinkAdaptation(None), distance_m=20)
-    route.allot(share)
-    whole_band_bps, snr = route.channel(0)
+    phone = Phone(LinkAdaptation(None), distance_m=20).follow(share)
+    whole_band_bps, snr = phone.route.channel(0)
     predicted_bps = whole_band_bps * share * math.log1p(snr / share) / math.log1p(snr)
-    assert predicted_bps == pytest.approx(8e6 / route.up.arrival(10**6, now=0), rel=0.01)
+    assert predicted_bps == pytest.approx(8e6 / phone.upload_s(10**6), rel=0.01)
 
 
 def test_a_dead_channel_stops_trying_when_the_run_ends():
-    route = steady_route(LinkAdaptation(None), distance_m=1e5, end_s=5)
-    assert 5 < route.up.arrival(1000, now=0) < 6
+    phone = Phone(LinkAdaptation(None), distance_m=1e5, end_s=5)
+    phone.send(1000)
+    phone.clock.run()
+    assert (phone.arrivals_s, phone.clock.now) == ([], pytest.approx(5, abs=0.01))
+
+
+def test_the_channel_state_that_a_policy_sees_is_the_true_one_of_a_delay_ago():
+    cell = CellConfig(csi_delay_s=0.1)
+    route = Phone(band=Band(cell, None, 100)).route
+    true_snrs = channel(cell).block(0).snr
+    assert [route.measure(now)["instant_snr"] for now in (0.5, 1.1)] == pytest.approx(true_snrs[[200, 500]])
+
+
+def test_an_estimate_with_an_error_keeps_its_mean_and_loses_that_much_correlation():
+    # For jointly Gaussian amplitudes, the correlation of the powers is the square of theirs, which is 1 - error.
+    blocks = [channel(CellConfig(csi_error=0.3, handover_s=0), seed, speed_mps=10).block(0) for seed in range(40)]
+    gains = np.ravel([block.snr / block.mean_snr for block in blocks])
+    estimates = np.ravel([block.estimated_snr / block.mean_snr for block in blocks])
+    assert estimates.mean() == pytest.approx(1, abs=0.03)
+    assert np.corrcoef(gains, estimates)[0, 1] == pytest.approx(0.7, abs=0.03)
 
 
 def test_the_fastest_mcs_has_the_efficiency_in_the_standard():
@@ -176,7 +253,7 @@ def test_sionnas_block_error_rates_agree_with_the_built_in_ones():
         assert 0.6 * built_in_efficiency < efficiency < math.log2(1 + snr)
 
 
-# Wi-Fi and Mahimahi
+# Wi-Fi
 
 
 def test_wifi_frames_collide_as_bianchi_found():
@@ -187,7 +264,7 @@ def test_wifi_frames_collide_as_bianchi_found():
 
 def test_other_stations_delay_a_wifi_frame():
     def mean_delay_s(other_stations):
-        pipe = WifiMedium(AccessPointConfig(rtt_s=0, other_stations=other_stations)).route(seed=0).up
+        pipe, _ = WifiMedium(AccessPointConfig(rtt_s=0, other_stations=other_stations)).pipes(seed=0)
         return np.mean([pipe.arrival(100, now) - now for now in range(500)])
 
     overhead_s = 130e-6
@@ -195,11 +272,3 @@ def test_other_stations_delay_a_wifi_frame():
     assert mean_delay_s(0) == pytest.approx(overhead_s + mean_backoff_s + 8 * 190 / 100e6, rel=0.05)
     full_frame_s = overhead_s + 8 * 1500 / 100e6
     assert mean_delay_s(10) > 10 * full_frame_s
-
-
-def test_a_mahimahi_trace_delivers_1500_bytes_at_each_of_its_times_and_repeats():
-    no_delay, _ = Link().pipes(0)
-    pipe = TracePipe(np.array([0.1, 0.1, 0.5, 1.0]), start_s=0.0, next_hop=no_delay)
-    messages = [(1000, 0), (1000, 0), (1500, 0), (10, 0.6), (4000, 1.05)]
-    arrivals_s = [pipe.arrival(size_bytes, now) for size_bytes, now in messages]
-    assert arrivals_s == pytest.approx([0.1, 0.1, 0.5, 1.0, 1.5])

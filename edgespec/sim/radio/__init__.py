@@ -1,1 +1,1 @@
-"""The simulator's wireless links: a cellular band (cell.py, channel.py), Wi-Fi, and replayed Mahimahi traces."""
+"""The simulator's wireless links: a cellular band, Wi-Fi, and replayed Mahimahi traces. Start at network.py."""

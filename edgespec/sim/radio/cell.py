@@ -1,64 +1,29 @@
 """An FDMA cell, in which each phone sends over its own share of the band, one time slot after another.
 
+Each slot is sent with the share and the power that hold when it begins. So a new plan also applies to a message that is
+half sent, and the phones never use more than the whole band between them.
+
 A signal-to-noise ratio (SNR) is linear here, unless its name ends in `_db`.
 """
 
 import math
-from bisect import bisect_right
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-import numpy as np
-
-from edgespec.sim.phone import Route
-from edgespec.sim.radio.channel import BLOCK_SLOTS, SLOT_S, RadioChannel
+from edgespec.core.messages import MAX_SNR, MIN_SNR, Plan
+from edgespec.drafting.energy import EnergyMeter
+from edgespec.sim.radio.channel import BLOCK_SLOTS, SLOT_S, RadioChannel, slot_at
+from edgespec.sim.radio.link_adaptation import LinkAdaptation
+from edgespec.sim.route import Deliver, Route
 from edgespec.sim.scenario import CellConfig
-from edgespec.sim.traces import Series
+from edgespec.sim.virtual_time import Clock
 
-# The code rates, in 1024ths, for each modulation order. They are from 3GPP TS 38.214, table 6.1.4.1-1.
-_CODE_RATES = {
-    2: (120, 157, 193, 251, 308, 379, 449, 526, 602, 679),
-    4: (340, 378, 434, 490, 553, 616, 658),
-    6: (466, 517, 567, 616, 666, 719, 772, 822, 873, 910, 948),
-}
-# The spectral efficiency of each modulation and coding scheme (MCS), in bit/s/Hz.
-EFFICIENCIES = [order * rate / 1024 for order, rates in _CODE_RATES.items() for rate in rates]
-_TARGET_ERROR_RATE = 0.1
-_SHANNON_GAP_DB = 2.0
 _MIN_SHARE = 1e-4
 
 
-class LinkAdaptation:
-    """Picks the fastest MCS whose block error rate is at most 10%. `table` gives that rate by SNR for each MCS."""
-
-    def __init__(self, table: Mapping[int, Series] | None) -> None:
-        curves = table or {mcs: _default_error_curve(efficiency) for mcs, efficiency in enumerate(EFFICIENCIES)}
-        self._schemes = [(EFFICIENCIES[mcs], curve) for mcs, curve in curves.items()]
-        # Error rates fall as the SNR rises, and np.interp needs ascending points, so they are negated.
-        thresholds_db = [
-            np.interp(-_TARGET_ERROR_RATE, -curve.values, curve.points, right=np.inf) for curve in curves.values()
-        ]
-        self._thresholds_db: list[float] = np.maximum.accumulate(thresholds_db).tolist()
-
-    def send(self, known_snr: float, snr: float) -> tuple[float, float]:
-        """Picks an MCS for `known_snr`. Returns its spectral efficiency, and its block error rate at the true `snr`."""
-        usable_schemes = bisect_right(self._thresholds_db, _to_db(known_snr))
-        efficiency, curve = self._schemes[max(0, usable_schemes - 1)]
-        return efficiency, float(np.interp(_to_db(snr), *curve, left=1))
-
-
-def _default_error_curve(efficiency: float) -> Series:
-    """The error rate is 10% at 2 dB above Shannon's limit, and falls tenfold with each further dB."""
-    threshold_db = 10 * math.log10(2**efficiency - 1) + _SHANNON_GAP_DB
-    return Series(threshold_db + np.array([-1.0, 0, 1, 2, 3]), np.array([1, 0.1, 0.01, 0.001, 0]))
-
-
-def _to_db(snr: float) -> float:
-    return 10 * math.log10(snr + 1e-30)
-
-
 class Band:
-    """The cell's spectrum, and the share of it that the policy has allotted to each phone with an open reply.
+    """A cell's spectrum, and the share of it that the policy has allotted to each phone with an open call.
 
     Without `adaptation`, links run at Shannon's rate. `end_s` is the time at which the run ends.
     """
@@ -67,110 +32,208 @@ class Band:
         self.cell = cell
         self.adaptation = adaptation
         self.end_s = end_s
-        self._shares: dict[RadioChannel, float] = {}
+        self._shares: dict[Route, float] = {}
         self._total_share = 0.0
 
-    def route(self, channel: RadioChannel, power_dbm: float) -> Route:
-        """Links one more phone, which transmits at `power_dbm`."""
-        station_gain = 10 ** ((self.cell.station_power_dbm - power_dbm) / 10)
-        return Route(
-            up=_CellPipe(self, channel, partial(self._uplink_allocation, channel)),
-            down=_CellPipe(self, channel, partial(self._downlink_allocation, station_gain)),
-            channel=partial(self._report, channel),
-            allot=partial(self._allot, channel),
-        )
-
-    def _allot(self, channel: RadioChannel, share: float | None) -> None:
+    def allot(self, phone: Route, share: float | None) -> None:
         """Sets a phone's share. None asks for an equal share, and 0 releases it."""
-        self._total_share -= self._shares.pop(channel, 0.0)
+        self._total_share -= self._shares.pop(phone, 0.0)
         if share is None:
             share = self._newcomers_share()
         if share:
-            self._shares[channel] = share
+            self._shares[phone] = share
             self._total_share += share
+
+    def uplink_share(self, phone: Route) -> float:
+        """If the shares add up to more than the band, all shrink alike."""
+        if phone not in self._shares:
+            # It is sending what was left in its queue when its call ended.
+            return self._newcomers_share()
+        return max(_MIN_SHARE, self._shares[phone] / max(1.0, self._total_share))
+
+    def downlink_share(self) -> float:
+        return 1 / max(1, len(self._shares))
 
     def _newcomers_share(self) -> float:
         return 1 / (len(self._shares) + 1)
 
-    def _uplink_allocation(self, channel: RadioChannel) -> tuple[float, float]:
-        """If the shares add up to more than the band, all shrink alike. A phone puts all its power into its share."""
-        share = max(_MIN_SHARE, self._shares.get(channel, 0.0) / max(1.0, self._total_share))
-        return share, 1 / share
 
-    def _downlink_allocation(self, station_gain: float) -> tuple[float, float]:
-        """The base station spreads its power over the whole band, and divides the band equally."""
-        return 1 / max(1, len(self._shares)), station_gain
+class CellRoute(Route):
+    """The link of a phone that can transmit at up to `power_dbm`. It uses the band of the server that it calls."""
 
-    def _report(self, channel: RadioChannel, now: float) -> tuple[float, float]:
-        """Returns what the phone tells the server: its uplink's rate and its mean SNR, both over the whole band."""
-        block, slot = divmod(int(now / SLOT_S), BLOCK_SLOTS)
-        snr = min(1e12, max(1e-7, float(channel.block(block).mean_snr[slot])))
+    def __init__(
+        self, clock: Clock, bands: Sequence[Band], channel: RadioChannel, power_dbm: float, meter: EnergyMeter
+    ) -> None:
+        self._clock = clock
+        self._bands = bands
+        self._band = bands[0]
+        self._channel = channel
+        self._meter = meter
+        self._max_power_w = 10 ** (power_dbm / 10) / 1000
+        self._power_w = self._max_power_w
+        cell = self._band.cell
+        downlink_gain_db = cell.station_power_dbm - power_dbm + cell.noise_figure_db - cell.phone_noise_figure_db
+        self._downlink_gain = 10 ** (downlink_gain_db / 10)
+        self._up = _SlotQueue(clock, self._band, channel, self._uplink_allocation, self._charge_airtime)
+        self._down = _SlotQueue(clock, self._band, channel, self._downlink_allocation, lambda seconds: None)
+        # Energy here follows power and time on the air, in place of the radio's figure for each bit.
+        meter.up_j_per_bit = 0.0
+
+    def send_up(self, size_bytes: int, deliver: Deliver) -> None:
+        self._up.send(size_bytes, deliver)
+
+    def send_down(self, size_bytes: int, deliver: Deliver) -> None:
+        self._down.send(size_bytes, deliver)
+
+    def attach(self, server: int) -> None:
+        self.release()
+        self._band = self._bands[server]
+        self._band.allot(self, None)
+
+    def follow(self, plan: Plan) -> None:
+        self._band.allot(self, plan.uplink_share)
+        self._power_w = min(plan.transmit_power_w or math.inf, self._max_power_w)
+
+    def release(self) -> None:
+        self._band.allot(self, 0.0)
+        self._power_w = self._max_power_w
+
+    def station(self, now: float) -> int:
+        return self._channel.station(now)
+
+    def next_handover_at(self, now: float) -> float:
+        return self._channel.next_handover_at(now)
+
+    def channel(self, now: float) -> tuple[float, float]:
+        """The rate and the mean SNR are both for the whole band, at full power."""
+        block, slot = divmod(slot_at(now), BLOCK_SLOTS)
+        snr = _reportable(self._channel.block(block).mean_snr[slot])
         efficiency = math.log2(1 + snr)
-        if self.adaptation:
+        if adaptation := self._band.adaptation:
             # Policies scale this rate to a share by Shannon's formula. Correct it so that, at the present share, they
             # arrive at the rate that link adaptation really gives.
-            snr_in_share = snr / (self._shares.get(channel) or self._newcomers_share())
-            mcs_efficiency, error_rate = self.adaptation.send(snr_in_share, snr_in_share)
+            snr_in_share = snr / self._band.uplink_share(self)
+            mcs_efficiency, error_rate = adaptation.send(snr_in_share, snr_in_share)
             efficiency *= mcs_efficiency * (1 - error_rate) / math.log2(1 + snr_in_share)
-        return max(1.0, self.cell.bandwidth_hz * efficiency), snr
+        return max(1.0, self._band.cell.bandwidth_hz * efficiency), snr
+
+    def measure(self, now: float) -> dict[str, float]:
+        delay_s = self._band.cell.csi_delay_s
+        block, slot = divmod(slot_at(max(0.0, now - delay_s)), BLOCK_SLOTS)
+        whole_band_bps, snr = self.channel(now)
+        share = self._band.uplink_share(self)
+        rate_bps = whole_band_bps * share * math.log1p(snr / share) / math.log1p(snr)
+        radio = self._meter.radio
+        return {
+            "uplink_bps": whole_band_bps,
+            "snr": snr,
+            "instant_snr": _reportable(self._channel.block(block).estimated_snr[slot]),
+            "instant_age_s": delay_s,
+            "max_transmit_power_w": self._max_power_w,
+            "amplifier_efficiency": radio.amplifier_efficiency,
+            "circuit_power_w": radio.circuit_power_w,
+            "bit_j": radio.transmitting_w(self._max_power_w) / rate_bps,
+        }
+
+    def _uplink_allocation(self) -> tuple[float, float]:
+        """A phone puts all of its planned power into its share."""
+        share = self._band.uplink_share(self)
+        return share, self._power_w / self._max_power_w / share
+
+    def _downlink_allocation(self) -> tuple[float, float]:
+        """The base station spreads its power over the whole band, and divides the band equally."""
+        return self._band.downlink_share(), self._downlink_gain
+
+    def _charge_airtime(self, seconds: float) -> None:
+        self._meter.transmitted(self._power_w, seconds, self._clock.now)
 
 
-class _CellPipe:
+def _reportable(snr: float) -> float:
+    return min(MAX_SNR, max(MIN_SNR, float(snr)))
+
+
+@dataclass
+class _Message:
+    bits_left: float
+    deliver: Deliver
+
+
+class _SlotQueue:
     """One direction of a phone's connection.
 
-    `allocation` returns the share of the band, and the factor by which to multiply the channel's SNR. A message keeps
-    the allocation that held when it was sent.
+    `allocation` returns the share of the band, and the factor by which to multiply the channel's SNR. `on_air` is told
+    how long the sender has transmitted.
     """
 
-    def __init__(self, band: Band, channel: RadioChannel, allocation: Callable[[], tuple[float, float]]) -> None:
-        self._band = band
+    def __init__(
+        self,
+        clock: Clock,
+        band: Band,
+        channel: RadioChannel,
+        allocation: Callable[[], tuple[float, float]],
+        on_air: Callable[[float], None],
+    ) -> None:
+        self._clock = clock
+        self._cell = band.cell
+        self._adaptation = band.adaptation
+        self._end_s = band.end_s
         self._channel = channel
         self._allocation = allocation
+        self._on_air = on_air
+        self._messages: deque[_Message] = deque()
         self._free_at = 0.0
-        self._last_arrival_at = 0.0
+        self._must_retransmit = False
+        # Nothing is delivered before this time, because earlier data is still on its way.
+        self._held_until = 0.0
 
-    def arrival(self, size_bytes: int, now: float) -> float:
-        cell = self._band.cell
+    def send(self, size_bytes: int, deliver: Deliver) -> None:
+        self._messages.append(_Message(8.0 * size_bytes, deliver))
+        if len(self._messages) == 1:
+            self._send_slot()
+
+    def _send_slot(self) -> None:
+        """Sends what fits in the rest of the current slot, and comes back at the next if anything is left."""
+        start_s = max(self._clock.now, self._free_at)
+        slot = slot_at(start_s)
+        self._free_at = (slot + 1) * SLOT_S
         share, gain = self._allocation()
-        bits_left = 8.0 * size_bytes
-        time_s = max(now, self._free_at)
-        slot = int(time_s / SLOT_S)
-        must_retransmit = False
-        retransmitted_at = 0.0
-
-        # The limit on time keeps a dead channel from looping forever.
-        while bits_left > 0 and time_s <= self._band.end_s:
-            efficiency, lost = self._slot_outcome(slot, gain)
-            rate_bps = share * cell.bandwidth_hz * efficiency
-            slot += 1
-            slot_ends_at = slot * SLOT_S
+        efficiency, lost = self._slot_outcome(slot, gain)
+        # During a handover or an outage there is no rate, and the transmitter is off.
+        if efficiency:
             if lost:
-                must_retransmit = True
-            elif rate_bps:
-                if must_retransmit:
-                    # A retransmission comes late, and the data behind it cannot be delivered before it.
-                    retransmitted_at = max(retransmitted_at, time_s + cell.retransmission_s - SLOT_S)
-                    must_retransmit = False
-                capacity_bits = rate_bps * (slot_ends_at - time_s)
-                if bits_left <= capacity_bits:
-                    time_s += bits_left / rate_bps
-                    break
-                bits_left -= capacity_bits
-            time_s = slot_ends_at
+                self._must_retransmit = True
+            else:
+                self._free_at = self._drain(share * self._cell.bandwidth_hz * efficiency, start_s, self._free_at)
+            self._on_air(self._free_at - start_s)
+        # The limit on time keeps a dead channel from running forever.
+        if self._messages and self._free_at <= self._end_s:
+            self._clock.at(self._free_at, self._send_slot)
 
-        self._free_at = time_s
-        arrives_at = max(time_s, retransmitted_at) + cell.rtt_s / 2
-        self._last_arrival_at = max(self._last_arrival_at, arrives_at)
-        return self._last_arrival_at
+    def _drain(self, rate_bps: float, time_s: float, until_s: float) -> float:
+        """Sends the queued messages from `time_s` on, and returns the time at which it stops."""
+        if self._must_retransmit:
+            # A retransmission comes late, and the data behind it cannot be delivered before it.
+            self._held_until = max(self._held_until, time_s + self._cell.retransmission_s - SLOT_S)
+            self._must_retransmit = False
+        while self._messages:
+            message = self._messages[0]
+            capacity_bits = rate_bps * (until_s - time_s)
+            if message.bits_left > capacity_bits:
+                message.bits_left -= capacity_bits
+                return until_s
+            time_s += message.bits_left / rate_bps
+            self._messages.popleft()
+            self._clock.at(max(time_s, self._held_until) + self._cell.rtt_s / 2, message.deliver)
+        return time_s
 
     def _slot_outcome(self, slot: int, gain: float) -> tuple[float, bool]:
         """Returns the slot's spectral efficiency, and whether the data that is sent in it is lost."""
         block = self._channel.block(slot // BLOCK_SLOTS)
         index = slot % BLOCK_SLOTS
         snr = gain * float(block.snr[index])
-        if not (self._band.adaptation and snr):
+        if not (self._adaptation and snr):
             return math.log2(1 + snr), False
         # The MCS was picked from the previous slot's SNR.
         known_snr = gain * float(block.snr[max(0, index - 1)])
-        efficiency, error_rate = self._band.adaptation.send(known_snr, snr)
+        efficiency, error_rate = self._adaptation.send(known_snr, snr)
         return efficiency, bool(block.error_draws[index] < error_rate)

@@ -46,6 +46,42 @@ _URBAN_MODELS = {
 }
 
 
+class _Building(NamedTuple):
+    """The outer wall of TR 38.901, table 7.4.3-2: concrete, and a share of glass."""
+
+    glass_share: float
+    # The glass's loss at 0 Hz, and what each GHz adds.
+    glass_db: tuple[float, float]
+    deviation_db: float
+
+
+_BUILDINGS = {"low-loss": _Building(0.3, (2, 0.2), 4.4), "high-loss": _Building(0.7, (23, 0.3), 6.5)}
+_CONCRETE_DB = (5, 4)
+_OBLIQUE_INCIDENCE_DB = 5
+_MAX_INDOOR_DEPTH_M = 25
+_INDOOR_DB_PER_M = 0.5
+
+
+def slot_at(time_s: float) -> int:
+    # The margin keeps a slot's first moment from being rounded down into the slot before it.
+    return int(time_s / SLOT_S + 1e-6)
+
+
+def building_loss_db(cell: CellConfig, rng: np.random.Generator) -> float:
+    """Draws the loss that one indoor phone has on top of its path loss."""
+    building = _BUILDINGS.get(cell.building)
+    if building is None:
+        return 0.0
+    ghz = cell.carrier_hz / 1e9
+    glass_gain, concrete_gain = (
+        10 ** (-(base_db + db_per_ghz * ghz) / 10) for base_db, db_per_ghz in (building.glass_db, _CONCRETE_DB)
+    )
+    wall_gain = building.glass_share * glass_gain + (1 - building.glass_share) * concrete_gain
+    wall_db = _OBLIQUE_INCIDENCE_DB - 10 * math.log10(wall_gain)
+    depth_m = _MAX_INDOOR_DEPTH_M * rng.random(2).min()
+    return float(wall_db + _INDOOR_DB_PER_M * depth_m + rng.normal(0, building.deviation_db))
+
+
 def path_loss_db(cell: CellConfig, distance_m: Floats, in_sight: Floats | bool) -> Floats:
     """Returns the path loss at each ground distance from the base station."""
     urban = _URBAN_MODELS.get(cell.path_loss)
@@ -78,12 +114,14 @@ def sight_probability(cell: CellConfig, distance_m: Floats) -> Floats:
 
 
 class ChannelBlock(NamedTuple):
-    """The channel in each slot of a block. Its signal-to-noise ratios are for the uplink, over the whole band."""
+    """The channel in each slot of a block. Signal-to-noise ratios are for the uplink's whole band, at full power."""
 
     # The ratio without fading, which is what the phone reports.
     mean_snr: Floats
     # The ratio with fading. It is 0 during a handover or an outage.
     snr: Floats
+    # The base station's estimate of that.
+    estimated_snr: Floats
     # Uniform random numbers. A slot's data is lost if its number is below the block error rate.
     error_draws: Floats
 
@@ -108,7 +146,12 @@ class RadioChannel:
         self._speed_mps = speed_mps
         self._trace = trace
         self._seed = seed
-        self._lossless_snr_db = power_dbm - cell.noise_dbm - 10 * math.log10(cell.bandwidth_hz)
+        # A recorded trace has its own handovers in it. A trace of one value is just a mean.
+        self._has_recorded_handovers = trace is not None and len(trace.points) > 1
+        noise_dbm = cell.noise_dbm + 10 * math.log10(cell.bandwidth_hz) + cell.noise_figure_db
+        self._snr_before_path_loss_db = (
+            power_dbm - noise_dbm - building_loss_db(cell, np.random.default_rng([*seed, 3]))
+        )
 
         rng = np.random.default_rng([*seed, 0])
         # The phone starts this fraction of the way between two handovers, or through its trace.
@@ -141,15 +184,34 @@ class RadioChannel:
             self._blocks[index] = self._compute_block(index)
         return self._blocks[index]
 
+    def station(self, time_s: float) -> int:
+        """Returns the number of the serving station. The phone starts at station 0."""
+        return int(self._start_fraction + self._speed_mps * time_s / self._cell.station_spacing_m + 1e-9)
+
+    def next_handover_at(self, time_s: float) -> float:
+        if not self._speed_mps:
+            return math.inf
+        return (self.station(time_s) + 1 - self._start_fraction) * self._cell.station_spacing_m / self._speed_mps
+
     def _compute_block(self, index: int) -> ChannelBlock:
         times_s = (index * BLOCK_SLOTS + np.arange(BLOCK_SLOTS)) * SLOT_S
         coarse_times_s = times_s[::_COARSE_SLOTS]
         mean_snr = np.repeat(10 ** (self._mean_snr_db(coarse_times_s) / 10), _COARSE_SLOTS)
-        snr = mean_snr * self._connected(times_s)
-        if self._cell.fading != "none":
-            snr *= self._fading_gain(coarse_times_s)
+        unfaded_snr = mean_snr * self._connected(times_s)
+        gain = np.ones(BLOCK_SLOTS) if self._cell.fading == "none" else self._fading_gain(coarse_times_s)
         error_draws = np.random.default_rng([*self._seed, 2, index]).random(BLOCK_SLOTS)
-        return ChannelBlock(mean_snr, snr, error_draws)
+        return ChannelBlock(mean_snr, unfaded_snr * gain, unfaded_snr * self._estimate(gain, index), error_draws)
+
+    def _estimate(self, gain: Floats, index: int) -> Floats:
+        """For the amplitude h and the error e, the estimate is sqrt(1 - e) h + sqrt(e) w, where w is CN(0, 1)."""
+        error = self._cell.csi_error
+        if not error:
+            return gain
+        # The phase of h does not matter, since that of w is uniform.
+        in_phase, quadrature = np.random.default_rng([*self._seed, 4, index]).normal(
+            0, math.sqrt(error / 2), (2, BLOCK_SLOTS)
+        )
+        return np.asarray((np.sqrt((1 - error) * gain) + in_phase) ** 2 + quadrature**2)
 
     def _fading_gain(self, coarse_times_s: Floats) -> Floats:
         """Returns the power gain in every slot, from the first of `coarse_times_s` on."""
@@ -175,7 +237,7 @@ class RadioChannel:
         distance_m = np.hypot(self._distance_m, past_station_m)
         in_sight = (self._sight_draw < sight_probability(cell, distance_m)).astype(int)
         loss_db = path_loss_db(cell, distance_m, in_sight)
-        return np.asarray(self._lossless_snr_db - loss_db + self._shadowing_db(times_s, in_sight))
+        return np.asarray(self._snr_before_path_loss_db - loss_db + self._shadowing_db(times_s, in_sight))
 
     def _shadowing_db(self, times_s: Floats, in_sight: np.ndarray) -> Floats:
         """The scenario's own values, if it has any, replace those of its path loss model."""
@@ -194,7 +256,7 @@ class RadioChannel:
     def _connected(self, times_s: Floats) -> Floats:
         """Returns 0 for each time in a handover or an outage, and 1 for the others."""
         connected = np.ones(len(times_s))
-        if self._speed_mps and not self._trace:
+        if self._speed_mps and not self._has_recorded_handovers:
             handover_m = self._speed_mps * self._cell.handover_s
             connected[self._since_handover_m(times_s) < handover_m] = 0
         self._draw_outages_until(times_s[-1])

@@ -5,7 +5,7 @@ import random
 from collections import Counter, deque
 from functools import cache
 
-from edgespec.sim.phone import Route
+from edgespec.sim.route import Pipe
 from edgespec.sim.scenario import AccessPointConfig
 
 _PACKET_BYTES = 1500
@@ -43,11 +43,11 @@ class WifiMedium:
         self._frames: deque[tuple[float, object]] = deque()
         self._frames_by_station: Counter[object] = Counter()
 
-    def route(self, seed: int) -> Route:
+    def pipes(self, seed: int) -> tuple[Pipe, Pipe]:
         """Links one more phone. Each phone is a station, and the access point is one station for all downlinks."""
         up = _WifiPipe(self, station=object(), rng=random.Random(f"up {seed}"))
         down = _WifiPipe(self, station=self, rng=random.Random(f"down {seed}"))
-        return Route(up, down, lambda now: (self._config.rate_bps, 0.0))
+        return up, down
 
     def send(self, station: object, size_bytes: int, now: float, rng: random.Random) -> float:
         """Queues a frame, and returns the time at which it arrives."""

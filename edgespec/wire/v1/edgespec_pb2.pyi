@@ -133,7 +133,7 @@ class Down(_message.Message):
     def __init__(self, opened: _Optional[_Union[Opened, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., queued: _Optional[_Union[Queued, _Mapping]] = ..., mismatches: _Optional[_Union[Mismatches, _Mapping]] = ..., prefilled: _Optional[_Union[Prefilled, _Mapping]] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("version", "features", "messages", "prompt", "sampling", "max_tokens", "stop", "logprobs", "mode", "rule", "resume", "credential", "report", "text", "json_schema", "tools", "tool_choice", "only_tool", "one_call", "template_variables", "chat", "reply_id", "no_lookup", "continue_final_message", "special_tokens", "lenient_schema", "prefill_only", "details", "uploads", "images", "lora", "model")
+    __slots__ = ("version", "features", "messages", "prompt", "sampling", "max_tokens", "stop", "logprobs", "mode", "rule", "resume", "credential", "report", "text", "json_schema", "tools", "tool_choice", "only_tool", "one_call", "template_variables", "chat", "reply_id", "no_lookup", "continue_final_message", "special_tokens", "lenient_schema", "prefill_only", "details", "uploads", "images", "lora", "model", "group")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
@@ -166,6 +166,7 @@ class Open(_message.Message):
     IMAGES_FIELD_NUMBER: _ClassVar[int]
     LORA_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
     version: int
     features: _containers.RepeatedScalarFieldContainer[str]
     messages: _containers.RepeatedCompositeFieldContainer[Message]
@@ -198,7 +199,8 @@ class Open(_message.Message):
     images: _containers.RepeatedCompositeFieldContainer[PlacedImage]
     lora: str
     model: str
-    def __init__(self, version: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., logprobs: _Optional[int] = ..., mode: _Optional[_Union[Mode, str]] = ..., rule: _Optional[_Union[Rule, str]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., credential: _Optional[bytes] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., text: _Optional[str] = ..., json_schema: _Optional[str] = ..., tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., tool_choice: _Optional[_Union[ToolChoice, str]] = ..., only_tool: _Optional[str] = ..., one_call: bool = ..., template_variables: _Optional[str] = ..., chat: bool = ..., reply_id: _Optional[bytes] = ..., no_lookup: bool = ..., continue_final_message: bool = ..., special_tokens: bool = ..., lenient_schema: bool = ..., prefill_only: bool = ..., details: bool = ..., uploads: _Optional[_Iterable[bytes]] = ..., images: _Optional[_Iterable[_Union[PlacedImage, _Mapping]]] = ..., lora: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
+    group: str
+    def __init__(self, version: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., logprobs: _Optional[int] = ..., mode: _Optional[_Union[Mode, str]] = ..., rule: _Optional[_Union[Rule, str]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., credential: _Optional[bytes] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., text: _Optional[str] = ..., json_schema: _Optional[str] = ..., tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., tool_choice: _Optional[_Union[ToolChoice, str]] = ..., only_tool: _Optional[str] = ..., one_call: bool = ..., template_variables: _Optional[str] = ..., chat: bool = ..., reply_id: _Optional[bytes] = ..., no_lookup: bool = ..., continue_final_message: bool = ..., special_tokens: bool = ..., lenient_schema: bool = ..., prefill_only: bool = ..., details: bool = ..., uploads: _Optional[_Iterable[bytes]] = ..., images: _Optional[_Iterable[_Union[PlacedImage, _Mapping]]] = ..., lora: _Optional[str] = ..., model: _Optional[str] = ..., group: _Optional[str] = ...) -> None: ...
 
 class Message(_message.Message):
     __slots__ = ("role", "content", "reasoning", "tool_calls", "tool_call_id", "name", "images")
