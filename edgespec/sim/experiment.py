@@ -6,6 +6,7 @@ An experiment can be pickled and run on a worker that has none of those files.
 import difflib
 import hashlib
 import pickle
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -26,10 +27,10 @@ from edgespec.sim import traces
 from edgespec.sim.prompts import load_prompts
 from edgespec.sim.recording import read_recording
 from edgespec.sim.scenario import DeviceGroup, Scenario, policy_key
+from edgespec.sim.workload_check import check_workload
 from edgespec.verifier.lossy import Head
 from edgespec.wire.link import parse_link
 
-MAX_REQUESTS = 1_000_000
 SHARED_LINKS = ("cell", "access-point")
 
 LinkTrace = traces.Series | traces.PacketTrace
@@ -79,9 +80,11 @@ class Experiment:
     def policy(self) -> Policy:
         """Makes a new instance of the scenario's policy."""
         scenario = self.scenario
+        # A policy may change a list that it was given, and the scenario is stored after the run.
+        parameters = deepcopy(scenario.parameters)
         if scenario.policy == BEST_FIXED:
-            return load_policy("fixed", scenario.parameters)
-        return load_policy(scenario.policy, scenario.parameters, self.policy_source)
+            return load_policy("fixed", parameters)
+        return load_policy(scenario.policy, parameters, self.policy_source)
 
     def digest(self) -> str:
         """Returns a hash of the scenario, its files and edgespec's code. A stored run is reused while it matches."""
@@ -114,7 +117,7 @@ def _draw_parameters(name: str, group: DeviceGroup, rng: np.random.Generator) ->
 def prepare(scenario: Scenario) -> Experiment:
     """Loads the scenario's files, checks that its settings fit together, and fills in the policy's defaults."""
     experiment = _load_files(scenario)
-    _check_sizes(experiment)
+    check_workload(scenario, experiment.arrivals, experiment.recording)
     _check_combinations(scenario)
     _check_other_policies(scenario)
     policy = experiment.policy()
@@ -165,28 +168,6 @@ def _read_link_trace(name: str, group: DeviceGroup) -> LinkTrace | None:
     return trace
 
 
-def _check_sizes(experiment: Experiment) -> None:
-    scenario = experiment.scenario
-    workload = scenario.workload
-    if experiment.recording:
-        key = "models.recording"
-        longest_prompt = max(len(script.prompt) for script in experiment.recording)
-    elif experiment.arrivals:
-        key = "workload.trace"
-        longest_prompt = max(arrival.prompt_tokens for arrival in experiment.arrivals)
-    else:
-        key = "workload.prompt_tokens"
-        longest_prompt = round(workload.prompt_tokens.high)
-    # The prompts of real models are not tokenized until the run starts.
-    context = scenario.server.context
-    if longest_prompt >= context and scenario.models.kind != "real":
-        raise UsageError(f"{key} has a prompt of {longest_prompt} tokens, but server.context is {context}; raise that")
-
-    expected_requests = workload.rate_per_s * (scenario.warmup_s + scenario.duration_s)
-    if workload.arrivals == "poisson" and expected_requests > MAX_REQUESTS:
-        raise UsageError(f"workload.rate gives over {MAX_REQUESTS} requests; lower it, or the duration")
-
-
 def _check_combinations(scenario: Scenario) -> None:
     """Refuses a setting that needs another one."""
     models = scenario.models
@@ -226,7 +207,7 @@ def _with_policy_defaults(scenario: Scenario, policy: Policy) -> Scenario:
         }
         scalars = {key: value for key, value in parameters.items() if isinstance(value, str | int | float)}
         schema.read(type(policy), scalars)
-    except (UsageError, TypeError):
+    except (UsageError, TypeError, ValueError, OverflowError):
         # A user's policy may have defaults that cannot be written as settings and read back.
         return scenario
     return scenario.with_parameters(scenario.policy, scenario.parameters | scalars)

@@ -15,12 +15,13 @@ from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.cost import CostCurve
 from edgespec.core.errors import EdgespecError, Refusal
 from edgespec.core.interfaces import Candidates, DraftBatch, Drafter
-from edgespec.core.messages import Cancel, Commit, Down, Open, Opened, Plan, Up
+from edgespec.core.messages import Cancel, Commit, Down, Mismatches, Open, Opened, Plan, Up
 from edgespec.core.ngram import Corpus, Ngram
 from edgespec.drafting.local import LocalDecoder
 from edgespec.drafting.proposer import DEFAULT_TOP_K, Proposer
 from edgespec.drafting.retry import DEFAULT_RETRY_S, BrokenCall, GiveUp, GoOffline, Retry
 from edgespec.drafting.stats import DeviceStats
+from edgespec.sim.round_timer import RoundParts, RoundTimer, ServerTurn
 from edgespec.sim.route import Pipe, Route
 from edgespec.sim.virtual_time import Call, Clock, SimulatedServer
 from edgespec.wire import codec
@@ -42,6 +43,18 @@ class PhoneDrafter(NamedTuple):
     alone_curve: CostCurve
 
 
+class Round(NamedTuple):
+    """A commit as it reached its phone. `reply` counts the phone's replies from 0, and `server` may be None."""
+
+    reply: int
+    server: int | None
+    time_s: float
+    is_first: bool
+    commit: Commit
+    drafted: int
+    parts: RoundParts
+
+
 @dataclass
 class ReplyRecord:
     """One reply, as its phone saw it."""
@@ -53,6 +66,9 @@ class ReplyRecord:
     error: EdgespecError | None = None
     refusal: Refusal | None = None
     busy_s: float = 0.0
+    # The number of the server of its last call, and how often it has changed servers.
+    server: int | None = None
+    moves: int = 0
 
     @property
     def tokens(self) -> list[int]:
@@ -77,9 +93,12 @@ class _ActiveReply:
     proposer: Proposer
     retry: Retry
     record: ReplyRecord
+    timer: RoundTimer
     on_done: Callable[[], None] | None
     # This is None while the phone waits to try again, and once the draft model has taken the reply over.
     call: Call | None = None
+    # The server's account of each turn whose last message is still on its way down this call.
+    turns: deque[ServerTurn] = field(default_factory=deque)
     calls_made: int = 0
     uses_radio: bool = True
 
@@ -105,6 +124,8 @@ class Phone:
     ) -> None:
         self.stats = stats or DeviceStats()
         self.stats.channel = route.channel
+        self.route = route
+        self.on_round: Callable[[Round], None] = lambda round_: None
         # The texts that prompt lookup searches, besides the reply itself.
         self.corpus: Corpus | None = None
         self.tokens = 0
@@ -115,12 +136,12 @@ class Phone:
         self.busy_s = 0.0
         self._clock = clock
         self._servers = deque([server, *fallbacks])
-        self._route = route
         self._model = model
         self._lookup = lookup
         self._top_k = top_k
         self._offline = offline
         self._reply: _ActiveReply | None = None
+        self._replies_asked = 0
         self._pass_is_running = False
         # How many tokens of the reply's prefix are in the draft model's KV cache.
         self._prefilled_tokens = 0
@@ -130,14 +151,18 @@ class Phone:
         """The proposer of the reply in progress, or None between replies."""
         return self._reply.proposer if self._reply else None
 
-    def ask(self, request: Open, done: Callable[[], None] | None = None) -> ReplyRecord:
-        """Starts a reply. The record fills as the clock runs, and `done` is called when the reply ends."""
+    def ask(self, request: Open, done: Callable[[], None] | None = None, waited_s: float = 0.0) -> ReplyRecord:
+        """Starts a reply. The record fills as the clock runs, and `done` is called when the reply ends.
+
+        `waited_s` is how long the request has already waited, behind this phone's earlier ones.
+        """
         now = self._clock.now
+        self._replies_asked += 1
         context = self._model.drafter.context if self._model else 0
         lookup = Ngram(self.corpus) if self._lookup else None
         proposer = Proposer(request, self.stats, context, lookup, self._top_k)
         retry = Retry(request, DEFAULT_RETRY_S, self._offline, Random(request.sampling.seed), now)
-        reply = self._reply = _ActiveReply(proposer, retry, ReplyRecord(now), done)
+        reply = self._reply = _ActiveReply(proposer, retry, ReplyRecord(now), RoundTimer(now - waited_s), done)
         self._prefilled_tokens = 0
         self.stats.meter.open(now)
         self._start_call(reply)
@@ -163,15 +188,20 @@ class Phone:
     # Calls
 
     def _start_call(self, reply: _ActiveReply) -> None:
-        call: Call = self._servers[0].call(lambda message: self._carry_down(reply, call, message))
+        server = self._servers[0]
+        if reply.record.server not in (None, server.number):
+            reply.record.moves += 1
+        reply.record.server = server.number
+        reply.turns = deque()
+        call: Call = server.call(lambda message: self._carry_down(reply, call, message), reply.turns)
         reply.call = call
         reply.calls_made += 1
-        self._route.attach(0)
+        self.route.attach(server.number)
         self._send(reply, [reply.proposer.open(self._clock.now)])
 
     def _hang_up(self, reply: _ActiveReply) -> None:
         if reply.call:
-            self._route.send_up(_RESET_BYTES, partial(reply.call, Cancel()))
+            self.route.send_up(_RESET_BYTES, partial(reply.call, Cancel()))
             reply.call = None
 
     def _recover(self, reply: _ActiveReply, broken: BrokenCall, refusal: Refusal | None = None) -> None:
@@ -199,7 +229,7 @@ class Phone:
         if reply.uses_radio:
             reply.uses_radio = False
             reply.call = None
-            self._route.release()
+            self.route.release()
             self.stats.meter.close(self._clock.now)
 
     def _end(self, reply: _ActiveReply) -> None:
@@ -217,18 +247,19 @@ class Phone:
         now = self._clock.now
         for message in messages:
             size = codec.framed_size(codec.encode_up(message))
+            reply.timer.sent(message, now)
             self.uplink_bytes += size
             self.stats.meter.carried(size, 0, now)
-            self._route.send_up(size, partial(reply.call, message))
+            self.route.send_up(size, partial(reply.call, message))
 
     def _carry_down(self, reply: _ActiveReply, call: Call, message: Down | Refusal) -> None:
         """Puts a message that the server has just sent on the downlink."""
         # The base station shares out the band, so it learns of a plan as soon as the server makes it.
         plan = message.plan if isinstance(message, Opened) else message
         if isinstance(plan, Plan) and call is reply.call:
-            self._route.follow(plan)
+            self.route.follow(plan)
         size = len(str(message)) if isinstance(message, Refusal) else codec.framed_size(codec.encode_down(message))
-        self._route.send_down(size, partial(self._receive, reply, call, message, size))
+        self.route.send_down(size, partial(self._receive, reply, call, message, size))
 
     def _receive(self, reply: _ActiveReply, call: Call, message: Down | Refusal, size: int) -> None:
         if call is not reply.call:
@@ -238,6 +269,11 @@ class Phone:
         if isinstance(message, Refusal):
             self._recover(reply, BrokenCall.from_refusal(message), message)
             return
+        if isinstance(message, Commit | Mismatches):
+            reply.timer.received(reply.turns.popleft(), self._clock.now)
+        # The round ends before the proposer answers, since it may send the next round's draft at once.
+        if isinstance(message, Commit):
+            self._end_round(reply, message, reply.record.server)
         self._send(reply, reply.proposer.receive(message, self._clock.now))
         if reply.proposer.state.alone:
             self._start_decoding_locally(reply)
@@ -246,6 +282,12 @@ class Phone:
             reply.retry.on_commit()
             self._deliver(reply, message)
         self._draft()
+
+    def _end_round(self, reply: _ActiveReply, commit: Commit, server: int | None) -> None:
+        now = self._clock.now
+        drafted = reply.timer.drafted
+        parts = reply.timer.end_round(now)
+        self.on_round(Round(self._replies_asked - 1, server, now, not reply.record.commits, commit, drafted, parts))
 
     def _deliver(self, reply: _ActiveReply, commit: Commit) -> None:
         reply.record.commits.append((self._clock.now, commit))
@@ -275,6 +317,8 @@ class Phone:
 
     def _start_decoding_locally(self, reply: _ActiveReply) -> None:
         self._release_radio(reply)
+        reply.record.server = None
+        reply.timer.begin_drafting(self._clock.now)
         if self._model:
             decoder = LocalDecoder(reply.proposer.state, self._model.vocabulary, self._model.drafter.context)
             self._decode_locally(reply, self._model, decoder)
@@ -290,6 +334,8 @@ class Phone:
             if reply is not self._reply:  # It was cancelled during the pass.
                 return
             if commit:
+                reply.timer.drafted_until(self._clock.now)
+                self._end_round(reply, commit, None)
                 self._deliver(reply, commit)
             self._decode_locally(reply, model, decoder)
 

@@ -1,11 +1,13 @@
-"""The result of one run, as tables of plain values. docs/reference/simulator.md defines each column."""
+"""The result of one run, as tables of plain values. docs/reference/columns.md defines each column."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
+from edgespec.config import schema
+from edgespec.sim.latency import percentile, sample_count
+from edgespec.sim.scenario import Scenario
 
 Row = dict[str, Any]
 
@@ -13,6 +15,8 @@ Row = dict[str, Any]
 PHONE_COUNTERS = ("tokens", "accepted", "relaxed", "busy_s", "uplink_bytes", "downlink_bytes")
 # A device's mean power may exceed its budget by this fraction and still count as within it.
 BUDGET_TOLERANCE = 0.02
+# The columns of the timeline that are a state and not a count. A device's row has their means.
+_GAUGES = ("backlog_j", "draft_length", "uplink_share", "snr_db", "transmit_power_w")
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,8 @@ class Result:
     devices: list[Row]
     replies: list[Row]
     timeline: list[Row]
+    rounds: list[Row] = field(default_factory=list)
+    servers: list[Row] = field(default_factory=list)
 
     @property
     def goodput_tokens_per_s(self) -> float:
@@ -31,29 +37,48 @@ class Result:
 
 
 def summarise(
-    scenario: Row, warmup_s: float, duration_s: float, devices: list[Row], replies: list[Row], timeline: list[Row]
+    scenario: Scenario,
+    *,
+    devices: list[Row],
+    replies: list[Row],
+    timeline: list[Row],
+    rounds: list[Row],
+    servers: list[Row],
+    figures: Row,
+    policy_columns: Sequence[str],
 ) -> Result:
-    """Adds each device's totals to its row, and computes the summary. Both leave out the warm-up."""
+    """Adds each device's totals to its row, and computes the summary. Both leave out the warm-up.
+
+    `figures` are the columns of the summary that these tables cannot give.
+    """
     samples_by_device = defaultdict(list)
     for sample in timeline:
-        if sample["time_s"] > warmup_s:
+        if sample["time_s"] > scenario.warmup_s:
             samples_by_device[sample["device"]].append(sample)
-    devices = [device | _device_totals(samples_by_device[device["device"]], duration_s) for device in devices]
-    summary = _summarise_devices(devices, duration_s) | _summarise_replies(replies, warmup_s)
+    gauges = (*_GAUGES, *policy_columns)
+    devices = [row | _device_totals(samples_by_device[row["device"]], scenario.duration_s, gauges) for row in devices]
+
+    summary = _summarise_devices(devices, scenario.duration_s)
+    summary |= _summarise_replies(replies, scenario.workload.short_tokens)
+    summary |= figures
+    for name in ("snr_db", *policy_columns):
+        summary[name] = _mean_of_known(device[name] for device in devices)
     return Result(
-        scenario,
+        schema.write(scenario),
         summary=_rounded(summary),
         devices=[_rounded(row) for row in devices],
         replies=[_rounded(row) for row in replies],
         timeline=[_rounded(row) for row in timeline],
+        rounds=rounds,
+        servers=[_rounded(row) for row in servers],
     )
 
 
-def _device_totals(samples: list[Row], duration_s: float) -> Row:
+def _device_totals(samples: list[Row], duration_s: float, gauges: Sequence[str]) -> Row:
     totals: Row = {name: sum(sample[name] for sample in samples) for name in (*PHONE_COUNTERS, "energy_j")}
     totals["tokens_per_s"] = totals["tokens"] / duration_s
     totals["power_w"] = totals["energy_j"] / duration_s
-    for name in ("backlog_j", "draft_length", "uplink_share", "snr_db"):
+    for name in gauges:
         totals[name] = _mean_of_known(sample[name] for sample in samples)
     return totals
 
@@ -87,16 +112,27 @@ def _summarise_devices(devices: list[Row], duration_s: float) -> Row:
     }
 
 
-def _summarise_replies(replies: list[Row], warmup_s: float) -> Row:
-    """Returns the percentiles of the time to first token and of the latency, over waits that ended after warm-up."""
-    summary: Row = {}
-    for metric in ("ttft", "latency"):
-        column = f"{metric}_s"
-        waits_s = [reply[column] for reply in replies if reply[column] and reply["asked_s"] + reply[column] > warmup_s]
-        for percent in (50, 95, 99):
-            summary[f"{metric}_p{percent}_s"] = float(np.percentile(waits_s, percent)) if waits_s else None
-    summary["unfinished_replies"] = sum(reply["latency_s"] is None for reply in replies)
-    return summary
+def _summarise_replies(replies: list[Row], short_tokens: int) -> Row:
+    measured = [reply for reply in replies if reply["measured"]]
+    unfinished = [reply for reply in replies if reply["latency_s"] is None]
+    short = [reply for reply in measured if reply["asked_tokens"] <= short_tokens]
+    long = [reply for reply in measured if reply["asked_tokens"] > short_tokens]
+    # In a closed loop, a device that is stuck in a reply from the warm-up asks for no other.
+    unsampled_devices = {reply["device"] for reply in unfinished} - {reply["device"] for reply in measured}
+    return {
+        **_percentiles("ttft", measured, "ttft_s"),
+        **_percentiles("latency", measured, "latency_s"),
+        "unfinished_replies": len(unfinished),
+        "failed_replies": sum(reply["failed"] for reply in replies),
+        "unsampled_devices": len(unsampled_devices),
+        **_percentiles("short_latency", short, "latency_s"),
+        **_percentiles("long_latency", long, "latency_s"),
+    }
+
+
+def _percentiles(name: str, replies: list[Row], metric: str) -> Row:
+    columns: Row = {f"{name}_p{percent}_s": percentile(replies, metric, percent) for percent in (50, 95, 99)}
+    return columns | {f"{name}_samples": sample_count(replies, metric)}
 
 
 def _mean_of_known(values: Iterable[float | None]) -> float | None:
@@ -105,4 +141,11 @@ def _mean_of_known(values: Iterable[float | None]) -> float | None:
 
 
 def _rounded(row: Row) -> Row:
-    return {name: round(float(value), 6) if isinstance(value, float) else value for name, value in row.items()}
+    return {name: _round(name, value) if isinstance(value, float) else value for name, value in row.items()}
+
+
+def _round(name: str, value: float) -> float:
+    # A policy's own figure, or its transmit power, may be far below a millionth.
+    if name.startswith(("policy_", "transmit_power")):
+        return float(f"{value:.9g}")
+    return round(float(value), 6)

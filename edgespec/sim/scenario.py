@@ -70,8 +70,11 @@ class WorkloadConfig:
     rate_per_s: Annotated[float, "0.001/s", "1000/s"] = 1.0
     trace: str | None = None
     speed: Annotated[float, 0.001, 1000] = 1.0
+    loop: bool = False
     prompt_tokens: Annotated[Span, 1, MAX_CONTEXT] = Span(30, 200)
     reply_tokens: Annotated[Span, 1, MAX_CONTEXT] = Span(100, 400)
+    # The summary gives latencies for the replies of up to this length, and for the longer ones.
+    short_tokens: Annotated[int, 1, MAX_CONTEXT] = 100
     image_bytes: Annotated[int, 0, 4_000_000] = 0
 
 
@@ -134,6 +137,9 @@ class DeviceGroup:
     snr_db: Annotated[Span, "-60dB", "100dB"] | None = None
     transmit_power_dbm: Annotated[Span, "-40dBm", "50dBm"] = Span(10, 15)
     speed_mps: Annotated[Span, "0km/h", "600km/h"] = Span(0, 0)
+    # These replace the workload's lengths, for this group.
+    prompt_tokens: Annotated[Span, 1, MAX_CONTEXT] | None = None
+    reply_tokens: Annotated[Span, 1, MAX_CONTEXT] | None = None
 
 
 @dataclass(frozen=True)
@@ -175,6 +181,15 @@ class Scenario:
     def parameters(self) -> dict[str, Any]:
         """The parameters of the chosen policy."""
         return self.policies.get(policy_key(self.policy), {})
+
+    @property
+    def end_s(self) -> float:
+        return self.warmup_s + self.duration_s
+
+    def lengths(self, group_name: str) -> tuple[Span, Span]:
+        """Returns the ranges from which a group's requests draw the lengths of their prompts and replies."""
+        group = self.devices[group_name]
+        return group.prompt_tokens or self.workload.prompt_tokens, group.reply_tokens or self.workload.reply_tokens
 
     def with_parameters(self, policy: str, parameters: Mapping[str, Any]) -> "Scenario":
         """Returns a copy that uses `policy`, with these parameters."""

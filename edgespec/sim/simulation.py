@@ -1,31 +1,27 @@
 """Runs one experiment: builds the server, the links and the phones, advances the clock, and samples each phone."""
 
-import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
-import numpy as np
-
-from edgespec.config import schema
 from edgespec.core.interfaces import TimedDrafter
 from edgespec.core.messages import MAX_DRAFT_LENGTH, WEIGHTED_RULES, ModelInfo
 from edgespec.drafting.energy import EnergyMeter
 from edgespec.drafting.stats import DeviceStats
 from edgespec.schedulers.registry import BEST_FIXED
 from edgespec.sim.experiment import Experiment
+from edgespec.sim.logs import PlanLog, RoundLog, Timeline
 from edgespec.sim.phone import Phone, PhoneDrafter
 from edgespec.sim.radio.network import Network
-from edgespec.sim.results import PHONE_COUNTERS, Result, Row, summarise
+from edgespec.sim.results import Result, Row, summarise
 from edgespec.sim.route import Route
 from edgespec.sim.sources import ModelSet, RealSource, ReplaySource, TokenSource
 from edgespec.sim.virtual_time import Clock, SimulatedServer
 from edgespec.sim.workload import Workload
+from edgespec.sim.workload_check import trace_ends_early_at
 from edgespec.verifier.planner import Planner
 from edgespec.verifier.verifier import Verifier
-
-# How many times each phone is sampled after the warm-up.
-_SAMPLES = 120
 
 # A callback that receives the fraction of the run that is done.
 Progress = Callable[[float], object]
@@ -45,17 +41,38 @@ def simulate(experiment: Experiment, progress: Progress = lambda done: None) -> 
             server_drafter = TimedDrafter(
                 source.server_drafter(), experiment.server_drafter.curve(scenario.server.slowdown)
             )
-        phones = build(experiment, source, clock, server_drafter)
+        plans = PlanLog()
+        phones = build(experiment, source, clock, server_drafter, plans)
+        rounds = RoundLog(scenario, plans)
+        for device, phone in enumerate(phones):
+            phone.on_round = partial(rounds.add, device)
         workload = Workload(experiment, clock, phones, source)
-        timeline = _record_timeline(clock, phones, scenario.warmup_s, scenario.duration_s, progress)
-    devices = [_describe_device(experiment, device, phone) for device, phone in enumerate(phones)]
+        timeline = Timeline(scenario, phones, plans)
+        for time_s in timeline.times_s:
+            clock.run(time_s)
+            timeline.sample(time_s)
+            progress(time_s / scenario.end_s)
+
+    plans.fill_in(timeline.rows)
+    plans.fill_in(rounds.rows)
     return summarise(
-        schema.write(scenario), scenario.warmup_s, scenario.duration_s, devices, workload.replies(), timeline
+        scenario,
+        devices=[_describe_device(experiment, device, phone) for device, phone in enumerate(phones)],
+        replies=workload.replies(),
+        timeline=timeline.rows,
+        rounds=rounds.rows,
+        servers=[],
+        figures=rounds.summary() | {"trace_ended_s": trace_ends_early_at(scenario, experiment.arrivals)},
+        policy_columns=list(plans.column_names.values()),
     )
 
 
 def build(
-    experiment: Experiment, models: ModelSet, clock: Clock, server_drafter: TimedDrafter | None = None
+    experiment: Experiment,
+    models: ModelSet,
+    clock: Clock,
+    server_drafter: TimedDrafter | None = None,
+    plans: PlanLog | None = None,
 ) -> list[Phone]:
     """Builds one server, and returns the phones that are linked to it."""
     scenario = experiment.scenario
@@ -63,6 +80,8 @@ def build(
     routes: dict[str, Route] = {}
     planner = Planner(experiment.policy(), scenario.policy)
     planner.measure_radio = lambda device, now: routes[device].measure(now) if device else {}
+    if plans:
+        planner.on_plan = plans.add
     server = _build_server(experiment, models, clock, server_drafter, planner)
     phones = []
     for device, parameters in enumerate(experiment.devices):
@@ -87,8 +106,7 @@ def build(
 def _token_source(experiment: Experiment, stack: ExitStack) -> TokenSource:
     scenario = experiment.scenario
     if scenario.models.kind == "real":
-        max_rows = experiment.server.curve(1).max_rows
-        return RealSource(scenario, len(experiment.devices), experiment.prompts, experiment.head, max_rows, stack)
+        return RealSource(experiment, stack)
     acceptances = [parameters.acceptance for parameters in experiment.devices]
     uploads_distributions = scenario.mode == "lockstep" and scenario.rule in WEIGHTED_RULES
     return ReplaySource(scenario, acceptances, experiment.recording, filled=uploads_distributions)
@@ -113,48 +131,6 @@ def _build_server(
         draft_curve=drafter.curve if drafter else None,
     )
     return SimulatedServer(clock, verifier, models.target, curve, config.overhead_s, config.latency_s, drafter)
-
-
-def _record_timeline(
-    clock: Clock, phones: list[Phone], warmup_s: float, duration_s: float, progress: Progress
-) -> list[Row]:
-    """Runs the clock to the end, and returns a row for each phone at each sampling time."""
-    warmup_samples = math.ceil(_SAMPLES * min(1, warmup_s / duration_s))
-    warmup_times_s = np.linspace(0, warmup_s, warmup_samples + 1)[1:]
-    measured_times_s = warmup_s + np.linspace(0, duration_s, _SAMPLES + 1)[1:]
-    times_s = [*warmup_times_s.tolist(), *measured_times_s.tolist()]
-
-    timeline = []
-    previous_totals = [_totals(phone, 0.0) for phone in phones]
-    for time_s in times_s:
-        interval_s = time_s - clock.now
-        clock.run(time_s)
-        for device, phone in enumerate(phones):
-            totals = _totals(phone, time_s)
-            increases = {name: total - previous_totals[device][name] for name, total in totals.items()}
-            previous_totals[device] = totals
-            rates = {"tokens_per_s": increases["tokens"] / interval_s, "power_w": increases["energy_j"] / interval_s}
-            timeline.append({"device": device, "time_s": time_s} | increases | rates | _gauges(phone, time_s))
-        progress(time_s / times_s[-1])
-    return timeline
-
-
-def _totals(phone: Phone, now: float) -> Row:
-    """Returns the phone's counters since the start of the run."""
-    phone.stats.meter.advance(now)
-    return {name: getattr(phone, name) for name in PHONE_COUNTERS} | {"energy_j": phone.stats.meter.energy_j}
-
-
-def _gauges(phone: Phone, now: float) -> Row:
-    """Returns the phone's state at this moment. A value that does not apply is None."""
-    plan = phone.device.plan if phone.device else None
-    _, snr = phone.stats.channel(now)
-    return {
-        "backlog_j": phone.stats.meter.backlog_j,
-        "draft_length": plan.draft_length if plan else None,
-        "uplink_share": plan.uplink_share if plan and plan.uplink_share else None,
-        "snr_db": 10 * math.log10(snr) if snr else None,
-    }
 
 
 def _describe_device(experiment: Experiment, device: int, phone: Phone) -> Row:

@@ -17,7 +17,9 @@ from edgespec.core.messages import MAX_WEIGHTS, Open
 from edgespec.core.prompt import TokensPrompt
 from edgespec.core.sampling import Sampling
 from edgespec.models.recorded import RecordedDrafter, RecordedServerDrafter, RecordedTarget, Script
+from edgespec.sim.experiment import Experiment
 from edgespec.sim.scenario import Scenario
+from edgespec.sim.workload_check import longest_requests
 from edgespec.verifier.lossy import Head
 
 MAX_REAL_USERS = 16
@@ -119,9 +121,11 @@ class ReplaySource:
 class RealSource:
     """Runs the real target model, and a copy of the real draft model for each device. `stack` closes them."""
 
-    def __init__(
-        self, scenario: Scenario, users: int, texts: list[str], head: Head | None, max_rows: int, stack: ExitStack
-    ) -> None:
+    def __init__(self, experiment: Experiment, stack: ExitStack) -> None:
+        scenario = experiment.scenario
+        users = len(experiment.devices)
+        head = experiment.head
+        max_rows = experiment.server.curve(1).max_rows
         if users > MAX_REAL_USERS:
             raise UsageError(f'models.kind = "real" runs up to {MAX_REAL_USERS} users, not {users}; use a recording')
         with needs_extra("server"):
@@ -131,7 +135,9 @@ class RealSource:
 
         self._seed = scenario.seed
         self._temperature = scenario.models.temperature
-        pair = ModelPair(stack, scenario.models.target, scenario.models.drafter, texts, max_rows, threads=1)
+        pair = ModelPair(
+            stack, scenario.models.target, scenario.models.drafter, experiment.prompts, max_rows, threads=1
+        )
         self._pair = pair
         self._prompts = pair.prompts
         self.vocabulary = pair.vocabulary
@@ -140,7 +146,8 @@ class RealSource:
             pair.ready_for(head)
 
         # The scenario's KV cache may not fit in this machine's memory, so allocate only what the replies can use.
-        longest_sequence = max(map(len, pair.prompts)) + int(scenario.workload.reply_tokens.high) + 1
+        longest_reply = max(request.reply_tokens for request in longest_requests(scenario, experiment.arrivals))
+        longest_sequence = max(map(len, pair.prompts)) + longest_reply + 1
         context = min(scenario.server.context, longest_sequence)
         self.cache_tokens = min(scenario.server.cache_tokens, users * (context + 32) + max_rows)
         self.sequences = pair.target.sequences

@@ -2,14 +2,17 @@
 
 import heapq
 import math
+from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
 from edgespec.core.cost import CostCurve
 from edgespec.core.errors import Refusal
 from edgespec.core.interfaces import Candidates, Target, TimedDrafter, TreeResult
-from edgespec.core.messages import Cancel, Down, Up
+from edgespec.core.messages import Cancel, Commit, Down, Mismatches, Up
+from edgespec.sim.round_timer import TURN_MESSAGES, ServerTurn
 from edgespec.verifier.draft_passes import pass_seconds
 from edgespec.verifier.verifier import Outgoing, Verifier
 
@@ -39,6 +42,15 @@ class Clock:
             self.now = until
 
 
+@dataclass
+class _Caller:
+    """The device's end of a call, and the server's present turn in it."""
+
+    send: SendDown
+    turns: deque[ServerTurn] | None
+    turn: ServerTurn
+
+
 class SimulatedServer:
     """Runs a verifier and its target in virtual time.
 
@@ -47,6 +59,7 @@ class SimulatedServer:
 
     # How a phone's error messages name this server.
     address = "the simulator"
+    number = 0
 
     def __init__(
         self,
@@ -65,18 +78,25 @@ class SimulatedServer:
         self._overhead_s = overhead_s
         self._latency_s = latency_s
         self._drafter = drafter
-        # The device's end of each call. The index is the reply's id in the verifier.
-        self._senders: list[SendDown] = []
+        # The index is the reply's id in the verifier.
+        self._callers: list[_Caller] = []
+        # The time of the draft model's passes since the last step.
+        self._drafting_s = 0.0
         self._step_is_running = False
         self._wake_at: float | None = None
 
-    def call(self, send: SendDown) -> Call:
-        """Starts a call. The server's messages go to `send`, and the device's go to the function that is returned."""
-        reply_id = len(self._senders)
-        self._senders.append(send)
+    def call(self, send: SendDown, turns: deque[ServerTurn] | None = None) -> Call:
+        """Starts a call. The server's messages go to `send`, and the device's go to the function that is returned.
+
+        For each Commit and Mismatches that is sent, `turns` gets an account of the server's time.
+        """
+        reply_id = len(self._callers)
+        self._callers.append(_Caller(send, turns, ServerTurn(self._clock.now)))
         return partial(self._receive, reply_id)
 
     def _receive(self, reply_id: int, message: Up | Cancel) -> None:
+        if isinstance(message, TURN_MESSAGES):
+            self._callers[reply_id].turn.began_at = self._clock.now
         self._send(self._verifier.receive(reply_id, message, self._clock.now))
         self._begin_step()
 
@@ -90,7 +110,9 @@ class SimulatedServer:
             assert self._drafter
             self._step_is_running = True
             candidates = self._drafter.model.run(drafts)
-            self._clock.at(now + pass_seconds(drafts, self._drafter.curve), partial(self._finish_pass, candidates))
+            pass_s = pass_seconds(drafts, self._drafter.curve)
+            self._drafting_s += pass_s
+            self._clock.at(now + pass_s, partial(self._finish_pass, candidates))
             return
         batch = self._verifier.begin(now)
         if not batch:
@@ -98,6 +120,12 @@ class SimulatedServer:
             return
         self._step_is_running = True
         ends_at = now + batch.seconds(self._curve) + self._overhead_s
+        for reply_id, tree in self._verifier.step.items():
+            turn = self._callers[reply_id].turn
+            turn.verify_s += ends_at - now
+            turn.draft_s += self._drafting_s
+            turn.drafted += len(tree.branches)
+        self._drafting_s = 0.0
         results = self._target.run(batch)
         self._clock.at(ends_at, partial(self._finish_step, results))
 
@@ -119,5 +147,11 @@ class SimulatedServer:
             self._clock.at(wake_at, self._begin_step)
 
     def _send(self, outgoing: list[Outgoing]) -> None:
+        now = self._clock.now
         for reply_id, message in outgoing:
-            self._clock.at(self._clock.now + self._latency_s, partial(self._senders[reply_id], message))
+            caller = self._callers[reply_id]
+            if caller.turns is not None and isinstance(message, Commit | Mismatches):
+                caller.turn.ended_at = now
+                caller.turns.append(caller.turn)
+                caller.turn = ServerTurn(now)
+            self._clock.at(now + self._latency_s, partial(caller.send, message))

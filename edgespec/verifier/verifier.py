@@ -40,7 +40,7 @@ lockstep.py, and its lossy rules are in lossy.py.
 
 import hmac
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -165,6 +165,11 @@ class Verifier:
         # The more they overrun, the cheaper extra rows are by comparison, and the more hints deserve one.
         self._overrun = Overrun()
         self._prefill_slowdown = Slowdown()
+
+    @property
+    def step(self) -> Mapping[int, TokenTree]:
+        """The trees of the step in flight, by reply id."""
+        return self._step
 
     def prepare(self, request: Open, now: float) -> ServerReply:
         """Does the slow part of opening a reply, such as compiling its grammar. Pass the result to `receive`.

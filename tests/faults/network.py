@@ -17,9 +17,9 @@ class Daemon(World):
         self.alive = True
         self._senders = []
 
-    def call(self, send):
+    def call(self, send, turns=None):
         self._senders.append(send)
-        return self.server.call(send)
+        return self.server.call(send, turns)
 
     def run(self, batch):
         for reply_id, update in self.verifier.queue_updates(self.clock.now):
@@ -29,9 +29,10 @@ class Daemon(World):
 
 @dataclass
 class Address:
-    """A server as a phone sees it: a name, and a function that places a call to it."""
+    """A server as a phone sees it: a name, a number, and a function that places a call to it."""
 
     address: str
+    number: int
     call: object
 
 
@@ -56,12 +57,13 @@ class Call:
     daemon: Daemon | None
     device: str
     deliver: object
+    turns: object
     silent: bool = False
     held: list = field(default_factory=list)
 
     def __post_init__(self):
         if self.connected:
-            self._send_to_daemon = self.daemon.call(self._down)
+            self._send_to_daemon = self.daemon.call(self._down, self.turns)
 
     @property
     def connected(self):

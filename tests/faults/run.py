@@ -84,6 +84,8 @@ class FaultyReply:
         self.pipes = [*map(StallingPipe, run.rng.choice(LINKS).pipes(run.rng.getrandbits(32)))]
         self.drafter_error = run.rng.choice([0, 1.2, 1.2, 9])
         self.phone = self._make_phone()
+        self.rounds = []
+        self.phone.on_round = self.rounds.append
         self.tokens, self.text, self.finish_reason = plain_decoding(Hashing(), asked, run.vocabulary)
         self.record = None
         self.proposer = None
@@ -102,8 +104,8 @@ class FaultyReply:
         if rng.random() < 0.7:
             drafter = DecoderDrafter(guesser(self.drafter_error), context)
             model = PhoneDrafter(drafter, DRAFTER_CURVE, self.run.vocabulary, DRAFTER_CURVE)
-        live = Address("live", lambda send: self._place_call(self.run.daemon, send))
-        dead = Address("dead", partial(self._place_call, None))
+        live = Address("live", 0, lambda *ends: self._place_call(self.run.daemon, *ends))
+        dead = Address("dead", 1, partial(self._place_call, None))
         first, *fallbacks = rng.choices([[live], [live, dead], [dead, live]], [6, 1, 1])[0]
         offline = self.run.allows_offline and model is not None and context == 2048
         route = PipeRoute(self.run.clock, *self.pipes)
@@ -117,12 +119,12 @@ class FaultyReply:
     def _note_end(self):
         self.ended_at = self.run.clock.now
 
-    def _place_call(self, daemon, send):
+    def _place_call(self, daemon, send, turns):
         def deliver(message):
             self.told_server_is_full = isinstance(message, Refusal) and bool(message.retry_after_s)
             send(message)
 
-        call = self.last_call = Call(daemon, self.asked.credential.decode(), deliver)
+        call = self.last_call = Call(daemon, self.asked.credential.decode(), deliver, turns)
         if not call.connected:
             self.run.later(0.01, partial(self.lose, call, "connection refused"))
         return call
@@ -204,12 +206,20 @@ class FaultyReply:
             )
         assert record.tokens == tokens[: len(record.tokens)]
         assert whole_text.startswith(text(record))
+        self._check_rounds()
         if record.error:
             return self._check_error()
         if self.cancelled:
             return "cancelled"
         assert (record.tokens, text(record), record.commits[-1][1].finish_reason) == (tokens, whole_text, finish_reason)
         return "whole: offline" if offline else f"whole: {finish_reason}"
+
+    def _check_rounds(self):
+        """Whatever broke, the parts of the rounds account for all the time up to the last commit."""
+        parts_us = [part_us for round_ in self.rounds for part_us in round_.parts]
+        if self.record.commits:
+            assert min(parts_us) >= 0
+            assert sum(parts_us) == round(1e6 * self.record.commits[-1][0]) - round(1e6 * self.record.asked_at)
 
     def _check_error(self):
         record = self.record
