@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from edgespec.bench.machine import cores
+from edgespec.cli import sim_profile
 from edgespec.cli.options import (
     POLICY_HELP,
     PROMPTS_HELP,
@@ -22,6 +23,8 @@ from edgespec.cli.terminal import align_columns
 from edgespec.core.errors import UsageError, needs_extra
 
 _MAX_SEED = 2**32 - 1
+# The flags of `sim plot` that go to the function `plot` as they are.
+_PLOT_OPTIONS = "y x table along title xlabel ylabel xlim ylim xscale yscale size"
 _BUILT_IN_FOLDERS = {"scenarios": "sim", "device profiles": "device/profiles", "server profiles": "server/profiles"}
 
 
@@ -42,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     _add_plot_arguments(add_subcommand(commands, "plot", _plot))
     _add_record_arguments(add_subcommand(commands, "record", _record))
+    sim_profile.add_arguments(add_subcommand(commands, "profile", sim_profile.estimate))
 
 
 def _add_scenario_arguments(parser: argparse.ArgumentParser, command: str) -> None:
@@ -57,6 +61,13 @@ def _add_scenario_arguments(parser: argparse.ArgumentParser, command: str) -> No
 def _add_study_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--seeds", type=whole(1, 10_000), default=5, metavar="N", help=f"the seeds to run each case on {SHOW_DEFAULT}")
+    add(
+        "--baseline",
+        action="append",
+        default=[],
+        metavar="POLICY|KEY=VALUE",
+        help="the case that ratios divide by, at each point; may be repeated (default: the first policy)",
+    )
     add("--jobs", type=whole(1, 1024), metavar="N", help="the number of local processes (default: one a core)")
     add("--dask", metavar="ADDRESS", help="run on this Dask scheduler's workers")
 
@@ -64,10 +75,28 @@ def _add_study_arguments(parser: argparse.ArgumentParser) -> None:
 def _add_plot_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("results", type=Path, metavar="DIR", help="the folder of a run or a sweep")
-    add("--kind", choices=("metric", "cdf", "trace", "devices"), default="metric", help=f"the plot {SHOW_DEFAULT}")
+    add("--out", type=Path, required=True, metavar="FILE", help="the figure to write: a .pdf, .svg or .png")
+    kinds = ("metric", "cdf", "trace", "devices", "scatter")
+    add("--kind", choices=kinds, default="metric", help=f"the plot {SHOW_DEFAULT}")
     add("--y", metavar="COLUMN", help="the column to plot (default: goodput, latency, backlog or share, by kind)")
-    add("--x", metavar="KEY", help="the swept key on the x axis; for --kind devices, a column")
-    add("--out", type=Path, required=True, metavar="FILE", help="the figure to write, ending in .pdf or .svg")
+    add("--x", metavar="KEY|COLUMN", help="the swept key or the column on the x axis")
+    add("--table", metavar="NAME", help="runs, devices, replies, rounds, servers or timeline (default: by the columns)")
+    add("--along", metavar="KEY", help="if x is a column, the swept key that lines follow (default: the last number)")
+    add_assignments(parser, "--where", "draw only the cases with this value; may be repeated")
+    add("--title", metavar="TEXT", help="a title above the figure")
+    add_assignments(parser, "--legend", "rename an entry of the legend, or a part of it; may be repeated", "OLD=NEW")
+    for axis in "xy":
+        add(f"--{axis}label", metavar="TEXT", help=f"the {axis} axis's label, in which $...$ is a formula")
+        add(f"--{axis}lim", type=_limit, nargs=2, metavar=("LOW", "HIGH"), help="its ends; either may be auto")
+        add(f"--{axis}scale", choices=("linear", "log"), help="its scale")
+    add("--size", type=float, nargs=2, default=(3.5, 2.5), metavar=("W", "H"), help="in inches (default: 3.5 2.5)")
+
+
+def _limit(text: str) -> float | None:
+    try:
+        return None if text == "auto" else float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"cannot read {text!r}; give a number in the axis's unit, or auto") from None
 
 
 def _add_record_arguments(parser: argparse.ArgumentParser) -> None:
@@ -103,7 +132,8 @@ def _list(_: argparse.Namespace) -> None:
 def _run_once(arguments: argparse.Namespace) -> None:
     """Run a scenario once."""
     from edgespec import sim
-    from edgespec.sim.studies.report import device_table, format_value
+    from edgespec.sim.studies.overview import device_table, format_value, row_table
+    from edgespec.sim.studies.tables import columns_of
 
     if len(arguments.policy) > 1:
         raise UsageError("`sim run` takes one policy; use `edgespec sim compare` for several")
@@ -114,14 +144,22 @@ def _run_once(arguments: argparse.Namespace) -> None:
     result = sim.run(arguments.scenario, overrides, out=out)
 
     setup = {name: result.scenario[name] for name in ("policy", "mode", "seed")}
+    if setup["mode"] == "lockstep":
+        setup |= {name: result.scenario[name] for name in ("rule", "upload_top_k")}
     setup["parameters"] = result.scenario["policies"].get(Path(setup["policy"]).stem, {})
     if arguments.json:
-        print(json.dumps({"simulated": True} | setup | result.summary | {"devices": result.devices}))
+        tables = {"devices": result.devices, "servers": result.servers}
+        print(json.dumps({"simulated": True} | setup | result.summary | tables))
         return
     _print_table(device_table(result.devices))
     print()
-    for name, value in (setup | result.summary).items():
-        print(f"{name:26}{format_value(value)}")
+    if len(result.servers) > 1:
+        _print_table(row_table(result.servers, columns_of(result.servers)))
+        print()
+    for line in align_columns(
+        [(name, format_value(each)) for name, each in (setup | result.summary).items()], str.ljust
+    ):
+        print(line.rstrip())
     print(f"\nSimulated. Tables and report.html are in {out}")
 
 
@@ -153,24 +191,43 @@ def _run_study(arguments: argparse.Namespace, vary: Any, command: str) -> None:
     with needs_extra("sim"):
         import scipy  # noqa: F401
     from edgespec import sim
+    from edgespec.sim.studies.overview import overview_notes
 
     out = _output_folder(arguments, command)
-    jobs = arguments.jobs or len(cores())
     study = sim.sweep(
-        arguments.scenario, vary, _overrides(arguments), seeds=arguments.seeds, out=out, jobs=jobs, dask=arguments.dask
+        arguments.scenario,
+        vary,
+        _overrides(arguments),
+        seeds=arguments.seeds,
+        baseline=_baseline(arguments.baseline),
+        out=out,
+        jobs=arguments.jobs or len(cores()),
+        dask=arguments.dask,
     )
     if arguments.json:
-        print(json.dumps({"simulated": True, "runs": study.table("runs")}))
+        print(json.dumps({"simulated": True, "runs": study.table("runs"), "summary": study.table("summary")}))
     else:
         _print_table(study.overview())
-        print(f"\nSimulated, with 95% intervals over {arguments.seeds} seeds. Tables and report.html are in {out}")
+        print("", *overview_notes(study), f"Tables and report.html are in {out}", sep="\n")
+
+
+def _baseline(texts: Sequence[str]) -> dict[str, str]:
+    settings = {}
+    for text in texts:
+        key, value = text.split("=", 1) if "=" in text else ("policy", text)
+        if key.strip() in settings:
+            raise UsageError(f"--baseline gives {key} twice; name one baseline")
+        settings[key.strip()] = value.strip()
+    return settings
 
 
 def _plot(arguments: argparse.Namespace) -> None:
     """Draw one figure from saved results, as wide as a column of a paper."""
     from edgespec import sim
 
-    sim.plot(sim.load(arguments.results), arguments.out, arguments.kind, y=arguments.y, x=arguments.x)
+    options = {name: getattr(arguments, name) for name in _PLOT_OPTIONS.split()}
+    options |= {"where": dict(arguments.where), "legend": dict(arguments.legend)}
+    sim.plot(sim.load(arguments.results), arguments.out, arguments.kind, **options)
 
 
 def _record(arguments: argparse.Namespace) -> None:

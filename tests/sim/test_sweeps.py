@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 import pytest
 
 from edgespec import sim
-from edgespec.sim.studies.tables import confidence_interval
+from edgespec.sim.studies.intervals import estimate
 from tests.conftest import EDGESPEC
 from tests.sim.runs import REPOSITORY
 
@@ -165,7 +165,7 @@ def test_a_users_text_is_not_run_as_a_formula_or_a_script(tmp_path):
 
 def test_a_confidence_interval_uses_students_t():
     # The standard deviation is 1, and a table gives t = 4.303 for two degrees of freedom.
-    assert confidence_interval([1, 2, 3]) == pytest.approx((2, 4.303 / 3**0.5), abs=1e-3)
+    assert estimate([1, 2, 3]) == pytest.approx((3, 2, 4.303 / 3**0.5), abs=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -1,283 +1,257 @@
-"""Draws the figures of a study, at the width of one column of a paper."""
+"""Turns a request for a figure into a drawing, and applies the user's labels, limits and scales."""
 
-import io
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
-
-from edgespec.config.units import BY_SUFFIX, parse_quantity
-from edgespec.core.errors import UsageError, needs_extra, suggest
-from edgespec.sim.results import Row
-from edgespec.sim.studies.tables import StudyTables, confidence_interval, group_by, known_values
+from edgespec.config.files import write_whole
+from edgespec.core.errors import UsageError, check_choice, check_range, suggest
+from edgespec.sim.studies import drawing
+from edgespec.sim.studies.canvas import COLUMN_INCHES, FORMATS, Draw, new_figure, plain_text, to_bytes
+from edgespec.sim.studies.cases import Case, select_cases
+from edgespec.sim.studies.drawing import CENSORED_COLUMNS, Chart, SweptAxis, swept_axis
+from edgespec.sim.studies.tables import RUN_TABLES, StudyTables, check_table, has_rounds, numeric_columns, rows_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
-Kind = Literal["metric", "cdf", "trace", "devices"]
-# A figure is a function that draws on matplotlib's axes. `render` turns one into a file's bytes.
-Draw = Callable[["Axes"], None]
+Kind = Literal["metric", "cdf", "trace", "devices", "scatter"]
+Scale = Literal["linear", "log"]
+Limits = tuple[float | None, float | None]
 
-COLUMN_INCHES = (3.5, 2.5)
-# For each kind of figure, the tables in which to look for the column, and the column that it shows by default.
-_TABLES = {"metric": ("runs",), "cdf": ("replies", "devices"), "trace": ("timeline",), "devices": ("devices",)}
-_DEFAULT_Y = {"metric": "goodput_tokens_per_s", "cdf": "latency_s", "trace": "backlog_j", "devices": "uplink_share"}
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-_OVER_BUDGET_COLOUR = "#BBBBBB"
-_LINE_STYLES = ("-", "--", ":")
-_MARKERS = "os^Dv"
-_MAX_LEGEND_ENTRIES = 12
-_LEGEND_ROW_INCHES = 0.13
-_STYLE: Any = {
-    "font.size": 8,
-    "legend.fontsize": 6.5,
-    "legend.frameon": False,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "grid.alpha": 0.3,
-    "lines.linewidth": 1.2,
-    "lines.markersize": 3.5,
-    # A $ in a user's text must not start a formula.
-    "text.parse_math": False,
-    # A fixed salt makes the same figure give the same bytes.
-    "svg.hashsalt": "edgespec",
-    "pdf.fonttype": 42,
+# For each kind of figure, the tables in which to look for its columns, in order.
+_TABLES = {
+    "metric": RUN_TABLES,
+    "cdf": ("replies", "devices", "rounds", "timeline", "servers", "runs"),
+    "trace": ("timeline", "rounds"),
+    "devices": ("devices",),
+    "scatter": ("devices", "replies", "rounds", "timeline", "servers", "runs"),
 }
-# The unit that each suffix of a column's name stands for. The first suffix that matches is taken.
-_UNITS = {"_tokens_per_s": "tokens/s", "_j_per_token": "J/token", "_s": "s", "_w": "W", "_j": "J", "_db": "dB"}
-
-
-class _Case(NamedTuple):
-    """The rows of one case, and the style in which to draw them."""
-
-    rows: list[Row]
-    label: str
-    colour: str
-    line_style: str
-    marker: str
-
-    @property
-    def line(self) -> dict[str, Any]:
-        """The keyword arguments with which matplotlib draws this case's line."""
-        return {"label": self.label, "color": self.colour, "linestyle": self.line_style}
+_DEFAULT_Y = {
+    "metric": "goodput_tokens_per_s",
+    "cdf": "latency_s",
+    "trace": "backlog_j",
+    "devices": "uplink_share",
+    "scatter": "tokens_per_s",
+}
+_MAX_INCHES = 30
+_SCREEN_DPI = 100
 
 
 def plot(
-    study: StudyTables, out: str | Path, kind: Kind = "metric", *, y: str | None = None, x: str | None = None
-) -> None:
-    """Writes one figure of the column `y` to `out`, whose name ends in .pdf or .svg.
+    study: StudyTables,
+    out: str | Path | None = None,
+    kind: Kind = "metric",
+    *,
+    y: str | None = None,
+    x: str | None = None,
+    table: str | None = None,
+    along: str | None = None,
+    where: Mapping[str, Any] | None = None,
+    title: str | None = None,
+    xlabel: str | None = None,
+    ylabel: str | None = None,
+    legend: Mapping[str, str] | None = None,
+    xlim: Limits | None = None,
+    ylim: Limits | None = None,
+    xscale: Scale | None = None,
+    yscale: Scale | None = None,
+    size: tuple[float, float] = COLUMN_INCHES,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Draws the column `y` against `x`, which is a swept key or another column, and returns matplotlib's axes.
 
-    `x` is a swept key for a "metric" figure, and a column for a "devices" figure. The other kinds take none.
+    The figure is written to `out` if that is given, as .pdf, .svg or .png. With `ax`, it is drawn on those axes, in
+    the caller's style. docs/reference/simulator.md describes each kind and option.
     """
-    file_format = Path(out).suffix.lower().removeprefix(".")
-    if file_format not in ("pdf", "svg"):
-        raise UsageError(f"cannot tell a figure's format from {out}; end the name with .pdf or .svg")
-    Path(out).write_bytes(render(figure(study, kind, y, x), file_format))
+    file_format = Path(out).suffix.lower().removeprefix(".") if out is not None else None
+    if out is not None and file_format not in FORMATS:
+        raise UsageError(f"cannot tell a figure's format from {out}; end the name with .pdf, .svg or .png")
+    for inches in size:
+        check_range("a figure's size in inches", inches, 1, _MAX_INCHES)
+    _check_axis("x", xscale, xlim)
+    _check_axis("y", yscale, ylim)
+    names = _LegendNames(legend or {})
+    draw_data = figure(study, kind, y, x, table=table, along=along, where=where, rename=names.rename)
+    texts = {
+        name: text for name, text in (("title", title), ("xlabel", xlabel), ("ylabel", ylabel)) if text is not None
+    }
+
+    def draw(axes: "Axes") -> None:
+        draw_data(axes)
+        names.check_all_used()
+        axes.set(**texts)
+        _set_axis(axes, "x", xscale, xlim)
+        _set_axis(axes, "y", yscale, ylim)
+
+    if ax is None:
+        ax = new_figure(draw, size)
+    else:
+        draw(ax)
+        if ax.get_legend_handles_labels()[1]:
+            ax.legend()
+    if out is not None and file_format:
+        _check_formulas([*texts.values(), *(legend or {}).values()])
+        _write(Path(out), to_bytes(ax, file_format))
+    return ax
 
 
-def render(draw: Draw, file_format: str, inches: tuple[float, float] = COLUMN_INCHES) -> bytes:
-    """Returns the figure as "pdf" or "svg". The file has no date in it, so that it is reproducible."""
-    with needs_extra("sim"):
-        import matplotlib
-        from matplotlib.figure import Figure
-    with matplotlib.rc_context(_STYLE):
-        canvas = Figure(figsize=inches, layout="constrained")
-        axes = canvas.add_subplot()
-        draw(axes)
-        _add_legend(canvas, axes, inches)
-        data = io.BytesIO()
-        date_key = "Date" if file_format == "svg" else "CreationDate"
-        canvas.savefig(data, format=file_format, metadata={date_key: None, "Creator": None})
-    return data.getvalue()
-
-
-def _add_legend(canvas: "Figure", axes: "Axes", inches: tuple[float, float]) -> None:
-    """Puts a legend above the axes, in as many columns as fit, and makes the figure taller by its extra rows."""
-    handles, labels = axes.get_legend_handles_labels()
-    if not 1 < len(labels) <= _MAX_LEGEND_ENTRIES:
-        return
-    width_inches, height_inches = inches
-    # About 18 characters fit in an inch, and an entry's sample line is as wide as 7.
-    entry_characters = max(map(len, labels)) + 7
-    columns = max(1, min(4, int(18 * width_inches // entry_characters)))
-    extra_rows = (len(labels) - 1) // columns
-    canvas.legend(handles, labels, loc="outside upper center", ncols=columns, columnspacing=1)
-    canvas.set_figheight(height_inches + _LEGEND_ROW_INCHES * extra_rows)
-
-
-def figure(study: StudyTables, kind: Kind, y: str | None = None, x: str | None = None) -> Draw:
-    """Checks the arguments, which are those of `plot`, and returns the function that draws the figure."""
+def figure(
+    study: StudyTables,
+    kind: Kind,
+    y: str | None = None,
+    x: str | None = None,
+    *,
+    table: str | None = None,
+    along: str | None = None,
+    where: Mapping[str, Any] | None = None,
+    rename: Callable[[str], str] = plain_text,
+) -> Draw:
+    """Checks the arguments, which are those of `plot`, and returns the function that draws the data."""
     if kind not in _TABLES:
         raise UsageError(f"there is no kind of figure {kind!r}; {suggest(kind, _TABLES)}")
+    if x and kind in ("cdf", "trace"):
+        raise UsageError(f"a {kind} figure cannot have {x!r} for x; leave x out")
+    if kind in ("devices", "scatter"):
+        x = x or "snr_db"
     y = y or _DEFAULT_Y[kind]
-    rows_by_column = _numeric_columns(study, kind)
-    if y not in rows_by_column:
-        raise UsageError(f"a {kind} figure has no {y!r} to show; {suggest(y, list(rows_by_column))}")
-    x_choices = {"metric": study.keys, "devices": list(rows_by_column)}.get(kind, [])
-    if x and x not in x_choices:
-        advice = suggest(x, x_choices) if x_choices else "leave x out"
-        raise UsageError(f"a {kind} figure cannot have {x!r} for x; {advice}")
+    cases = select_cases(list(study.cases), where or {}, "where")
+    swept = [*study.keys, *study.si_columns.values()]
+    x_column = x if x not in swept else None
+    if along and (kind != "metric" or not x_column):
+        raise UsageError("along joins the points of a metric figure whose x is a column; leave it out")
+    if along and along not in swept:
+        raise UsageError(f"{along!r} is not swept; {suggest(along, swept) if swept else 'leave along out'}")
+    chart = Chart(study, cases, _find_table(study, kind, table, y, x_column, swept), y, rename)
 
-    rows = rows_by_column[y]
     if kind == "cdf":
-        return partial(_draw_cdf, rows, study.keys, y)
+        return partial(drawing.draw_cdf, chart)
     if kind == "trace":
-        return partial(_draw_trace, rows, study.keys, y)
-    if kind == "devices":
-        return partial(_draw_devices, rows, study.keys, y, x or "snr_db")
-    if x := x or _last_numeric_key(study):
-        return partial(_draw_metric_lines, rows, study.keys, y, x)
-    return partial(_draw_metric_bars, rows, study.keys, y)
+        return partial(drawing.draw_trace, chart)
+    if kind != "metric":
+        return partial(drawing.draw_scatter, chart, x_column or swept_axis(study, cases, str(x)))
+
+    _check_not_censored(chart, [y, x_column])
+    key = along if x_column else x
+    axis = swept_axis(study, cases, key) if key else _last_numeric_axis(study, cases)
+    if x_column:
+        return partial(drawing.draw_against_column, chart, x_column, axis)
+    return partial(drawing.draw_against_key, chart, axis) if axis else partial(drawing.draw_bars, chart)
 
 
-def column_label(column: str) -> str:
-    """Turns a column's name into a label with its unit: "power_w" becomes "power (W)"."""
-    # The underscore in front lets a name that is only a unit, such as "tokens_per_s", match its suffix.
-    name = f"_{column}"
-    for suffix, unit in _UNITS.items():
-        if name.endswith(suffix):
-            words = name.removesuffix(suffix).replace("_", " ").strip()
-            return f"{words} ({unit})" if words else unit
-    return name.replace("_", " ").strip()
+def render(draw: Draw, file_format: str, inches: tuple[float, float]) -> bytes:
+    """Returns the file of a figure for a web page."""
+    return to_bytes(new_figure(draw, inches), file_format, _SCREEN_DPI)
 
 
-def _numeric_columns(study: StudyTables, kind: Kind) -> dict[str, list[Row]]:
-    """Maps each column that this kind of figure can show to the first of its tables that has the column."""
-    rows_by_column = {}
-    for table in reversed(_TABLES[kind]):
-        if rows := study.table(table):
-            for column, value in rows[0].items():
-                if column != "seed" and not isinstance(value, str):
-                    rows_by_column[column] = rows
-    return rows_by_column
+class _LegendNames:
+    """Applies the user's names. Each replaces a whole label, or one of the parts between its commas."""
+
+    def __init__(self, names: Mapping[str, str]) -> None:
+        self._names = names
+        self._seen: dict[str, None] = {}
+
+    def rename(self, label: str) -> str:
+        parts = label.split(", ")
+        self._seen |= dict.fromkeys([*parts, label])
+        if label in self._names:
+            return self._names[label]
+        renamed = [self._names.get(part, plain_text(part)) for part in parts]
+        return ", ".join(part for part in renamed if part)
+
+    def check_all_used(self) -> None:
+        for name in self._names:
+            if name not in self._seen:
+                advice = suggest(name, [repr(label) for label in self._seen]) if self._seen else "leave the name out"
+                raise UsageError(f"the legend has no {name!r} to rename; {advice}")
 
 
-def _last_numeric_key(study: StudyTables) -> str | None:
+def _find_table(study: StudyTables, kind: Kind, table: str | None, y: str, x: str | None, swept: list[str]) -> str:
+    """Returns the first table that has both columns."""
+    if table:
+        check_table(study, table)
+        if table not in _TABLES[kind]:
+            raise UsageError(f"a {kind} figure cannot show the table {table}; use {' or '.join(_TABLES[kind])}")
+    tables = [table] if table else _TABLES[kind]
+    seen: dict[str, None] = {}
+    for name in tables:
+        columns = numeric_columns(row for run in study.runs for row in rows_of(run.result, name))
+        if y in columns and (x is None or x in columns):
+            return name
+        seen |= dict.fromkeys(columns)
+
+    without_rounds = "rounds" in tables and not has_rounds(study)
+    rounds_advice = ". For a column of each round, run the study with --set rounds=true" if without_rounds else ""
+    if y not in seen:
+        advice = suggest(y, list(seen)) if seen else "its table is empty, so run for longer"
+        raise UsageError(f"a {kind} figure has no {y!r} to show; {advice}{rounds_advice}")
+    if x and x not in seen:
+        raise UsageError(f"a {kind} figure cannot have {x!r} for x; {suggest(x, [*swept, *seen])}{rounds_advice}")
+    raise UsageError(f"no table has both {x!r} and {y!r}; choose two columns of one table{rounds_advice}")
+
+
+def _check_not_censored(chart: Chart, columns: Sequence[str | None]) -> None:
+    """A mean over the replies that finished would favour a policy so slow that only its short replies do."""
+    if chart.table != "replies":
+        return
+    for column in CENSORED_COLUMNS:
+        if column in columns and any(row[column] is None for case in chart.cases for row in chart.pooled_rows(case)):
+            median = column.replace("_s", "_p50_s")
+            raise UsageError(f"{column} has no mean, since some replies did not finish; plot {median}, or a cdf")
+
+
+def _last_numeric_axis(study: StudyTables, cases: Sequence[Case]) -> SweptAxis | None:
+    """Returns the last swept key along which these cases have several numbers."""
     for key in reversed(study.keys):
-        if _parse_quantities([run.case[key] for run in study.runs]):
-            return key
+        axis = swept_axis(study, cases, key)
+        set_values = {position for case, position in axis.positions.items() if key in case.written}
+        if not axis.names and len(set_values) > 1:
+            return axis
     return None
 
 
-def _parse_quantities(texts: Sequence[str]) -> list[float] | None:
-    """Parses a swept key's values as numbers of one dimension, such as "20ms" and "1s". Returns None if they aren't."""
-    for units in ({"": 1.0, "%": 0.01}, *BY_SUFFIX.values()):
-        unit = next(iter(units))
+def _check_axis(name: str, scale: Scale | None, limits: Limits | None) -> None:
+    if scale is not None:
+        check_choice(f"{name}scale", scale, ("linear", "log"))
+    if limits is None:
+        return
+    if len(limits) != 2 or (limits[0] == limits[1] and limits[0] is not None):
+        raise UsageError(f"{name}lim is {limits!r}; give two different ends")
+    for end in limits:
+        if end is not None:
+            check_range(f"an end of {name}lim", end, -1e300, 1e300)
+            if scale == "log" and end <= 0:
+                raise UsageError(f"{name}lim has {end:g}, which a log scale cannot show; give ends above 0")
+
+
+def _set_axis(axes: "Axes", name: str, scale: Scale | None, limits: Limits | None) -> None:
+    lowest = min((end for end in limits or () if end is not None), default=math.inf)
+    # A log scale that the figure chose by itself gives way to limits that it cannot show.
+    if scale == "linear" or lowest <= 0:
+        if getattr(axes, f"get_{name}scale")() == "log":
+            axes.set(**{f"{name}scale": "linear"})
+    elif scale == "log":
+        drawing.use_log_scale(axes, name)
+    if limits is not None:
+        axes.set(**{f"{name}lim": limits})
+
+
+def _check_formulas(texts: Sequence[str]) -> None:
+    from matplotlib.cbook import is_math_text
+    from matplotlib.mathtext import MathTextParser
+
+    for text in filter(is_math_text, texts):
         try:
-            return [parse_quantity("", text, units, f"-1e30{unit}", f"1e30{unit}") for text in texts]
-        except UsageError:
-            continue
-    return None
+            MathTextParser("path").parse(text)
+        except ValueError:
+            raise UsageError(rf"cannot typeset {text!r}; correct its formula, or write \$ for a dollar sign") from None
 
 
-def _cases(rows: list[Row], keys: Sequence[str], *needed_columns: str) -> Iterator[_Case]:
-    """Groups the rows by `keys`, and drops those that lack a needed value. A case has one style in every figure."""
-    for index, (values, case_rows) in enumerate(group_by(rows, keys).items()):
-        complete_rows = [row for row in case_rows if all(row[column] is not None for column in needed_columns)]
-        if complete_rows:
-            colour_cycles, colour = divmod(index, len(_COLOURS))
-            yield _Case(
-                complete_rows,
-                label=", ".join(_setting_label(key, str(value)) for key, value in zip(keys, values, strict=True)),
-                colour=_COLOURS[colour],
-                line_style=_LINE_STYLES[colour_cycles % len(_LINE_STYLES)],
-                marker=_MARKERS[index % len(_MARKERS)],
-            )
-
-
-def _setting_label(key: str, value: str) -> str:
-    """Shortens a key and its value for a legend. A path is cut down to its file's name."""
-    if key in ("policy", "mode"):
-        return Path(value).name
-    short_key = key.split(".")[-1]
-    short_value = Path(value).name if len(value) > 20 else value
-    return f"{short_key} {short_value}"
-
-
-def _draw_metric_bars(rows: list[Row], keys: Sequence[str], y: str, axes: "Axes") -> None:
-    """Draws a bar for each case: the mean over seeds, with its 95% interval. One that broke a power budget is grey."""
-    means = []
-    half_widths = []
-    colours = []
-    labels = []
-    for case in _cases(rows, keys, y):
-        mean, half_width = confidence_interval(known_values(case.rows, y))
-        within_budgets = all(row["within_budgets"] for row in case.rows)
-        means.append(mean)
-        half_widths.append(half_width)
-        colours.append(_COLOURS[0] if within_budgets else _OVER_BUDGET_COLOUR)
-        labels.append(case.label if within_budgets else f"{case.label} (over budget)")
-    positions = range(len(means))
-    axes.barh(positions, np.array(means), xerr=np.array(half_widths), color=colours, error_kw={"linewidth": 1})
-    axes.set_yticks(positions, labels, fontsize=7)
-    axes.set_xlabel(column_label(y))
-    axes.invert_yaxis()
-    axes.grid(False, axis="y")
-
-
-def _draw_metric_lines(rows: list[Row], keys: Sequence[str], y: str, x: str, axes: "Axes") -> None:
-    """Draws means over seeds against the swept key `x`, with 95% intervals.
-
-    If the key's values are not numbers, they are spaced evenly, and no line joins the points.
-    """
-    ticks = list(dict.fromkeys(row[x] for row in rows))
-    numbers = _parse_quantities(ticks)
-    position_by_tick = dict(zip(ticks, numbers or range(len(ticks)), strict=True))
-    other_keys = [key for key in keys if key != x]
-    for case in _cases(rows, other_keys, y):
-        points = []
-        for (tick,), seeds in group_by(case.rows, [x]).items():
-            points.append((position_by_tick[tick], *confidence_interval(known_values(seeds, y))))
-        positions, means, half_widths = zip(*sorted(points), strict=True)
-        line = case.line if numbers else case.line | {"linestyle": ""}
-        axes.errorbar(positions, means, half_widths, marker=case.marker, capsize=2, **line)
-    if numbers and _spans_ratio(numbers, 20):
-        axes.set_xscale("log")
-        axes.minorticks_off()
-    rotation = 0 if numbers else 30
-    alignment = "center" if numbers else "right"
-    axes.set_xticks(list(position_by_tick.values()), ticks, rotation=rotation, ha=alignment)
-    axes.set(xlabel=x, ylabel=column_label(y))
-    axes.set_ylim(bottom=0)
-
-
-def _draw_cdf(rows: list[Row], keys: Sequence[str], y: str, axes: "Axes") -> None:
-    for case in _cases(rows, keys, y):
-        axes.ecdf(known_values(case.rows, y), **case.line)
-    if _spans_ratio(known_values(rows, y), 100):
-        axes.set_xscale("log")
-        axes.xaxis.set_major_formatter("{x:g}")
-    axes.set(xlabel=column_label(y), ylabel="cumulative share")
-
-
-def _draw_trace(rows: list[Row], keys: Sequence[str], y: str, axes: "Axes") -> None:
-    """Draws a line over time for each case, averaged over devices and seeds. With no cases, each device has a line."""
-    for case in _cases(rows, keys or ["device"], y):
-        samples_by_time = group_by(case.rows, ["time_s"])
-        times_s = [time_s for (time_s,) in samples_by_time]
-        means = [np.mean(known_values(samples, y)) for samples in samples_by_time.values()]
-        axes.plot(times_s, means, **case.line)
-    axes.set(xlabel="time (s)", ylabel=column_label(y))
-
-
-def _draw_devices(rows: list[Row], keys: Sequence[str], y: str, x: str, axes: "Axes") -> None:
-    """Draws a point for each device of each run."""
-    for case in _cases(rows, keys or ["group"], x, y):
-        xs = known_values(case.rows, x)
-        ys = known_values(case.rows, y)
-        axes.scatter(xs, ys, s=12, c=case.colour, marker=case.marker, label=case.label)
-    if (x, y) == ("budget_w", "power_w"):
-        # A device above this line broke its budget.
-        axes.axline((0, 0), slope=1, color="grey", linewidth=0.8)
-    axes.set(xlabel=column_label(x), ylabel=column_label(y))
-
-
-def _spans_ratio(values: Sequence[float], ratio: float) -> bool:
-    """Whether the values are positive and the largest is over `ratio` times the smallest, which suits a log scale."""
-    return bool(values) and min(values) > 0 and max(values) > ratio * min(values)
+def _write(path: Path, data: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(path, data)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}; give another name") from None

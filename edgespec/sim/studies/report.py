@@ -10,8 +10,10 @@ import numpy as np
 import tomli_w
 
 from edgespec.sim.results import Row
-from edgespec.sim.studies.plots import Draw, column_label, figure, render
-from edgespec.sim.studies.tables import Run, StudyTables
+from edgespec.sim.studies.canvas import Draw
+from edgespec.sim.studies.overview import device_table, latency_table, overview_notes, overview_table, row_table
+from edgespec.sim.studies.plots import figure, render
+from edgespec.sim.studies.tables import StudyTables, columns_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -27,7 +29,6 @@ td { white-space: nowrap }
 section { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(26rem, 100%), 1fr)); gap: 1.5rem }
 figure { margin: 0 } figcaption { font-weight: 600 } img { width: 100% } pre { overflow-x: auto }
 """
-_DEVICE_COLUMNS = "device group acceptance pass_s snr_db draft_length uplink_share tokens_per_s power_w budget_w"
 # The figures that compare the cases of a sweep, by title.
 _SWEEP_METRICS = {
     "Goodput": "goodput_tokens_per_s",
@@ -39,50 +40,30 @@ _SWEEP_METRICS = {
 
 def render_report(study: StudyTables) -> str:
     first = study.runs[0]
-    seeds = len({run.seed for run in study.runs})
-    basis = f"{seeds} seeds. Intervals are 95%, and ratios are paired by seed" if seeds > 1 else "one seed"
     open_if_one_run = " open" if len(study.runs) == 1 else ""
-    first_title = escape(_run_title(first))
+    first_title = escape(f"{next(iter(study.cases)).label()}, seed {first.seed}")
+    servers = ""
+    if rows := first.result.servers:
+        table = _html_table(row_table(rows, columns_of(rows)))
+        servers = f"<details><summary>Servers: {first_title}</summary>{table}</details>"
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <title>{escape(study.name)}</title><style>{_CSS}</style>
 <h1>{escape(study.name)}</h1>
 <p>{escape(first.result.scenario["description"])}</p>
-<p>All figures are simulated, on {basis}.</p>
-{_html_table(study.overview())}
+<p>{escape(" ".join(overview_notes(study)))}</p>
+{_html_table(overview_table(study))}
 <h2>Results</h2>{_html_figures(_result_figures(study))}
 <h2>Each device over time</h2>{_html_figures(_timeline_figures(study))}
 <h2>Details</h2>
-<details{open_if_one_run}><summary>Latency percentiles</summary>{_html_table(_latency_table(study))}</details>
+<details{open_if_one_run}><summary>Latency percentiles</summary>{_html_table(latency_table(study))}</details>
 <details><summary>Devices: {first_title}</summary>{_html_table(device_table(first.result.devices))}</details>
+{servers}
 <details><summary>Scenario: {first_title}</summary>
 <pre>{escape(tomli_w.dumps(first.result.scenario))}</pre></details>
 </html>
 """
-
-
-def device_table(devices: list[Row]) -> list[list[str]]:
-    """Returns a header, and a row of text for each device. A column that applies to no device is left out."""
-    columns = [name for name in _DEVICE_COLUMNS.split() if any(device[name] is not None for device in devices)]
-    header = [column_label(name) for name in columns]
-    rows = [[format_value(device[name]) for name in columns] for device in devices]
-    return [header, *rows]
-
-
-def format_value(value: object) -> str:
-    """Formats a value for a table. A float gets three significant digits, or all of those before its point."""
-    if isinstance(value, float):
-        return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.3g}"
-    return "" if value is None else str(value)
-
-
-def _latency_table(study: StudyTables) -> list[list[str]]:
-    percentiles = [name for name in study.runs[0].result.summary if name.startswith(("ttft_p", "latency_p"))]
-    header = [*study.keys, "seed", *map(column_label, percentiles)]
-    columns = [*study.keys, "seed", *percentiles]
-    rows = [[format_value(run[name]) for name in columns] for run in study.table("runs")]
-    return [header, *rows]
 
 
 def _result_figures(study: StudyTables) -> dict[str, Draw]:
@@ -95,6 +76,8 @@ def _result_figures(study: StudyTables) -> dict[str, Draw]:
     if any(run.result.replies for run in study.runs):
         figures["Time to first token"] = figure(study, "cdf", "ttft_s")
         figures["Reply latency"] = figure(study, "cdf", "latency_s")
+    if any(run.result.rounds for run in study.runs):
+        figures["Accepted tokens in a round"] = figure(study, "cdf", "accepted", table="rounds")
     figures["Goodput by device"] = figure(study, "devices", "tokens_per_s", "device")
 
     if any(device["budget_w"] for device in devices):
@@ -115,8 +98,10 @@ def _result_figures(study: StudyTables) -> dict[str, Draw]:
 
 def _timeline_figures(study: StudyTables) -> dict[str, Draw]:
     """Returns a heat map for each of the first cases, on the first seed."""
-    runs = [run for run in study.runs if run.seed == study.runs[0].seed]
-    return {_run_title(run): partial(_draw_heat_map, run.result.timeline) for run in runs[:_MAX_TIMELINES]}
+    figures: dict[str, Draw] = {}
+    for case, runs in list(study.cases.items())[:_MAX_TIMELINES]:
+        figures[f"{case.label()}, seed {runs[0].seed}"] = partial(_draw_heat_map, runs[0].result.timeline)
+    return figures
 
 
 def _draw_heat_map(timeline: list[Row], axes: "Axes") -> None:
@@ -130,11 +115,6 @@ def _draw_heat_map(timeline: list[Row], axes: "Axes") -> None:
     axes.figure.colorbar(mesh, label="tokens/s")
     axes.set_yticks(range(0, devices, 1 + devices // 13))
     axes.set(xlabel="time (s)", ylabel="device")
-
-
-def _run_title(run: Run) -> str:
-    settings = run.case | {"seed": str(run.seed)}
-    return ", ".join(f"{key} {value}" for key, value in settings.items())
 
 
 def _html_figures(figures: Mapping[str, Draw]) -> str:

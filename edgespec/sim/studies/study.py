@@ -17,11 +17,13 @@ import tomli_w
 from edgespec.config.files import write_whole
 from edgespec.core.errors import UsageError, check_format
 from edgespec.sim.results import Result, Row
+from edgespec.sim.studies.overview import overview_table
 from edgespec.sim.studies.report import render_report
-from edgespec.sim.studies.tables import TABLES, Run, StudyTables
+from edgespec.sim.studies.tables import RUN_TABLES, Run, StudyTables, scenario_seconds
 
 FORMAT = 1
 _INDEX = "study.json"
+_OPTIONAL_TABLES = ("rounds", "servers")
 # The start of text that a spreadsheet would run as a formula. A negative quantity, such as -10dBm, is not one.
 _FORMULA = re.compile(r"[=+@\t\r]|-(?![\w.]+$)")
 
@@ -29,17 +31,29 @@ _FORMULA = re.compile(r"[=+@\t\r]|-(?![\w.]+$)")
 class Study(StudyTables):
     """The runs of a sweep, or a single run. `table` and `overview` give their results."""
 
+    def overview(self) -> list[list[str]]:
+        """Returns the table that the commands print: a header, and then a row of text for each case."""
+        return overview_table(self)
+
     def save(self, folder: Path) -> None:
         """Writes the index, the tables and the report. The runs themselves are saved one by one, as they end."""
-        index = [{"case": run.case, "seed": run.seed, "digest": run.digest} for run in self.runs]
-        _write_text(folder / _INDEX, json.dumps({"format": FORMAT, "name": self.name, "runs": index}, indent=1))
+        runs = [{"case": run.case, "seed": run.seed, "digest": run.digest} for run in self.runs]
+        index = {"format": FORMAT, "name": self.name, "baseline": dict(self.baseline), "runs": runs}
+        _write_text(folder / _INDEX, json.dumps(index, indent=1))
         _write_text(folder / "resolved.toml", tomli_w.dumps(self.runs[0].result.scenario))
-        for name in TABLES:
-            _write_text(folder / f"{name}.csv", _to_csv(self.table(name)))
+        for name in RUN_TABLES:
+            if name in _OPTIONAL_TABLES and not any(getattr(run.result, name) for run in self.runs):
+                # An earlier study in this folder may have had the table.
+                (folder / f"{name}.csv").unlink(missing_ok=True)
+            else:
+                _write_text(folder / f"{name}.csv", _to_csv(self.table(name)))
         if find_spec("matplotlib") and find_spec("scipy"):
+            _write_text(folder / "summary.csv", _to_csv(self.table("summary")))
             _write_text(folder / "report.html", render_report(self))
         else:
-            logging.getLogger("edgespec").warning("there is no report without the 'sim' extra; install it for one")
+            logging.getLogger("edgespec").warning(
+                "there is no report and no summary.csv without the 'sim' extra; install it for them"
+            )
 
 
 def load(folder: str | Path) -> Study:
@@ -51,7 +65,7 @@ def load(folder: str | Path) -> Study:
         runs = [Run(**run, result=result) for run in index["runs"] if (result := load_result(folder, run["digest"]))]
         if not runs or len(runs) < len(index["runs"]):
             raise ValueError
-        return Study(index["name"], runs)
+        return Study(index["name"], runs, dict(index.get("baseline", {})))
     except (OSError, ValueError, LookupError, TypeError):
         raise UsageError(f"{folder} has no whole results; run `edgespec sim sweep` with --out {folder} first") from None
 
@@ -63,9 +77,24 @@ def save_result(folder: Path, digest: str, result: Result) -> None:
 def load_result(folder: Path, digest: str) -> Result | None:
     """Returns None if the run's file is missing or damaged."""
     try:
-        return Result(**json.loads(_result_path(folder, digest).read_bytes()))
-    except (OSError, ValueError, TypeError):
+        result = Result(**json.loads(_result_path(folder, digest).read_bytes()))
+        if "ttft_samples" not in result.summary:
+            _add_columns_since_release_1(result)
+        return result
+    except (OSError, ValueError, LookupError, TypeError):
         return None
+
+
+def _add_columns_since_release_1(result: Result) -> None:
+    """Derives what the figures and the summary need. The stored percentiles stay, with the counts that they rest on."""
+    warmup_s = scenario_seconds(result, "warmup")
+    end_s = warmup_s + scenario_seconds(result, "duration")
+    for reply in result.replies:
+        reply["measured"] = reply["asked_s"] >= warmup_s
+        reply["waited_s"] = round(end_s - reply["asked_s"], 6) if reply["latency_s"] is None else reply["latency_s"]
+    for metric in ("ttft", "latency"):
+        ends_s = [reply["asked_s"] + reply[f"{metric}_s"] for reply in result.replies if reply[f"{metric}_s"]]
+        result.summary[f"{metric}_samples"] = sum(each > warmup_s for each in ends_s)
 
 
 def _result_path(folder: Path, digest: str) -> Path:

@@ -3,23 +3,27 @@
 import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence, Sized
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
+from edgespec.config import schema
+from edgespec.config.units import BY_SUFFIX
 from edgespec.core.errors import UsageError, check_range
 from edgespec.sim.experiment import Experiment, prepare
 from edgespec.sim.results import Result
 from edgespec.sim.scenario import load_scenario
 from edgespec.sim.simulation import simulate
+from edgespec.sim.studies.cases import describe_cases, select_cases
 from edgespec.sim.studies.study import Study, load_result, save_result
 from edgespec.sim.studies.tables import Run
 from edgespec.sim.studies.workers import simulate_all
 
 MAX_RUNS = 10_000
+MAX_SEED = 2**32 - 1
 _COMPARED_POLICIES = {
     "stream": ("joint", "server-only", "device-only", "fixed"),
     "lockstep": ("joint", "multi-spin", "multi-spin-uniform", "gelato", "fixed", "best-fixed"),
@@ -61,20 +65,29 @@ def sweep(
     vary: Vary = (),
     changes: Changes | None = None,
     *,
-    seeds: int = 5,
+    seeds: int | Sequence[int] = 5,
+    baseline: str | Path | Changes | None = None,
     out: str | Path | None = None,
     jobs: int = 1,
     dask: str | None = None,
 ) -> Study:
-    """Runs each case on `seeds` seeds, which count up from the scenario's own.
+    """Runs each case on `seeds` seeds, which count up from the scenario's own, or on each seed of a list.
 
     `vary` is a list of cases, or maps keys to lists of values, of which every combination is a case. `changes` apply
     to all cases. The runs go to `jobs` local processes, or to the Dask scheduler at the address `dask`. Each is saved
     in `out` as it ends, and one that is there already is not run again, so an interrupted sweep resumes.
+
+    Ratios are against the `baseline`, which is a policy or the values of some swept keys. It is by default the first
+    policy.
     """
-    check_range("seeds", seeds, 1, MAX_RUNS, whole=True)
+    seed_count = _count_seeds(seeds)
     check_range("jobs", jobs, 1, 1024, whole=True)
-    planned = _plan_runs(scenario, _expand_cases(vary, seeds), changes or {}, seeds)
+    changes = changes or {}
+    cases = _expand_cases(vary, seed_count)
+    if isinstance(vary, Mapping) and len(vary.get("policy", ())) > 1:
+        cases = _without_missing_parameters(scenario, cases, changes)
+    planned = _plan_runs(scenario, cases, changes, seeds)
+    baseline_settings = _read_baseline(baseline, planned[::seed_count])
     folder = _make_folder(out)
 
     results = {}
@@ -90,10 +103,22 @@ def sweep(
     _warn_of_infeasible_budgets(results.values())
 
     runs = [Run(each.case, each.experiment.scenario.seed, each.digest, results[each.digest]) for each in planned]
-    study = Study(Path(scenario).stem, runs)
+    study = Study(Path(scenario).stem, runs, baseline_settings)
     if folder:
         study.save(folder)
     return study
+
+
+def _count_seeds(seeds: int | Sequence[int]) -> int:
+    if isinstance(seeds, str) or not isinstance(seeds, Sized):
+        check_range("seeds", seeds, 1, MAX_RUNS, whole=True)  # type: ignore[arg-type]
+        return int(seeds)
+    _check_run_count(len(seeds))
+    for seed in seeds:
+        check_range("a seed", seed, 0, MAX_SEED, whole=True)
+    if not 0 < len(seeds) == len(set(seeds)):
+        raise UsageError("the list of seeds is empty or repeats one; give distinct seeds, or their number")
+    return len(seeds)
 
 
 def _expand_cases(vary: Vary, seeds: int) -> list[Changes]:
@@ -108,9 +133,39 @@ def _expand_cases(vary: Vary, seeds: int) -> list[Changes]:
     else:
         _check_run_count(len(vary) * seeds)
         cases = list(vary)
-    if any(case.keys() != cases[0].keys() or "seed" in case for case in cases):
-        raise UsageError("every case must set the same keys, and seed is not one; give the number of seeds instead")
+    if not all(isinstance(case, Mapping) for case in cases):
+        raise UsageError("vary has a case that is not a dict; give a list of dicts, or a dict of lists")
+    if any("seed" in case for case in cases):
+        raise UsageError("seed is not a key to vary; give the number of seeds instead")
     return cases or [{}]
+
+
+def _without_missing_parameters(scenario: str | Path, cases: list[Changes], changes: Changes) -> list[Changes]:
+    """Drops each swept `policy.KEY` from the cases whose policy lacks it. If all lack it, it stays, as a mistake."""
+    swept = [key for key in cases[0] if key.startswith("policy.")]
+    if not swept:
+        return cases
+    lacking: dict[str, list[str]] = {}
+    for case in cases:
+        if str(case["policy"]) not in lacking:
+            others = {key: value for key, value in case.items() if key not in swept}
+            lacking[str(case["policy"])] = _missing_parameters(scenario, {**changes, **others}, swept)
+    unknown = [key for key in swept if all(key in keys for keys in lacking.values())]
+    dropped = {policy: [key for key in keys if key not in unknown] for policy, keys in lacking.items()}
+    for policy, keys in dropped.items():
+        for key in keys:
+            logging.getLogger("edgespec").warning("%s has no %s, so one case stands for all its values", policy, key)
+    return [{key: value for key, value in case.items() if key not in dropped[str(case["policy"])]} for case in cases]
+
+
+def _missing_parameters(scenario: str | Path, changes: Changes, keys: Sequence[str]) -> list[str]:
+    try:
+        policy = prepare(load_scenario(scenario, changes)).policy()
+    except UsageError:
+        # The policy may require a swept parameter. Any other mistake shows again when the runs are planned.
+        return []
+    names = {f"policy.{field.name}" for field in fields(policy) if field.init} if is_dataclass(policy) else set()
+    return [key for key in keys if not any(key + suffix in names for suffix in ("", *BY_SUFFIX))]
 
 
 def _check_run_count(count: int) -> None:
@@ -118,16 +173,38 @@ def _check_run_count(count: int) -> None:
         raise UsageError(f"the sweep has {count} runs, over the limit of {MAX_RUNS}; split it")
 
 
-def _plan_runs(scenario: str | Path, cases: list[Changes], changes: Changes, seeds: int) -> list[_PlannedRun]:
-    """Prepares every run before any starts, so that a mistake in the last case shows at once."""
+def _plan_runs(
+    scenario: str | Path, cases: list[Changes], changes: Changes, seeds: int | Sequence[int]
+) -> list[_PlannedRun]:
+    """Prepares every run before any starts, so that a mistake in the last case shows at once.
+
+    A case that is listed twice runs once, since its seeds would otherwise count twice and narrow its intervals.
+    """
     planned = []
+    seen = set()
     for case in cases:
+        case_as_text = {key: str(value) for key, value in case.items()}
+        if frozenset(case_as_text.items()) in seen:
+            continue
+        seen.add(frozenset(case_as_text.items()))
         first = prepare(load_scenario(scenario, {**changes, **case}))
-        for seed in range(first.scenario.seed, first.scenario.seed + seeds):
-            experiment = replace(first, scenario=replace(first.scenario, seed=seed))
-            case_as_text = {key: str(value) for key, value in case.items()}
+        first_seed = first.scenario.seed
+        for seed in seeds if isinstance(seeds, Sized) else range(first_seed, first_seed + int(seeds)):
+            # The rows of the rounds are many, so a sweep keeps them only if it is asked to.
+            seeded = replace(first.scenario, seed=int(seed), rounds=bool(first.scenario.rounds))
+            experiment = replace(first, scenario=seeded)
             planned.append(_PlannedRun(case_as_text, experiment, experiment.digest()))
     return planned
+
+
+def _read_baseline(baseline: str | Path | Changes | None, run_of_each_case: Sequence[_PlannedRun]) -> dict[str, str]:
+    """Returns the settings that name the baseline, having checked that some case has them."""
+    if baseline is None:
+        return {}
+    settings = baseline if isinstance(baseline, Mapping) else {"policy": baseline}
+    cases = describe_cases([(each.case, schema.write(each.experiment.scenario)) for each in run_of_each_case])
+    select_cases(cases, settings, "the baseline")
+    return {key: str(value) for key, value in settings.items()}
 
 
 def _make_folder(out: str | Path | None) -> Path | None:
