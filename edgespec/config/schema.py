@@ -14,7 +14,7 @@ from dataclasses import MISSING, Field, fields, is_dataclass
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from edgespec.config.units import BY_SUFFIX, Units, format_quantity, parse_quantity
+from edgespec.config.units import BY_SUFFIX, NOISE_DENSITY, Units, format_quantity, parse_quantity, split_quantity
 from edgespec.core.errors import UsageError, suggest
 
 _T = TypeVar("_T")
@@ -90,6 +90,8 @@ def _key_of(field_name: str) -> str:
 
 
 def _units_of(field_name: str) -> Units | None:
+    if field_name == "noise_dbm":
+        return NOISE_DENSITY
     return BY_SUFFIX.get(_unit_suffix(field_name))
 
 
@@ -141,10 +143,21 @@ def _read_choice(value: object, key: str, choices: tuple[Any, ...]) -> Any:
 
 def _read_span(value: object, key: str, units: Units | None, limits: _Limits) -> Span:
     written_ends = value if type(value) is list else str(value).split("..")
+    if units and len(written_ends) == 2:
+        written_ends = _with_shared_unit(str(written_ends[0]), str(written_ends[1]))
     ends = [_read_number(end, key, units, limits) for end in written_ends]
     if not 1 <= len(ends) <= 2 or ends[0] > ends[-1]:
         raise UsageError(f"{key} is {value!r}; give one value, or a range as LOW..HIGH")
     return Span(ends[0], ends[-1])
+
+
+def _with_shared_unit(low: str, high: str) -> list[str]:
+    """A range such as "100..500m" writes its unit only once."""
+    low_quantity = split_quantity(low)
+    high_quantity = split_quantity(high)
+    if low_quantity and high_quantity and not low_quantity[1]:
+        return [low + high_quantity[1], high]
+    return [low, high]
 
 
 def _read_number(value: object, key: str, units: Units | None, limits: _Limits) -> float:
