@@ -18,7 +18,7 @@ from edgespec.draft_models.onnx.export import check
 from edgespec.draft_models.onnx.find import find_graph, find_static
 from edgespec.draft_models.onnx.masked import GrowingDecoder, StaticDecoder
 from edgespec.draft_models.onnx.runtime import open_session, session_options
-from edgespec.draft_models.onnx.tokenizer_json import read_vocabulary
+from edgespec.draft_models.onnx.tokenizer_json import read_model_tokens
 from edgespec.hub import DEFAULT_DRAFTER
 from edgespec.hub.pull import pull
 from edgespec.models.llamacpp.llama import Llama
@@ -164,9 +164,19 @@ def test_sentencepiece_tokens_are_read_as_bytes(tmp_path):
     vocab = {"<s>": 0, "<0x0A>": 1, "▁a▁é": 2}
     added = [{"id": 0, "content": "<s>", "special": True}, {"id": 4, "content": "<tool>"}]
     save({"tokenizer.json": {"model": {"byte_fallback": True, "vocab": vocab}, "added_tokens": added}}, tmp_path)
-    vocabulary, padding = read_vocabulary(tmp_path, 6)
+    vocabulary, padding, start = read_model_tokens(tmp_path, 6)
     assert vocabulary.ordinary == [b"", b"\n", " a é".encode(), b"", b"", b""]
-    assert (vocabulary.pieces[4], padding) == (b"<tool>", [3, 5])
+    assert (vocabulary.pieces[4], padding, start) == (b"<tool>", [3, 5], ())
+
+
+def test_a_text_starts_with_bos_if_the_tokenizer_adds_it(tmp_path):
+    tokenizer = {
+        "model": {"byte_fallback": True, "vocab": {"a": 0, "<s>": 1}},
+        "added_tokens": [{"id": 1, "content": "<s>", "special": True}],
+        "post_processor": {"single": [{"SpecialToken": {"id": "<s>"}}, {"Sequence": {"id": "A"}}]},
+    }
+    save({"tokenizer.json": tokenizer, "tokenizer_config.json": {"bos_token": "<s>"}}, tmp_path)
+    assert read_model_tokens(tmp_path, 2).start == (1,)
 
 
 def test_running_needs_only_onnxruntime_and_sends_no_telemetry(export):

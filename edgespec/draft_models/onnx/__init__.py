@@ -31,8 +31,7 @@ def load(name: str, context: int, threads: int, loras: Mapping[str, Path] = {}) 
         decoder = GrowingDecoder(session, context + TREE_CACHE_TOKENS, loras)
     else:
         decoder = ChainDecoder(session, path, context + HORIZON, config.head_size)
-    vocabulary, padding = config.vocabulary(decoder.vocabulary_size)
+    vocabulary, padding, start = config.read_tokens(decoder.vocabulary_size)
     drafter = DecoderDrafter(decoder, context, padding, loras=loras)
-    start = config.start(decoder.vocabulary_size)
     # A session has no close method. It is freed with its last reference.
     return Backend(drafter, vocabulary, "ONNX Runtime, CPU", close=lambda: None, trees=is_tree_graph, start=start)

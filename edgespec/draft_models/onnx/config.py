@@ -3,10 +3,9 @@
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.messages import HORIZON
 from edgespec.draft_models.onnx.layout import MAX_CONTEXT
-from edgespec.draft_models.onnx.tokenizer_json import read_start, read_vocabulary
+from edgespec.draft_models.onnx.tokenizer_json import ModelTokens, read_model_tokens
 from edgespec.hub.checkpoint import UnusableModel, positive_int, read_json, refusing
 
 _GENAI_CONFIG = "genai_config.json"
@@ -27,15 +26,9 @@ class OnnxConfig:
             trained_context, self.head_size = _read_sizes(self._folder)
         self.context = min(MAX_CONTEXT, max(1, trained_context - HORIZON))
 
-    def vocabulary(self, size: int) -> tuple[Vocabulary, list[int]]:
-        """Returns the vocabulary of `size` ids, and the ids that are only padding."""
+    def read_tokens(self, vocabulary_size: int) -> ModelTokens:
         with self._refusing():
-            return read_vocabulary(self._folder, size)
-
-    def start(self, size: int) -> tuple[int, ...]:
-        """Returns the tokens that go before any text: BOS, or none."""
-        with self._refusing():
-            return read_start(self._folder, size)
+            return read_model_tokens(self._folder, vocabulary_size)
 
     def _refusing(self) -> AbstractContextManager[None]:
         return refusing(f"use {self._graph}", "keep the model's own tokenizer.json and config.json with its graph")

@@ -25,7 +25,7 @@ from edgespec.draft_models.onnx.layout import (
     TREE_GRAPH,
     WEIGHTS_FILE,
 )
-from edgespec.draft_models.onnx.tokenizer_json import read_vocabulary
+from edgespec.draft_models.onnx.tokenizer_json import read_model_tokens
 from edgespec.hub import checkpoint
 from edgespec.hub.checkpoint import EMBEDDING, HEAD, ModelConfig, UnusableModel, Weight
 from edgespec.hub.progress import show_progress
@@ -80,7 +80,7 @@ def _read_config(folder: Path) -> ModelConfig:
     # GroupQueryAttention requires this.
     if config.head_size % 8:
         raise UnusableModel(f"its head size, {config.head_size}, is not a multiple of 8")
-    read_vocabulary(folder, config.vocabulary_size)
+    read_model_tokens(folder, config.vocabulary_size)
     return config
 
 

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from edgespec.chat.vocabulary import Vocabulary
 from edgespec.hub.checkpoint import UnusableModel, adds_special_token, read_json, read_tokens, special_ids, stage_steps
@@ -12,8 +13,16 @@ _TO_LATIN_1 = dict(enumerate(_UNPRINTABLE, 256))
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
-def read_vocabulary(folder: Path, size: int) -> tuple[Vocabulary, list[int]]:
-    """Returns the vocabulary of `size` ids, and the ids that are only padding."""
+class ModelTokens(NamedTuple):
+    vocabulary: Vocabulary
+    # The ids that only pad the embedding.
+    padding: list[int]
+    # The tokens that go before any text: BOS, or none.
+    start: tuple[int, ...]
+
+
+def read_model_tokens(folder: Path, size: int) -> ModelTokens:
+    """`size` is the number of ids that the model has logits for."""
     tokenizer = read_json(folder / "tokenizer.json")
     model = tokenizer["model"]
     pre_tokenizers = stage_steps(tokenizer.get("pre_tokenizer"), "pretokenizers")
@@ -32,15 +41,8 @@ def read_vocabulary(folder: Path, size: int) -> tuple[Vocabulary, list[int]]:
             pieces[token] = text.encode()
     ends = frozenset(special_ids(folder, tokens, "eos"))
     padding = [token for token in range(size) if token not in tokens]
-    return Vocabulary(pieces, ordinary, ends), padding
-
-
-def read_start(folder: Path, size: int) -> tuple[int, ...]:
-    """Returns the tokens that go before any text: BOS, or none."""
-    tokenizer = read_json(folder / "tokenizer.json")
-    if not adds_special_token(tokenizer, "bos"):
-        return ()
-    return tuple(special_ids(folder, read_tokens(tokenizer, size), "bos")[:1])
+    start = special_ids(folder, tokens, "bos")[:1] if adds_special_token(tokenizer, "bos") else []
+    return ModelTokens(Vocabulary(pieces, ordinary, ends), padding, tuple(start))
 
 
 def _byte_level_bytes(text: str) -> bytes:
