@@ -95,7 +95,6 @@ class _Scorer:
         self._decoder = decoder
         self._padding = np.array(padding, np.intp)
         self._may_prune = may_prune
-        self._pruned_for: Tokens = ()
 
     def run(self, batches: dict[_Cache, DraftBatch]) -> list[list[Candidates]]:
         """Returns each batch's candidates, in order."""
@@ -121,10 +120,7 @@ class _Scorer:
     def _prune_vocabulary(self, batches: list[DraftBatch]) -> None:
         # Several replies get the whole vocabulary, so that one user's text has no effect on another's guesses.
         prunes = self._may_prune and len(batches) == 1 and batches[0].prune_vocabulary
-        prefix = batches[0].prefix if prunes else ()
-        if prefix != self._pruned_for:
-            self._pruned_for = prefix
-            self._decoder.prune_vocabulary(prefix)
+        self._decoder.prune_vocabulary(batches[0].prefix if prunes else ())
 
     def _catch_up(self, cache: _Cache, batch: DraftBatch) -> list[Tokens]:
         """Prefills what it must of the prefix. Returns the tails to score, or none if the prefill is not complete."""

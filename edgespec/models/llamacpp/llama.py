@@ -175,7 +175,8 @@ class Llama:
         self.trained_context: int = lib.llama_model_n_ctx_train(model)
         self.state_size: int = lib.llama_model_n_embd(model)
         self._states = np.empty((0, 0), np.float32)
-        # The mask of the pruned vocabulary, or empty for the whole vocabulary.
+        # The prefix that the vocabulary is pruned for, and its mask. An empty mask means the whole vocabulary.
+        self._pruned_for: tuple[int, ...] = ()
         self._active_blocks = b""
         # llama.cpp frees these with the model.
         self._loras: dict[str, Any] = {}
@@ -343,6 +344,10 @@ class Llama:
 
     def prune_vocabulary(self, prefix: Sequence[int]) -> None:
         """Only the kernel can prune the vocabulary. A pruned token gets a very low logit."""
+        # A draft model makes several passes after one prefix.
+        if tuple(prefix) == self._pruned_for:
+            return
+        self._pruned_for = tuple(prefix)
         blocks = working_blocks(prefix, self.vocabulary_size) if prefix and self._kernel else None
         self._active_blocks = b"" if blocks is None else blocks.tobytes()
 
