@@ -1,7 +1,7 @@
 """The daemon: a thin shell that connects the verifier to the network, to a clock and to the target model.
 
 `daemon` starts and stops everything. A request enters at `servicer` (gRPC), and `calls` carries it to the verifier.
-`steps` runs the verifier's batches on the target, and the commits go back out the same way.
+`step_loop` runs the verifier's batches on the target, and the commits go back out the same way.
 """
 
 import os
