@@ -1,6 +1,7 @@
 """Merges a command's settings from a TOML file, the environment and the command line. Each overrides the one before.
 
 Values from the file and the environment are rewritten as flags and parsed, so they get the same checks as real flags.
+A list replaces the one before it. A table, such as the adapters, is overridden key by key.
 """
 
 import argparse
@@ -18,7 +19,9 @@ _VARIABLE_PREFIX = "EDGESPEC_"
 _TRUE_WORDS = ("true", "1", "yes")
 _FALSE_WORDS = ("false", "0", "no")
 # These settings take a file or something else. A value is a file if it ends in one of these ways.
-_FILE_SUFFIXES = {"target": (".gguf",), "drafter": (".gguf",), "policy": (".py",)}
+_FILE_SUFFIXES = {"target": (".gguf",), "drafter": (".gguf",), "mmproj": (".gguf", ".mmproj"), "policy": (".py",)}
+# These settings are tables in the file, and lists of (key, value) pairs once they are parsed.
+_TABLES = ("set", "lora")
 
 
 class _SourceParser(argparse.ArgumentParser):
@@ -41,7 +44,7 @@ def resolve(add_arguments: Callable[[argparse.ArgumentParser], None], flags: Seq
     def apply(source: str, values: Mapping[str, Any]) -> None:
         parser.source = source
         as_flags = [flag for name, value in values.items() for flag in _as_flags(actions[name], value)]
-        parser.parse_args(as_flags, arguments)
+        _override(parser, as_flags, arguments)
 
     config_file = parser.parse_args(flags).config or os.environ.get(_variable("config"))
     if config_file:
@@ -50,7 +53,23 @@ def resolve(add_arguments: Callable[[argparse.ArgumentParser], None], flags: Seq
     for name in actions:
         if text := os.environ.get(_variable(name)):
             apply(_variable(name), {name: text})
-    return parser.parse_args(flags, arguments)
+    _override(parser, flags, arguments)
+    return arguments
+
+
+def _override(parser: argparse.ArgumentParser, flags: Sequence[str], arguments: argparse.Namespace) -> None:
+    """Parses `flags` on top of `arguments`. By itself, argparse would append to the lists that are already there."""
+    earlier_lists = {name: value for name, value in vars(arguments).items() if isinstance(value, list)}
+    for name in earlier_lists:
+        setattr(arguments, name, [])
+    parser.parse_args(flags, arguments)
+    for name, earlier in earlier_lists.items():
+        given = getattr(arguments, name)
+        if name in _TABLES:
+            kept = [(key, value) for key, value in earlier if key not in dict(given)]
+            setattr(arguments, name, kept + given)
+        elif not given:
+            setattr(arguments, name, earlier)
 
 
 def _names_a_file(setting: str, value: str) -> bool:
@@ -79,8 +98,8 @@ def _read_config(path: Path, actions: Mapping[str, argparse.Action]) -> dict[str
 
 
 def _check_shape(path: Path, name: str, value: object) -> None:
-    """`set` and `lora` take a table, and every other key takes one value."""
-    if name in ("set", "lora"):
+    """Every key that is not a table takes one value."""
+    if name in _TABLES:
         if not isinstance(value, dict):
             raise UsageError(f"in {path}, {name} is malformed; give a table")
     # argparse would turn "--" into an empty list.

@@ -63,6 +63,7 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "--lora",
         type=_parse_lora,
         action="append",
+        default=[],
         metavar="NAME=PATH",
         help="a LoRA adapter, as a PEFT folder or a GGUF file, that requests may name as their model; may be repeated",
     )
@@ -402,12 +403,12 @@ def _target_settings(arguments: argparse.Namespace) -> "TargetSettings":
 
 
 def _read_loras(arguments: argparse.Namespace) -> dict[str, Path]:
-    given = arguments.lora or []
-    loras = dict(given)
+    loras = dict(arguments.lora)
     if len(loras) > _MAX_LORAS:
         raise UsageError(f"there are {len(loras)} adapters; give at most {_MAX_LORAS}")
-    # A request's model is matched in any letter case.
-    names = [name.lower() for name in (arguments.alias or arguments.target, *(name for name, _ in set(given)))]
+    # A request's model is matched in any letter case. A name may be given twice only with the same path.
+    names = [name.lower() for name, _ in set(arguments.lora)]
+    names.append((arguments.alias or arguments.target).lower())
     for name, path in loras.items():
         if names.count(name.lower()) > 1:
             raise UsageError(f"the adapter {name} has the name of the model or of another adapter; rename it")
