@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError
-from jinja2.sandbox import SandboxedEnvironment
 
 from edgespec.chat.generic_tools import with_calls_as_text
 from edgespec.chat.layouts import Turn, layouts
+from edgespec.chat.sandbox import Sandbox
 from edgespec.core.errors import UsageError
 from edgespec.core.prompt import REASONING_EFFORTS
 
@@ -26,13 +26,13 @@ class Renderer:
     """A compiled template. `special_tokens` has the spellings of `bos_token` and `eos_token`."""
 
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        environment = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+        self._sandbox = Sandbox()
         # Jinja's own filter sorts keys and escapes for HTML, and no model was trained on that.
-        environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
-        environment.globals |= {**special_tokens, "raise_exception": _raise_exception, "strftime_now": _strftime_now}
+        self._sandbox.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
+        self._sandbox.globals |= {**special_tokens, "raise_exception": _raise_exception, "strftime_now": _strftime_now}
         try:
             # A {% with %} block renders its body and does nothing else.
-            self._template = environment.from_string(_GENERATION_TAG.sub(r"\1with\2", source))
+            self._template = self._sandbox.from_string(_GENERATION_TAG.sub(r"\1with\2", source))
         except (TemplateError, RecursionError, SyntaxError) as error:
             raise UsageError(f"the chat template is malformed: {error}; give a sound one as --chat-template") from None
         self.thinking_keys = ("reasoning_content",) if "reasoning_content" in source else _OTHER_THINKING_KEYS
@@ -43,7 +43,7 @@ class Renderer:
         """Runs the template once. A template is a program, so this can raise any exception."""
         if self._needs_parts:
             variables["messages"] = [turn | {"content": _as_parts(turn["content"])} for turn in variables["messages"]]
-        return self._template.render({"date_string": _strftime_now("%d %b %Y")} | variables)
+        return self._sandbox.run(self._template, {"date_string": _strftime_now("%d %b %Y")} | variables)
 
     def render_whole(self, turns: list[Turn], variables: dict[str, Any]) -> str:
         """Renders the first layout of the chat from which nothing is left out, or raises a UsageError."""
@@ -56,6 +56,8 @@ class Renderer:
                     probe.check(self.render(messages=probe_layout, **variables))
                 text = self.render(messages=layout, **variables)
                 _check_has_tools(text, variables.get("tools", ()))
+            except UsageError:  # The chat is too much work for the sandbox, and would be in any layout.
+                raise
             except Exception as error:
                 reasons.append(" ".join(str(error).split())[:300])
             else:
@@ -64,7 +66,7 @@ class Renderer:
 
     def _prints(self, content: object) -> bool:
         try:
-            return "Hello" in self._template.render(messages=[{"role": "user", "content": content}])
+            return "Hello" in self._sandbox.run(self._template, {"messages": [{"role": "user", "content": content}]})
         except Exception:
             return False
 

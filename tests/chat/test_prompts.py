@@ -191,6 +191,16 @@ def test_a_prompt_far_over_the_context_is_refused_before_it_is_tokenized(place):
     assert model.tokenizer.encoded_characters == 0
 
 
+def test_a_chat_that_takes_a_template_too_many_lookups_is_refused_and_the_next_is_not(monkeypatch):
+    monkeypatch.setattr("edgespec.chat.sandbox._MAX_LOOKUPS", 1000)
+    model = LetterModel("{% for a in messages %}{% for b in messages %}{{ b.content }}{% endfor %}{% endfor %}")
+    # 32 * 32 is 1,024. Another layout would join these into one message.
+    with pytest.raises(UsageError, match="over 1,000 look-ups") as caught:
+        model.request(chat(*["user"] * 32))
+    assert caught.value.code == "context_length_exceeded"
+    assert model.prompt(chat(*["user"] * 31)).count("TEXT0.") == 31
+
+
 def test_the_choices_of_one_user_share_their_tokens_and_get_grammars_of_their_own():
     model = LetterModel(CHATML)
     request = replace(make_request("Hi", {"tools": TOOLS, "tool_choice": "required"}), credential=b"ann")

@@ -23,6 +23,7 @@ from edgespec.core.errors import UsageError
 from edgespec.core.reply_settings import make_request
 from edgespec.models.llamacpp.llama import Llama
 from edgespec.models.llamacpp.tokenizer import read_tokenizer
+from tests.chat.gpt_oss import Output
 from tests.conftest import DIRECT, llama_serving, quick_then_long
 from tests.tiny import tiny_model
 
@@ -90,13 +91,6 @@ class Family(NamedTuple):
     def request(self, messages, settings):
         """Returns a request whose prompt is tokenized."""
         return self.template.encode(make_request(messages, settings))
-
-
-class Output(NamedTuple):
-    reasoning: str
-    answer: str
-    calls: list
-    finish_reason: str
 
 
 @pytest.fixture(scope="module")
