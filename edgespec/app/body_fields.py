@@ -45,13 +45,8 @@ def read_whole_number(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def read_max_tokens(value: Any) -> Any:
-    """The clients of llama.cpp and Ollama ask for no limit with -1."""
-    return None if value == -1 else read_whole_number(value)
-
-
-def read_top_k(value: Any) -> Any:
-    """The clients of vLLM and Ollama turn top-k off with -1."""
+def read_limit(value: Any) -> Any:
+    """Reads `max_tokens` or `top_k`. The clients of llama.cpp, vLLM and Ollama ask for no limit with -1."""
     return None if value == -1 else read_whole_number(value)
 
 

@@ -111,12 +111,15 @@ class Gateway:
 
         return Route(path, endpoint, methods=["POST"])
 
-    def info_route(self, path: str, describe: Callable[[], Json], method: str = "GET") -> Route:
-        """Returns a route that answers with what `describe` returns, or raises. It ignores the request's body."""
+    def info_route(self, path: str, describe: Callable[..., Json], method: str = "GET") -> Route:
+        """Returns a route that answers with what `describe` returns, or raises. It ignores the request's body.
+
+        `describe` gets the parameters of `path` as keyword arguments.
+        """
 
         async def endpoint(request: Request) -> Response:
             self.identify(request, path)
-            return JSONResponse(describe())
+            return JSONResponse(describe(**request.path_params))
 
         return Route(path, endpoint, methods=[method])
 

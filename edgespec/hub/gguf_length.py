@@ -9,7 +9,7 @@ import struct
 from math import prod
 from pathlib import Path
 
-MAGIC = b"GGUF"
+_MAGIC = b"GGUF"
 _KNOWN_VERSIONS = (2, 3)
 _DEFAULT_ALIGNMENT = 32
 
@@ -42,13 +42,18 @@ _U32 = struct.Struct("<I")
 _U64 = struct.Struct("<Q")
 
 
+def is_gguf(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_MAGIC)) == _MAGIC
+
+
 def is_cut_short(path: Path) -> bool:
     """Returns whether the file ends before its last tensor does. Any other damage is left for llama.cpp to name."""
     size = path.stat().st_size
-    if size < len(MAGIC):
+    if size < len(_MAGIC):
         return True
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        if data[:4] != MAGIC or int.from_bytes(data[4:8], "little") not in _KNOWN_VERSIONS:
+        if data[:4] != _MAGIC or int.from_bytes(data[4:8], "little") not in _KNOWN_VERSIONS:
             return False
         try:
             return size < _Header(data).file_length()

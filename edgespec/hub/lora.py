@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from edgespec.core.errors import needs_extra
 from edgespec.hub import checkpoint
 from edgespec.hub.checkpoint import UnusableModel
-from edgespec.hub.gguf_length import MAGIC, is_cut_short
+from edgespec.hub.gguf_length import is_cut_short, is_gguf
 from edgespec.hub.gguf_writing import in_rope_order
 from edgespec.hub.peft import CONFIG_FILE, WEIGHTS_FILE, Factors, read_peft
 
@@ -98,9 +98,8 @@ def _in_gguf_terms(adapter: Mapping[str, Factors], base: BaseModel) -> dict[str,
 def _read_gguf(path: Path, base: BaseModel) -> dict[str, Factors]:
     if is_cut_short(path):
         raise UnusableModel("it is cut short")
-    with path.open("rb") as file:
-        if file.read(len(MAGIC)) != MAGIC:
-            raise UnusableModel("it is neither a GGUF file nor a PEFT folder")
+    if not is_gguf(path):
+        raise UnusableModel("it is neither a GGUF file nor a PEFT folder")
     reader = gguf.GGUFReader(path)
     values = {name: field.contents() for name, field in reader.fields.items() if not name.startswith("tokenizer")}
     if values.get(gguf.Keys.Adapter.TYPE) != "lora":

@@ -21,7 +21,7 @@ from edgespec.config.paths import user_path
 from edgespec.config.store import build_once, is_built
 from edgespec.core.errors import UsageError
 from edgespec.hub import api
-from edgespec.hub.gguf_length import MAGIC, is_cut_short
+from edgespec.hub.gguf_length import is_cut_short, is_gguf
 from edgespec.hub.gguf_names import ReadyGguf, choose, find_ready_ggufs, tag_error
 from edgespec.hub.links import short_name
 from edgespec.hub.projectors import convert_projector_too, note_ready_projector
@@ -170,7 +170,7 @@ def _download(repo: Repository, gguf: ReadyGguf, files: list[api.File]) -> Path:
         downloads = {path: files_by_name[name] for path, name in zip(paths, gguf.files, strict=True)}
         download_all(downloads)
         for path, file in downloads.items():
-            if not _has_gguf_magic(path) or is_cut_short(path):
+            if not is_gguf(path) or is_cut_short(path):
                 shutil.rmtree(scratch)
                 raise UsageError(
                     f"{file.name} of {repo.name} is not a GGUF file, or not a whole one; pick another quantisation"
@@ -179,11 +179,6 @@ def _download(repo: Repository, gguf: ReadyGguf, files: list[api.File]) -> Path:
 
     suffix = "split" if is_split else "gguf"
     return build_once(repo.folder / f"{gguf.tag}.{suffix}", build)
-
-
-def _has_gguf_magic(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(len(MAGIC)) == MAGIC
 
 
 def _convert(repo: Repository, quant: str, files: list[api.File]) -> Path:

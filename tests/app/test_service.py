@@ -12,18 +12,12 @@ import edgespec
 from edgespec.credentials.folder import Credentials
 from tests.app.raw_http import HELLO, bearer, events, get, request, wait_until
 from tests.app.test_app import ESSAY, chat, client_of
-from tests.conftest import EDGESPEC, app_on, serving, tiny_target
+from tests.conftest import app_on, serving, tiny_target
+from tests.server.fleet import at, pair
 
 GATE = str(Path(__file__).with_name("gate.py"))
 HTTP = "--http=127.0.0.1:0"
 STREAM = HELLO | {"stream": True, "seed": 1, "max_tokens": 20}
-
-
-def pair(name, folder):
-    """Returns the URL for a device, with the default port."""
-    command = [*EDGESPEC, "pair", name, "--credentials", folder, "--address", "127.0.0.1:7450"]
-    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
-    return next(line for line in lines if line.startswith("edgespec://"))
 
 
 def test_the_daemons_own_http_server_gives_the_text_that_a_drafting_device_gets(daemon, app):
@@ -37,7 +31,7 @@ def test_the_daemons_own_http_server_gives_the_text_that_a_drafting_device_gets(
 
 
 def test_one_configuration_file_serves_named_users_and_logs_no_text(tmp_path):
-    pair("phone", tmp_path)
+    pair(tmp_path, "phone")
     token = Credentials(tmp_path).issue("ada")
     config = tmp_path / "edgespec.toml"
     config.write_text("""
@@ -101,10 +95,10 @@ def test_a_reply_that_outlasts_the_drain_ends_with_an_event():
 
 
 def test_a_backend_whose_own_token_is_replaced_is_unhealthy_and_does_not_blame_its_users(tmp_path):
-    url = pair("backend", tmp_path)
+    url = pair(tmp_path, "backend")
     with (
         serving("--credentials", tmp_path, target=tiny_target()) as daemon,
-        app_on(url.replace("127.0.0.1:7450", daemon.address), stderr=subprocess.PIPE) as app,
+        app_on(at(url, daemon.address), stderr=subprocess.PIPE) as app,
     ):
         assert get(app, "/health").status == 200
         Credentials(tmp_path).issue("backend")

@@ -236,3 +236,10 @@ def encoded(model):
             content = safetensors(content) if name.endswith(".safetensors") else json.dumps(content).encode()
         files[name] = content
     return files
+
+
+def save(model, folder):
+    for name, data in encoded(model).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+    return folder

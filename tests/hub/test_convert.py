@@ -11,9 +11,10 @@ import pytest
 
 from edgespec.core.errors import UsageError
 from edgespec.hub import DEFAULT_DRAFTER
-from edgespec.hub.convert import check, convert
+from edgespec.hub.convert import check
 from edgespec.hub.pull import pull
 from edgespec.models.llamacpp.llama import Llama
+from tests.hub import gguf_files
 from tests.hub.mock_hub import encoded, safetensors, tiny_model
 from tests.models.reference import reference_logits
 
@@ -28,13 +29,7 @@ LLAMA3_REGEX = (
 
 @pytest.fixture
 def converted(tmp_path):
-    def converted(model, quant="F16"):
-        for name, data in encoded(model).items():
-            (tmp_path / name).write_bytes(data)
-        convert(tmp_path, "owner/tiny", quant, tmp_path / "out.gguf")
-        return tmp_path / "out.gguf"
-
-    return converted
+    return lambda model, quant="F16": gguf_files.converted(model, tmp_path, quant)
 
 
 def load(path):

@@ -9,11 +9,10 @@ from edgespec.core.errors import UsageError
 from edgespec.core.interfaces import DraftBatch
 from edgespec.core.messages import HORIZON
 from edgespec.draft_models.loading import load_backend
-from edgespec.hub.convert import convert
 from edgespec.hub.pull import pull
 from edgespec.models.llamacpp.llama import Llama
 from edgespec.models.llamacpp.tokenizer import read_tokenizer
-from tests.draft_models.onnx_models import save
+from tests.hub.gguf_files import converted
 from tests.hub.mock_hub import tiny_model
 from tests.models.reference import relative_error
 
@@ -66,11 +65,6 @@ def reference_logits(weights, tokens):
         h = linear(norm(x, f"{layer}.ln_2"), f"{layer}.mlp.c_fc")
         x = x + linear(h * (1 + np.tanh(np.sqrt(2 / np.pi) * (h + 0.044715 * h**3))) / 2, f"{layer}.mlp.c_proj")
     return norm(x, "ln_f") @ weights["wte.weight"].T
-
-
-def converted(model, folder):
-    convert(save(model, folder), "owner/tiny", "F16", folder / "out.gguf")
-    return folder / "out.gguf"
 
 
 def load(path):

@@ -2,7 +2,6 @@
 
 import base64
 import io
-import json
 from functools import cache
 
 import numpy as np
@@ -12,6 +11,7 @@ from pillow_heif import register_heif_opener
 from edgespec.config.store import build_once, cache_dir
 from edgespec.hub.pull import pull
 from tests import tiny
+from tests.hub.mock_hub import safetensors, save
 
 register_heif_opener()
 
@@ -74,15 +74,15 @@ def write_vision_checkpoint(folder):
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 1}
     sizes |= {"image_size": 64, "patch_size": 16}
     config = {"architectures": ["Idefics3ForConditionalGeneration"], "scale_factor": 2, "vision_config": sizes}
-    (folder / "config.json").write_text(json.dumps(config | {"text_config": {"hidden_size": 128}}))
     preprocessor = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "size": {"longest_edge": 128}}
-    (folder / "preprocessor_config.json").write_text(json.dumps(preprocessor))
     rng = np.random.default_rng(0)
-    index, data = {}, b""
-    for name, shape in _shapes(sizes, 2, 128).items():
-        values = np.ones(shape) if "norm" in name and name.endswith("weight") else rng.normal(0, 0.1, shape)
-        stored = values.astype("<f4").tobytes()
-        index[name] = {"dtype": "F32", "shape": shape, "data_offsets": [len(data), len(data) + len(stored)]}
-        data += stored
-    header = json.dumps(index).encode()
-    (folder / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + data)
+    weights = {
+        name: np.ones(shape) if "norm" in name and name.endswith("weight") else rng.normal(0, 0.1, shape)
+        for name, shape in _shapes(sizes, 2, 128).items()
+    }
+    files = {
+        "config.json": config | {"text_config": {"hidden_size": 128}},
+        "preprocessor_config.json": preprocessor,
+        "model.safetensors": safetensors(weights, "F32"),
+    }
+    save(files, folder)

@@ -16,6 +16,7 @@ from edgespec.models.llamacpp.llama import Llama
 from edgespec.models.llamacpp.projector import Projector
 from tests.conftest import EDGESPEC, serving
 from tests.hub import test_pull
+from tests.hub.gguf_files import finish
 from tests.hub.test_pull import READY, REPO
 from tests.images.pictures import SMALL_VLM, quarters, tiny_vision_flags
 
@@ -56,9 +57,7 @@ def test_a_family_that_cannot_run_is_refused_by_name(files, tmp_path):
         writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
     writer.add_tensor("mm.input_projection.weight", np.ones((64, 128), np.float32))
     writer.add_tensor("mm.soft_emb_norm.weight", np.ones(64, np.float32))
-    for write in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file):
-        write()
-    writer.close()
+    finish(writer)
     with open_llama(files[0]) as llama, pytest.raises(UsageError, match=r"family gemma3, since .* attend"):
         Projector(tmp_path / "gemma.gguf", llama, threads=1, max_tokens=256)
 

@@ -3,18 +3,11 @@
 import numpy as np
 
 from edgespec.hub.convert import convert
-from tests.hub.mock_hub import encoded, tiny_model
+from tests.hub.mock_hub import save, tiny_model
 
 # The kernel's attention takes heads of this size.
 MODEL = tiny_model(head_dim=64)
 ALL_MODULES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
-
-
-def save(files, folder):
-    folder.mkdir(exist_ok=True)
-    for name, data in encoded(files).items():
-        (folder / name).write_bytes(data)
-    return folder
 
 
 def base_gguf(folder, quant="Q8_0"):

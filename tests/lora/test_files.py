@@ -10,8 +10,9 @@ import pytest
 from edgespec.core.errors import UsageError
 from edgespec.draft_models.gguf_lora import load_loras
 from edgespec.models.llamacpp.llama import Llama, read_shape
-from tests.hub.mock_hub import tiny_model
-from tests.lora.adapters import MODEL, base_gguf, merged, peft_adapter, save
+from tests.hub.gguf_files import finish
+from tests.hub.mock_hub import save, tiny_model
+from tests.lora.adapters import MODEL, base_gguf, merged, peft_adapter
 from tests.models.reference import reference_logits, relative_error
 
 TOKENS = np.random.default_rng(1).integers(0, 256, 24).tolist()
@@ -46,10 +47,7 @@ def gguf_adapter(path, adapter, architecture="llama", dtype=np.float16):
     for name, values in adapter["adapter_model.safetensors"].items():
         _, _, _, _, layer, _, module, factor, _ = name.split(".")
         writer.add_tensor(f"blk.{layer}.ffn_{module[:-5]}.weight.{factor.lower()}", values.astype(dtype))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     return path
 
 

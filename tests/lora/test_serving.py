@@ -15,7 +15,8 @@ import edgespec
 from edgespec.models.llamacpp import kernel
 from tests.conftest import EDGESPEC, app_on, listening
 from tests.fakes import Hashing, Recurrent, World, guesser, plain, request
-from tests.lora.adapters import MODEL, base_gguf, merged, peft_adapter, save
+from tests.hub.mock_hub import save
+from tests.lora.adapters import MODEL, base_gguf, merged, peft_adapter
 from tests.models.reference import reference_logits
 
 PROMPT = "Once upon a time"

@@ -13,6 +13,7 @@ import pytest
 from edgespec.core.errors import UsageError
 from edgespec.draft_models.browser.pack import pack
 from edgespec.models.llamacpp.llama import Llama
+from tests.hub.gguf_files import finish
 from tests.page.node import run_job
 
 ROOT = Path(__file__).parents[2]
@@ -50,10 +51,7 @@ def write_model(path, architecture, head_size, types, extra=()):
         else:
             kind = types[index % len(types)]
             writer.add_tensor(name, gguf.quantize(rng.standard_normal(shape, np.float32) / 8, kind), raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     return path
 
 

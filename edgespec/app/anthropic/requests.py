@@ -14,12 +14,11 @@ from edgespec.app.assistant_prefill import make_chat_request
 from edgespec.app.body_fields import (
     malformed,
     read_flag,
-    read_max_tokens,
+    read_limit,
     read_object,
     read_objects,
     read_stops,
     read_text,
-    read_top_k,
     refuse_fields,
     unsupported,
 )
@@ -45,8 +44,8 @@ def read_request(body: Json) -> Open:
     settings = {
         "temperature": body.get("temperature"),
         "top_p": body.get("top_p"),
-        "top_k": read_top_k(body.get("top_k")),
-        "max_tokens": read_max_tokens(body.get("max_tokens")),
+        "top_k": read_limit(body.get("top_k")),
+        "max_tokens": read_limit(body.get("max_tokens")),
         "stop": read_stops(body.get("stop_sequences")),
         "json_schema": _read_schema(body),
         "thinking": wants_thinking(body),

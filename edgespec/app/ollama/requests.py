@@ -10,12 +10,12 @@ from edgespec.app.assistant_prefill import make_chat_request
 from edgespec.app.body_fields import (
     malformed,
     read_flag,
+    read_limit,
     read_object,
     read_objects,
     read_seed,
     read_stops,
     read_text,
-    read_top_k,
     read_whole_number,
     refuse_fields,
     unsupported,
@@ -87,7 +87,7 @@ def _read_options(options: Json) -> Json:
         settings |= dict.fromkeys(_PENALTIES)
     settings["seed"] = read_seed(options.get("seed"))
     settings["stop"] = read_stops(options.get("stop"))
-    settings["top_k"] = read_top_k(options.get("top_k"))
+    settings["top_k"] = read_limit(options.get("top_k"))
     if options.get("num_predict") not in _NO_LIMIT:
         settings["max_tokens"] = read_whole_number(options.get("num_predict"))
     return settings

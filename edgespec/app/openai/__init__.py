@@ -7,8 +7,6 @@ Responses API, and those named common_* have what the two share.
 from functools import partial
 
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
-from starlette.responses import JSONResponse
 from starlette.routing import Route
 
 from edgespec.app.exchange import Json
@@ -32,7 +30,7 @@ def make_routes(gateway: Gateway) -> list[Route]:
             gateway.reply_route(f"{prefix}/responses", _parse_responses),
             gateway.info_route(f"{prefix}/responses/{{rest:path}}", _refuse_stored_response),
             gateway.info_route(f"{prefix}/models", partial(_list_models, gateway)),
-            Route(f"{prefix}/models/{{name:path}}", partial(_get_model, gateway, f"{prefix}/models/{{name:path}}")),
+            gateway.info_route(f"{prefix}/models/{{name:path}}", partial(_get_model, gateway)),
             gateway.info_route(f"{prefix}/embeddings", refuse_embeddings, "POST"),
         ]
     return routes
@@ -50,9 +48,8 @@ def _list_models(gateway: Gateway) -> Json:
     return {"object": "list", "data": [_describe_model(gateway, name) for name in (gateway.model_name, *gateway.loras)]}
 
 
-async def _get_model(gateway: Gateway, path: str, request: Request) -> JSONResponse:
-    gateway.identify(request, path)
-    return JSONResponse(_describe_model(gateway, gateway.find_lora(request.path_params["name"]) or gateway.model_name))
+def _get_model(gateway: Gateway, name: str) -> Json:
+    return _describe_model(gateway, gateway.find_lora(name) or gateway.model_name)
 
 
 def _describe_model(gateway: Gateway, name: str) -> Json:
@@ -63,5 +60,5 @@ def _describe_model(gateway: Gateway, name: str) -> Json:
     return model
 
 
-def _refuse_stored_response() -> Json:
+def _refuse_stored_response(rest: str) -> Json:
     raise HTTPException(404, "edgespec stores no responses; keep the output of each one in the client")

@@ -8,10 +8,10 @@ from typing import Any
 
 from edgespec.app.body_fields import (
     read_flag,
+    read_limit,
     read_object,
     read_seed,
     read_stops,
-    read_top_k,
     refuse_fields,
     unsupported,
 )
@@ -84,7 +84,7 @@ def read_common_settings(body: Json) -> Json:
     # The Responses API has this object, and OpenRouter's clients send it with a chat too.
     reasoning = read_object(body, "reasoning")
     return settings | {
-        "top_k": read_top_k(body.get("top_k")),
+        "top_k": read_limit(body.get("top_k")),
         "seed": read_seed(body.get("seed")),
         "stop": read_stops(body.get("stop")),
         "parallel_tool_calls": read_flag(body, "parallel_tool_calls", default=True),

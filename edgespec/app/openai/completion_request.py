@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from edgespec.app.body_fields import read_flag, read_max_tokens, read_object, read_whole_number
+from edgespec.app.body_fields import read_flag, read_limit, read_object, read_whole_number
 from edgespec.app.exchange import Json
 from edgespec.app.limits import MAX_REPLIES_PER_USER
 from edgespec.app.openai.common_request import (
@@ -91,9 +91,9 @@ def _read_text_settings(body: Json) -> Json:
 def _read_token_limit(body: Json, default: int | None) -> Any:
     for name in ("max_completion_tokens", "max_tokens"):
         if name in body:
-            return read_max_tokens(body[name])
+            return read_limit(body[name])
     # This is llama-server's name for it. Its clients send -1 when their user has set nothing.
-    return read_max_tokens(body.get("n_predict")) or default
+    return read_limit(body.get("n_predict")) or default
 
 
 def _read_choices_per_prompt(body: Json, prompt_count: int) -> int:

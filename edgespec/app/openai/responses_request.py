@@ -6,7 +6,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-from edgespec.app.body_fields import read_flag, read_max_tokens, read_object, read_objects, read_text, read_whole_number
+from edgespec.app.body_fields import read_flag, read_limit, read_object, read_objects, read_text, read_whole_number
 from edgespec.app.exchange import Json
 from edgespec.app.openai.common_request import (
     read_common_settings,
@@ -60,7 +60,7 @@ def read_responses_request(body: Json) -> ResponsesRequest:
     text_format = read_object(read_object(body, "text"), "format") or {"type": "text"}
     settings = read_common_settings(body) | read_schema_settings("text.format", text_format)
     settings |= {
-        "max_tokens": read_max_tokens(body.get("max_output_tokens")),
+        "max_tokens": read_limit(body.get("max_output_tokens")),
         "logprobs": _read_logprobs(body),
         "tools": _read_tools(read_objects(body, "tools")),
         "tool_choice": _read_tool_choice(body.get("tool_choice")),
