@@ -13,6 +13,7 @@ from edgespec import UsageError, sim
 from edgespec.cli import main
 from edgespec.config import schema
 from edgespec.sim.scenario import load_scenario
+from edgespec.sim.studies.overview import overview_notes
 from edgespec.sim.studies.tables import Run
 from tests.sim.runs import REPOSITORY
 
@@ -123,6 +124,14 @@ def test_a_percentile_that_some_seeds_lack_says_so_everywhere():
     assert "2 (2 of 3 seeds) (n=72)" in study.overview()[1]
     assert [text.get_text() for text in sim.plot(study, y="ttft_p95_s", x="users").texts] == ["2 of 3 seeds"]
     assert "2 of 3 seeds" in sim.plot(study, y="ttft_p95_s").get_yticklabels()[0].get_text()
+
+
+def test_rows_that_are_missing_from_a_statistic_are_mentioned(caplog):
+    summary = {GOODPUT: 1, "unsampled_devices": 2, "rounds_left_out": 5}
+    study = made_up(({"users": 1}, [1]), ({"users": 9}, [summary]), rounds=[{"measured": True, "drafted": 4}])
+    assert overview_notes(study)[-1].endswith("from the warm-up, in gelato, stream, users 9.")
+    sim.plot(study, kind="cdf", y="drafted")
+    assert "lacks the rounds" in caplog.text
 
 
 def test_a_cdf_leaves_out_the_warm_up_and_ends_below_one_if_replies_are_unfinished():
@@ -265,6 +274,7 @@ def test_a_figure_takes_the_users_axes_labels_limits_and_scales():
     assert legend_of(sim.plot(made_up(*GRID), where={"policy": "gelato"})) == ["gelato, stream"]
 
 
+@pytest.mark.long
 def test_the_command_writes_the_same_small_file_as_the_function(tmp_path, monkeypatch):
     study = made_up(*GRID)
     monkeypatch.setattr(sim, "load", lambda folder: study)

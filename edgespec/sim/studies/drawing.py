@@ -29,6 +29,8 @@ _MARKERS = "os^DvPX*"
 _GREY = "#BBBBBB"
 # The distance between the markers of a dense line, as a share of the axes' diagonal.
 _MARKER_SPACING = 0.12
+# A trace may be jagged, so its markers are spaced in time, and not along the line.
+_MARKERS_A_TRACE = 8
 # More points than this are drawn as one image, which keeps a PDF or an SVG small.
 _MAX_VECTOR_POINTS = 500
 
@@ -107,6 +109,7 @@ def draw_bars(chart: Chart, axes: "Axes") -> None:
     axes.set_yticks(range(len(labels)), labels, fontsize=6.5)
     axes.set_ylim(len(labels) - 0.5, -0.5)
     axes.set_xlabel(_label(chart.y))
+    axes.locator_params(axis="x", nbins=4)
     axes.grid(False, axis="y")
 
 
@@ -116,15 +119,19 @@ def draw_against_key(chart: Chart, axis: SweptAxis, axes: "Axes") -> None:
     A policy that lacks the key is a level line.
     """
     lowest = 0.0
-    for cases, style in _lines(chart, axis, axes):
+    lines = list(_lines(chart, axis, axes))
+    for index, (cases, style) in enumerate(lines):
+        # The points at one name stand side by side, so that their intervals do not hide each other.
+        shift = 0.5 * ((index + 0.5) / len(lines) - 0.5) if axis.names else 0
         points = [(case, value) for case in cases if (value := chart.over_seeds(case, chart.y)).mean is not None]
         lowest = min([lowest, *(value.mean or 0 for _, value in points)])
         if cases[0] in axis.positions:
-            located = [(case, Estimate(value.n, axis.positions[case]), value) for case, value in points]
+            located = [(case, Estimate(value.n, axis.positions[case] + shift), value) for case, value in points]
             _draw_points(chart, located, style | {"linestyle": ""} if axis.names else style, axes)
             continue
         for case, value in points:
-            axes.axhline(value.mean or 0, **style | {"marker": ""})
+            level: Row = style | {"marker": ""}
+            axes.axhline(value.mean or 0, **level)
             if value.half_width:
                 axes.axhspan(*_floats(value.interval), color=style["color"], alpha=0.15, linewidth=0)
             if note := chart.missing_seeds(case, value):
@@ -142,7 +149,7 @@ def draw_against_key(chart: Chart, axis: SweptAxis, axes: "Axes") -> None:
         # Zero joins the data, where a fixed limit would outlast a change to a log scale.
         axes.update_datalim([(0, 0)], updatex=False)
         for line in axes.lines:
-            line.sticky_edges.y.append(0)  # type: ignore[union-attr]
+            line.sticky_edges.y.append(0)
         axes.autoscale_view()
 
 
@@ -196,7 +203,7 @@ def draw_trace(chart: Chart, axes: "Axes") -> None:
                 values_by_time[row["time_s"]].append(row[chart.y])
         times_s = sorted(values_by_time)
         means = [sum(values_by_time[time_s]) / len(values_by_time[time_s]) for time_s in times_s]
-        axes.plot(times_s, means, markevery=_MARKER_SPACING, **style)
+        axes.plot(times_s, means, markevery=1 + len(times_s) // _MARKERS_A_TRACE, **style)
     if warmup_s := [row["time_s"] for rows in rows_by_case.values() for row in rows if not row["measured"]]:
         axes.axvspan(0, max(warmup_s), color=_GREY, alpha=0.3, linewidth=0)
     axes.set(xlabel="time (s)", ylabel=_label(chart.y))
@@ -216,7 +223,8 @@ def draw_scatter(chart: Chart, x: str | SweptAxis, axes: "Axes") -> None:
     swept = x if isinstance(x, SweptAxis) else None
     for rows, style in _split_single_case(chart, rows_by_case, "group", axes, swept):
         complete = [row for row in rows if row.get(column) is not None and row.get(chart.y) is not None]
-        axes.plot(_known(complete, column), _known(complete, chart.y), **style | dense_style | {"linestyle": ""})
+        points: Row = style | dense_style | {"linestyle": ""}
+        axes.plot(_known(complete, column), _known(complete, chart.y), **points)
     if (column, chart.y) == ("budget_w", "power_w"):
         # A device above this line broke its budget.
         axes.axline((0, 0), (1, 1), color="grey", linewidth=0.8)
@@ -231,9 +239,9 @@ def use_log_scale(axes: "Axes", which: str) -> None:
     # Matplotlib labels some minor ticks if the axis spans few decades. Those must be plain numbers too.
     default = axis.get_minor_formatter()
 
-    def format_minor(value: float, position: int) -> str:
+    def format_minor(value: float, _position: float) -> str:
         default.set_locs([])
-        return f"{value:g}" if default(value, position) else ""
+        return f"{value:g}" if default(value) else ""
 
     axis.set_minor_formatter(format_minor)
 

@@ -9,11 +9,13 @@ from edgespec.sim.studies.intervals import Estimate
 from edgespec.sim.studies.tables import PERCENTILE, StudyTables, columns_of
 
 _GOODPUT = "goodput_tokens_per_s"
+_MAX_NAMED_CASES = 4
 # The columns of the overview that follow the goodput, with their headings.
 _OVERVIEW_COLUMNS = {
     "accepted_share": "drafted",
     "fairness": "fairness",
-    "ttft_p95_s": "first token p95 (s)",
+    "ttft_p50_s": "first token p50 (s)",
+    "ttft_p95_s": "p95 (s)",
     "energy_j_per_token": "J/token",
     "worst_power_over_budget": "worst power / budget",
     "mean_backlog_j": "backlog (J)",
@@ -52,6 +54,14 @@ def overview_notes(study: StudyTables) -> list[str]:
     at_point = f", at the same {' and '.join(point_keys)}" if point_keys else ""
     notes.append(f"Each ratio is of goodput, seed by seed, against {' or '.join(labels)}{at_point}.")
     notes.append("n counts the replies of all seeds. A seed with too few has no percentile.")
+    flattered = [
+        case.label()
+        for case, runs in study.cases.items()
+        if any(run.result.summary.get("unsampled_devices") for run in runs)
+    ]
+    if flattered:
+        which = " | ".join(flattered) if len(flattered) <= _MAX_NAMED_CASES else f"{len(flattered)} cases"
+        notes.append(f"The percentiles miss devices that never finished a reply from the warm-up, in {which}.")
     return notes
 
 

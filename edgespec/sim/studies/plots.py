@@ -1,5 +1,7 @@
 """Turns a request for a figure into a drawing, and applies the user's labels, limits and scales."""
 
+import difflib
+import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -125,6 +127,10 @@ def figure(
     if along and along not in swept:
         raise UsageError(f"{along!r} is not swept; {suggest(along, swept) if swept else 'leave along out'}")
     chart = Chart(study, cases, _find_table(study, kind, table, y, x_column, swept), y, rename)
+    if chart.table == "rounds" and any(run.result.summary.get("rounds_left_out") for run in study.runs):
+        logging.getLogger("edgespec").warning(
+            "the figure lacks the rounds that did not fit in their table; shorten the run"
+        )
 
     if kind == "cdf":
         return partial(drawing.draw_cdf, chart)
@@ -185,11 +191,20 @@ def _find_table(study: StudyTables, kind: Kind, table: str | None, y: str, x: st
     without_rounds = "rounds" in tables and not has_rounds(study)
     rounds_advice = ". For a column of each round, run the study with --set rounds=true" if without_rounds else ""
     if y not in seen:
-        advice = suggest(y, list(seen)) if seen else "its table is empty, so run for longer"
+        advice = _suggest_column(y, list(seen)) if seen else "its table is empty, so run for longer"
         raise UsageError(f"a {kind} figure has no {y!r} to show; {advice}{rounds_advice}")
     if x and x not in seen:
-        raise UsageError(f"a {kind} figure cannot have {x!r} for x; {suggest(x, [*swept, *seen])}{rounds_advice}")
+        raise UsageError(
+            f"a {kind} figure cannot have {x!r} for x; {_suggest_column(x, [*swept, *seen])}{rounds_advice}"
+        )
     raise UsageError(f"no table has both {x!r} and {y!r}; choose two columns of one table{rounds_advice}")
+
+
+def _suggest_column(name: str, columns: Sequence[str]) -> str:
+    """There are too many columns to list, so only the closest are."""
+    if close := difflib.get_close_matches(name[:100], columns, n=3, cutoff=0.5):
+        return f"did you mean {' or '.join(close)}? The CSV files' headers list every column"
+    return "use a numeric column from the header of a CSV file"
 
 
 def _check_not_censored(chart: Chart, columns: Sequence[str | None]) -> None:

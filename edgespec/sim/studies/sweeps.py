@@ -111,7 +111,7 @@ def sweep(
 
 def _count_seeds(seeds: int | Sequence[int]) -> int:
     if isinstance(seeds, str) or not isinstance(seeds, Sized):
-        check_range("seeds", seeds, 1, MAX_RUNS, whole=True)  # type: ignore[arg-type]
+        check_range("seeds", seeds, 1, MAX_RUNS, whole=True)
         return int(seeds)
     _check_run_count(len(seeds))
     for seed in seeds:
@@ -160,11 +160,13 @@ def _without_missing_parameters(scenario: str | Path, cases: list[Changes], chan
 
 def _missing_parameters(scenario: str | Path, changes: Changes, keys: Sequence[str]) -> list[str]:
     try:
-        policy = prepare(load_scenario(scenario, changes)).policy()
+        policy: Any = prepare(load_scenario(scenario, changes)).policy()
     except UsageError:
         # The policy may require a swept parameter. Any other mistake shows again when the runs are planned.
         return []
-    names = {f"policy.{field.name}" for field in fields(policy) if field.init} if is_dataclass(policy) else set()
+    if not is_dataclass(policy):
+        return list(keys)
+    names = {f"policy.{field.name}" for field in fields(policy) if field.init}
     return [key for key in keys if not any(key + suffix in names for suffix in ("", *BY_SUFFIX))]
 
 

@@ -16,7 +16,7 @@ from edgespec.sim.studies.intervals import Estimate, estimate
 
 # The tables to which each run adds rows.
 RUN_TABLES = ("runs", "devices", "replies", "rounds", "servers", "timeline")
-PERCENTILE = re.compile(r"(ttft|latency)_p\d+_s")
+PERCENTILE = re.compile(r"(?!policy_)(\w+)_p\d+_s")
 
 
 class Run(NamedTuple):
@@ -163,7 +163,7 @@ def numeric_columns(rows: Iterable[Row]) -> list[str]:
 
 def _count_samples(runs: Iterable[Run], metric: str) -> int | None:
     if match := PERCENTILE.fullmatch(metric):
-        return sum(run.result.summary[f"{match[1]}_samples"] for run in runs)
+        return sum(run.result.summary.get(f"{match[1]}_samples", 0) for run in runs)
     return None
 
 
