@@ -1,6 +1,7 @@
 """The prompts for benchmarks and recordings: a file of JSON lines, or the twelve that are built in."""
 
 import random
+import re
 from collections import defaultdict
 from itertools import zip_longest
 from pathlib import Path
@@ -59,7 +60,8 @@ def load_prompts(path: Path | None) -> list[TaskPrompt]:
     Each task's prompts are shuffled in a fixed way, and the tasks take turns. So the first N are a fair sample.
     """
     example = '{"prompt": "Why is the sea salty?"}'
-    prompts = read_json_lines(path, _parse_prompt, "prompt", example) if path else _BUILT_IN
+    what = 'JSON object with text under "prompt", "question" or "turns"'
+    prompts = read_json_lines(path, _parse_prompt, what, example) if path else _BUILT_IN
     by_task = defaultdict(list)
     for prompt in prompts:
         by_task[prompt.task].append(prompt)
@@ -70,11 +72,19 @@ def load_prompts(path: Path | None) -> list[TaskPrompt]:
 
 def _parse_prompt(entry: Any) -> TaskPrompt:
     """Takes the first of `turns` (Spec-Bench), or `question` (GSM8K), or `prompt` (HumanEval)."""
+    entry = {key.strip().lower(): value for key, value in entry.items()}
     turns = entry.get("turns") or [entry.get("question") or entry["prompt"]]
     text = turns[0] if isinstance(turns, list) else turns
-    category = str(entry.get("category", ""))
+    category = _task_name(entry.get("category"))
     if not text.strip():
         raise ValueError
     # JSON can hold a lone surrogate, which is not text. Encoding one raises a ValueError.
     (category + text).encode()
     return TaskPrompt("conversation" if category in _CONVERSATION_LABELS else category, text)
+
+
+def _task_name(category: object) -> str:
+    """Gives one name to a category's spellings, such as "Math Reasoning" and "math_reasoning"."""
+    if category is None:
+        return ""
+    return re.sub(r"[\s_-]+", "_", str(category).strip().casefold())

@@ -3,7 +3,6 @@ import pytest
 from edgespec.config.units import BITS_PER_SECOND, BY_SUFFIX, NOISE_DENSITY, SECONDS, WATTS, parse_quantity
 from edgespec.core.errors import UsageError
 
-
 DBM = BY_SUFFIX["_dbm"]
 
 

@@ -146,9 +146,10 @@ def test_a_scenario(check_file):
     [
         (traces.read_link, "0\n5\n5\n12\n"),
         (traces.read_link, "Timestamp,SNR\n2020.02.27_20.35.10,20\n2020.02.27_20.35.11,-\n2020.02.27_20.35.12,1.5\n"),
+        (traces.read_link, "SNR (dB)\n20\n-\n1,5\n"),
         (traces.read_arrivals, "TIMESTAMP;ContextTokens;GeneratedTokens\n2023-11-16T18:15:48+01:00;1.045;7\n9,5;1;2\n"),
     ],
-    ids=["mahimahi", "snr", "arrivals"],
+    ids=["mahimahi", "snr", "snr-alone", "arrivals"],
 )
 def test_a_trace(check_file, read, text):
     def finite(path):

@@ -8,6 +8,7 @@ import pytest
 from edgespec import sim
 from edgespec.core.errors import UsageError
 from edgespec.sim import traces
+from edgespec.sim.scenario import load_scenario
 from tests.sim.runs import DATA, SHORT, needs_data
 
 AZURE_TRACE = DATA / "arrivals/AzureLLMInferenceTrace_conv_5000.csv"
@@ -58,6 +59,23 @@ def test_sionnas_channel_parameters_set_the_shadowing_and_the_fading():
         assert cell["fading"] == ("rician" if path.stem.endswith("_LoS") else "rayleigh")
 
 
+@needs_data
+@pytest.mark.parametrize("site", ["UMa", "UMi"])
+@pytest.mark.parametrize(
+    ("kind", "sight", "building"), [("LoS", "los", "none"), ("NLoS", "nlos", "none"), ("O2I", "random", "low-loss")]
+)
+def test_only_an_outdoor_to_indoor_file_adds_a_building_whatever_its_name(tmp_path, site, kind, sight, building):
+    renamed = tmp_path / "channel.json"
+    renamed.write_bytes((DATA / f"phy/{site}_{kind}.json").read_bytes())
+    cell = load_scenario("commute", {"cell.parameters": renamed}).cell
+    assert (cell.sight, cell.building) == (sight, building)
+
+
+def test_an_outdoor_to_indoor_file_with_other_figures_is_known_by_its_name(tmp_path):
+    (tmp_path / "RMa_O2I.json").write_text('{"sigmaSF": 8, "corrDistSF": 120, "muK": 0, "sigmaK": "0"}')
+    assert traces.read_channel_parameters(tmp_path / "RMa_O2I.json")["building"] == "low-loss"
+
+
 @pytest.fixture(scope="module")
 def untraced_commute():
     return sim.run("commute", SHORT | {"users": 3})
@@ -94,6 +112,39 @@ def test_a_missing_snr_is_interpolated_and_rows_of_one_second_are_spread_over_it
     assert snrs_db.tolist() == [20, 15, 10, 10]
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("snr.csv", "5\n10\n15\n"),
+        ("walk.CSV", "5.0\n-\n1.5e1\n"),
+        ("walk.csv", '"5",\n"10",\n"15",\n'),
+        ("walk", 'snr\n5\n""\n15\n'),
+        ("walk", "time,snr\n45000,5\n45001,10\n45002,15\n"),
+        ("walk", "time,snr\n0.000,5\n1.000,10\n2.000,15\n"),
+        ("walk_sinr.txt", "5\n10\n15\n"),
+        ("walk", "SNR\n5\n  \n10\n15\n"),
+        ("walk", "A walk\n\nSINR (dB)\n5,0\n10,0\n15,0\n"),
+        ("walk", ",snr_db\n0,5\n1,\n2,15\n"),
+        ("walk", "time,snr\n7,5\n8,10 dB\n9,15\n"),
+        ("walk", "SNR\nTimestamp,SNR\n0,5\n1,10\n2,15\n"),
+        ("walk", "# t_s,sinr_db\n0.0e+00,5\n1.0e+00,10\n2.0e+00,15\n"),
+        ("walk", "Time (ms);SNR [dB]\n1700000000000;5\n1700000001000;10\n1700000002000;15\n"),
+    ],
+)
+def test_an_snr_trace_reads_the_same_in_each_usual_form(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    trace = traces.read_link(tmp_path / name)
+    assert isinstance(trace, traces.Series)
+    assert trace.points.tolist() == [0, 1, 2]
+    assert trace.values.tolist() == [5, 10, 15]
+
+
+@pytest.mark.parametrize(("name", "last_ms"), [("12mbit", 1), ("high-snr.up", 15), ("lte.csv", 60_000)])
+def test_a_mahimahi_trace_is_not_taken_for_snrs(tmp_path, name, last_ms):
+    (tmp_path / name).write_text(f"1\n{last_ms}\n")
+    assert traces.read_link(tmp_path / name).up_s.tolist() == [0.001, last_ms / 1000]
+
+
 def test_arrivals_can_be_read_as_a_spreadsheet_saves_them(tmp_path):
     lines = [
         "Requests",
@@ -116,7 +167,15 @@ def test_arrivals_can_be_read_as_a_spreadsheet_saves_them(tmp_path):
         (traces.read_link, "Timestamp,RSRP\n1,3", "no header"),
         (traces.read_arrivals, "TIMESTAMP,ContextTokens,GeneratedTokens\n01/02/2024,1,1", "write it as 2024-01-31"),
         (traces.read_arrivals, "TIMESTAMP,ContextTokens,GeneratedTokens\n", "no rows"),
-        (traces.read_link, "5\n3\n", "line 2"),
+        (traces.read_arrivals, "time,ContextTokens,output_tokens\n1,5,\n", "line 2 .* empty cell .* 'output_tokens'"),
+        (traces.read_link, "Timestamp,SNR\n1,5\n,6", "line 3 .* empty cell in the column 'Timestamp'"),
+        (traces.read_link, "Timestamp,SNR\n1701011012345,5", "name the unit in the header"),
+        (traces.read_link, "Timestamp,SNR\n45246.76095,5\n45246.76096,6", "a spreadsheet's date"),
+        (traces.read_link, 'time_ms,SNR\n0,5\n"1,000",6', "line 3 .* without thousands separators"),
+        (traces.read_link, "slot,SNR\n1,3", "no header with Timestamp, SNR"),
+        (traces.read_link, "0,12\n1,13", "no header"),
+        (traces.read_link, "5\n3\n", "line 2 .* put the header SNR above"),
+        (traces.read_channel_parameters, '{"sigmaSF": "", "corrDistSF": 7, "muK": 0, "sigmaK": 0}', "lacks a number"),
         (traces.read_link, "0\n", "no time after 0"),
         (traces.read_bler, "[]", "not a table"),
     ],
