@@ -3,7 +3,6 @@
 import asyncio
 import os
 import ssl
-from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
@@ -20,21 +19,19 @@ from h2.exceptions import H2Error
 
 from edgespec.core.errors import TOKEN_REFUSED, EdgespecError, UsageError
 from edgespec.credentials.chain import matches_pin, parse_chain
+from edgespec.drafting.server_ring import CONNECT_TIMEOUT_S, PING_PERIOD_S, ServerRing
 from edgespec.wire import codec
 from edgespec.wire.address import Endpoint
 from edgespec.wire.link import Link
 from edgespec.wire.shaper import shaped
 from edgespec.wire.v1 import edgespec_pb2 as pb
 
-CONNECT_TIMEOUT_S = 5.0
 # Downloading the target's whole vocabulary takes much longer than a plain Describe.
 _VOCABULARY_TIMEOUT_S = 120.0
 # Pings detect a dead link. They are sent only during a call, since they keep a phone's radio awake.
 _CONFIG = Configuration(
-    _keepalive_time=2.0, _http2_max_pings_without_data=0, _http2_min_sent_ping_interval_without_data=1.0
+    _keepalive_time=PING_PERIOD_S, _http2_max_pings_without_data=0, _http2_min_sent_ping_interval_without_data=1.0
 )
-_PING_TIMEOUT_S = 3.0
-_MAX_PING_TIMEOUT_S = 24.0
 
 _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
@@ -50,39 +47,35 @@ class Connection(Channel):
         super().__init__(addresses[0].host, addresses[0].port, config=_CONFIG)
         # A load balancer hashes this header, to send a chat to the server that has it in its prefix cache.
         self.chat = ""
-        # The current server comes first, and the others follow in the order in which they will be tried.
-        self.addresses = deque(addresses)
         # Returns the servers that are available now. It is None if the list of servers is fixed.
         self.discover: Callable[[], Sequence[Endpoint]] | None = None
         self.uplink_bytes = 0
         self.downlink_bytes = 0
         self.link = link or Link()
         self._shaper = AsyncExitStack()
-        self._ping_timeout_s = _PING_TIMEOUT_S
+        self._ring = ServerRing(addresses)
+
+    @property
+    def addresses(self) -> Sequence[Endpoint]:
+        """The current server, and then the others in the order in which they will be tried."""
+        return self._ring.servers
 
     @property
     def address(self) -> str:
         return self.addresses[0].address
 
     def refresh_addresses(self) -> None:
-        """Puts newly discovered servers next in line, and drops those that have gone. The current server stays."""
-        if not self.discover:
-            return
-        available = self.discover()
-        current, *others = self.addresses
-        new = [endpoint for endpoint in available if endpoint not in self.addresses]
-        remaining = [endpoint for endpoint in others if endpoint in available]
-        self.addresses = deque([current, *new, *remaining])
+        if self.discover:
+            self._ring.refresh(self.discover())
 
     def move_on(self) -> None:
-        """Switches to the next server. It also doubles the ping timeout, in case the link is slow and not dead."""
+        """Switches to the next server."""
         self.close()
         self.refresh_addresses()
-        self.addresses.rotate(-1)
-        self._ping_timeout_s = min(2 * self._ping_timeout_s, _MAX_PING_TIMEOUT_S)
+        self._ring.move_on()
 
     def reset_ping_timeout(self) -> None:
-        self._ping_timeout_s = _PING_TIMEOUT_S
+        self._ring.reset_ping_timeout()
 
     async def describe(self) -> pb.Description:
         """Asks each server in turn to describe itself, and stays with the first that answers.
@@ -149,7 +142,7 @@ class Connection(Channel):
     async def _create_connection(self) -> H2Protocol:
         """grpclib calls this whenever it needs a new connection."""
         await self._shaper.aclose()
-        config = replace(self._config, _keepalive_timeout=self._ping_timeout_s + 2 * self.link.rtt_s)
+        config = replace(self._config, _keepalive_timeout=self._ring.ping_timeout_s + 2 * self.link.rtt_s)
         protocol = _CountingProtocol(Handler(), config, self._h2_config)
         protocol.totals = self
         endpoint = self.addresses[0]

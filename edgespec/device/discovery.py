@@ -2,17 +2,17 @@
 
 import asyncio
 import logging
-import random
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from operator import itemgetter
+from random import Random
 
 from edgespec.core.engine import Totals
 from edgespec.core.errors import UsageError
 from edgespec.credentials.folder import is_valid_name
 from edgespec.device.battery import battery_level
+from edgespec.drafting.server_ring import least_loaded_first
 from edgespec.wire.address import MAX_SERVERS, Endpoint, parse_address
 from edgespec.wire.mqtt import Json, MqttClient, number, topic_level
 
@@ -77,11 +77,9 @@ class Discovery:
                 host, port = parse_address(str(announcement.get("address")))
             except UsageError:
                 continue
-            # The random part keeps devices that start together from all choosing the same server.
-            load = number(announcement, "running") + 2 * number(announcement, "waiting") + random.random()
-            candidates.append((load, replace(template, host=host, port=port)))
-        candidates.sort(key=itemgetter(0))
-        return [endpoint for _, endpoint in candidates[:MAX_SERVERS]]
+            endpoint = replace(template, host=host, port=port)
+            candidates.append((endpoint, number(announcement, "running"), number(announcement, "waiting")))
+        return least_loaded_first(candidates, Random())[:MAX_SERVERS]
 
     def publish_status(self, device_name: str, server: str, totals: Totals) -> None:
         """Publishes a running reply's figures and the battery level, at most once a second."""

@@ -181,6 +181,10 @@ def _check_combinations(scenario: Scenario) -> None:
         raise UsageError('models.wisv_head needs real hidden states; set models.kind = "real" too')
     if scenario.cell.bler_table and scenario.cell.rate != "mcs":
         raise UsageError('cell.bler_table has no effect at Shannon\'s rate; set cell.rate = "mcs" too')
+    if scenario.servers.handover == "move" and scenario.servers.association != "nearest":
+        raise UsageError('servers.handover = "move" follows the stations; set servers.association = "nearest" too')
+    if models.kind == "real" and (scenario.servers.count > 1 or scenario.failures):
+        raise UsageError('models.kind = "real" has one server, which cannot fail; use a recording')
 
 
 def _check_other_policies(scenario: Scenario) -> None:

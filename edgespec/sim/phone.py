@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from random import Random
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from edgespec.chat.vocabulary import Vocabulary
 from edgespec.core.cost import CostCurve
@@ -20,10 +20,11 @@ from edgespec.core.ngram import Corpus, Ngram
 from edgespec.drafting.local import LocalDecoder
 from edgespec.drafting.proposer import DEFAULT_TOP_K, Proposer
 from edgespec.drafting.retry import DEFAULT_RETRY_S, BrokenCall, GiveUp, GoOffline, Retry
+from edgespec.drafting.server_ring import CONNECT_TIMEOUT_S, PING_PERIOD_S, ServerRing
 from edgespec.drafting.stats import DeviceStats
-from edgespec.sim.round_timer import RoundParts, RoundTimer, ServerTurn
+from edgespec.sim.round_timer import RoundParts, RoundTimer, Turns
 from edgespec.sim.route import Pipe, Route
-from edgespec.sim.virtual_time import Call, Clock, SimulatedServer
+from edgespec.sim.virtual_time import Call, Clock, SendDown, Silence
 from edgespec.wire import codec
 
 # radio/mahimahi.py imports this name.
@@ -32,6 +33,23 @@ Carrier = Pipe
 _RESET_BYTES = 13
 # Up to this many newly committed tokens cost no rows, since the draft model has usually decoded them as drafts.
 _FREE_CATCH_UP_TOKENS = 8
+
+
+class Server(Protocol):
+    address: str
+    number: int
+
+    def call(self, send: SendDown, turns: Turns) -> Call: ...
+
+
+class Directory(Protocol):
+    """Ranks the servers for one phone, as device/discovery.py does for a real one."""
+
+    def for_new_reply(self) -> Sequence[Server]:
+        """Returns the servers that a new reply is to try, or none if the phone keeps those that it has."""
+
+    def available(self) -> Sequence[Server]:
+        """Returns the servers that are announced now."""
 
 
 class PhoneDrafter(NamedTuple):
@@ -97,8 +115,10 @@ class _ActiveReply:
     on_done: Callable[[], None] | None
     # This is None while the phone waits to try again, and once the draft model has taken the reply over.
     call: Call | None = None
-    # The server's account of each turn whose last message is still on its way down this call.
-    turns: deque[ServerTurn] = field(default_factory=deque)
+    turns: Turns = field(default_factory=deque)
+    # When the present call began, and whether its server has answered.
+    called_at: float = 0.0
+    is_connected: bool = False
     calls_made: int = 0
     uses_radio: bool = True
 
@@ -106,20 +126,22 @@ class _ActiveReply:
 class Phone:
     """Asks for one reply at a time. Its counts of tokens, bytes and time run over all of its replies.
 
-    When calls keep breaking, it moves on from `server` through `fallbacks`, in a ring. `offline` is as in `Retry`.
+    When calls keep breaking, it moves on from `server` through `fallbacks`, in a ring. A `directory` replaces those
+    with the servers that are announced. `offline` is as in `Retry`.
     """
 
     def __init__(
         self,
         clock: Clock,
-        server: SimulatedServer,
+        server: Server,
         route: Route,
         model: PhoneDrafter | None = None,
         stats: DeviceStats | None = None,
         *,
         lookup: bool = False,
         top_k: int = DEFAULT_TOP_K,
-        fallbacks: Sequence[SimulatedServer] = (),
+        fallbacks: Sequence[Server] = (),
+        directory: Directory | None = None,
         offline: bool = False,
     ) -> None:
         self.stats = stats or DeviceStats()
@@ -135,7 +157,8 @@ class Phone:
         self.downlink_bytes = 0
         self.busy_s = 0.0
         self._clock = clock
-        self._servers = deque([server, *fallbacks])
+        self._ring = ServerRing([server, *fallbacks])
+        self._directory = directory
         self._model = model
         self._lookup = lookup
         self._top_k = top_k
@@ -151,6 +174,11 @@ class Phone:
         """The proposer of the reply in progress, or None between replies."""
         return self._reply.proposer if self._reply else None
 
+    @property
+    def server(self) -> Server:
+        """The server of its present or next call."""
+        return self._ring.servers[0]
+
     def ask(self, request: Open, done: Callable[[], None] | None = None, waited_s: float = 0.0) -> ReplyRecord:
         """Starts a reply. The record fills as the clock runs, and `done` is called when the reply ends.
 
@@ -165,6 +193,8 @@ class Phone:
         reply = self._reply = _ActiveReply(proposer, retry, ReplyRecord(now), RoundTimer(now - waited_s), done)
         self._prefilled_tokens = 0
         self.stats.meter.open(now)
+        if self._directory and (servers := self._directory.for_new_reply()):
+            self._ring = ServerRing(servers)
         self._start_call(reply)
         return reply.record
 
@@ -178,17 +208,17 @@ class Phone:
         if self._reply and self._reply.call:
             self._recover(self._reply, BrokenCall(reason))
 
-    def resume(self, server: SimulatedServer) -> None:
+    def resume(self, server: Server, *fallbacks: Server) -> None:
         """Moves the reply to `server` at once. The old call is dropped, with all that is on its way down."""
-        if self._reply:
+        if self._reply and self._reply.uses_radio:
             self._hang_up(self._reply)
-            self._servers[0] = server
+            self._ring = ServerRing([server, *fallbacks])
             self._start_call(self._reply)
 
     # Calls
 
     def _start_call(self, reply: _ActiveReply) -> None:
-        server = self._servers[0]
+        server = self.server
         if reply.record.server not in (None, server.number):
             reply.record.moves += 1
         reply.record.server = server.number
@@ -196,6 +226,8 @@ class Phone:
         call: Call = server.call(lambda message: self._carry_down(reply, call, message), reply.turns)
         reply.call = call
         reply.calls_made += 1
+        reply.called_at = self._clock.now
+        reply.is_connected = False
         self.route.attach(server.number)
         self._send(reply, [reply.proposer.open(self._clock.now)])
 
@@ -207,9 +239,11 @@ class Phone:
     def _recover(self, reply: _ActiveReply, broken: BrokenCall, refusal: Refusal | None = None) -> None:
         """Carries out what `Retry` decides about a broken call."""
         self._hang_up(reply)
-        decision = reply.retry.decide(broken, [server.address for server in self._servers], self._clock.now)
+        if self._directory:
+            self._ring.refresh(self._directory.available())
+        decision = reply.retry.decide(broken, [server.address for server in self._ring.servers], self._clock.now)
         if decision.move_on:
-            self._servers.rotate(-1)
+            self._ring.move_on()
         if isinstance(decision, GiveUp):
             reply.record.error = decision.error
             reply.record.refusal = refusal
@@ -219,6 +253,21 @@ class Phone:
             self._start_decoding_locally(reply)
         else:
             self._clock.at(self._clock.now + decision.wait_s, partial(self._try_again, reply, reply.calls_made))
+
+    def _await_timeout(self, reply: _ActiveReply, call: Call) -> None:
+        """Arranges for the call to break when the real client would find out that its server has fallen silent."""
+        now = self._clock.now
+        if reply.is_connected:
+            next_ping_at = now + (reply.called_at - now) % PING_PERIOD_S
+            breaks_at = next_ping_at + self._ring.ping_timeout_s
+        else:
+            breaks_at = reply.called_at + CONNECT_TIMEOUT_S
+
+        def time_out() -> None:
+            if call is reply.call:
+                self._recover(reply, BrokenCall("timed out"))
+
+        self._clock.at(breaks_at, time_out)
 
     def _try_again(self, reply: _ActiveReply, calls_made: int) -> None:
         # The reply may have been cancelled or moved during the wait.
@@ -252,8 +301,11 @@ class Phone:
             self.stats.meter.carried(size, 0, now)
             self.route.send_up(size, partial(reply.call, message))
 
-    def _carry_down(self, reply: _ActiveReply, call: Call, message: Down | Refusal) -> None:
+    def _carry_down(self, reply: _ActiveReply, call: Call, message: Down | Refusal | Silence) -> None:
         """Puts a message that the server has just sent on the downlink."""
+        if isinstance(message, Silence):
+            self._await_timeout(reply, call)
+            return
         # The base station shares out the band, so it learns of a plan as soon as the server makes it.
         plan = message.plan if isinstance(message, Opened) else message
         if isinstance(plan, Plan) and call is reply.call:
@@ -264,6 +316,7 @@ class Phone:
     def _receive(self, reply: _ActiveReply, call: Call, message: Down | Refusal, size: int) -> None:
         if call is not reply.call:
             return
+        reply.is_connected = True
         self.downlink_bytes += size
         self.stats.meter.carried(0, size, self._clock.now)
         if isinstance(message, Refusal):
@@ -280,6 +333,7 @@ class Phone:
             return
         if isinstance(message, Commit):
             reply.retry.on_commit()
+            self._ring.reset_ping_timeout()
             self._deliver(reply, message)
         self._draft()
 

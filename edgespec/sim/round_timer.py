@@ -4,6 +4,7 @@ In lockstep mode those happen one after another, and each gets its own time. In 
 counts only once: as verifying if it can, and else as drafting, upload, waiting or download, in that order.
 """
 
+from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,6 +26,10 @@ class ServerTurn:
     drafted: int = 0
 
 
+# The turns of one call whose last message is still on its way to the phone.
+Turns = deque[ServerTurn]
+
+
 class RoundParts(NamedTuple):
     """The parts are whole microseconds, so that they add up exactly."""
 
@@ -39,6 +44,8 @@ class RoundTimer:
     """Times the rounds of one reply, which its user asked for at `asked_at`."""
 
     def __init__(self, asked_at: float) -> None:
+        # When the phone last gave the server its turn, unless the server has answered since.
+        self._sent_at: float | None = None
         self._start(asked_at)
 
     def sent(self, message: Up, now: float) -> None:
@@ -60,7 +67,7 @@ class RoundTimer:
 
     def begin_drafting(self, now: float) -> None:
         self._drafting_since = now
-        self._sent_at: float | None = None
+        self._sent_at = None
 
     def drafted_until(self, now: float) -> None:
         self._draft_s += now - self._drafting_since

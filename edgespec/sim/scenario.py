@@ -4,8 +4,10 @@ Each dataclass is a TOML table, and each field is a key, without its unit suffix
 highest value. A `Span` is a range, from which each device or request draws a value.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -22,8 +24,10 @@ from edgespec.core.messages import MAX_WEIGHTS, Rule, check_group
 from edgespec.hub import DEFAULT_DRAFTER, DEFAULT_TARGET
 from edgespec.schedulers.registry import BEST_FIXED
 from edgespec.sim.traces import read_channel_parameters
+from edgespec.wire.address import MAX_SERVERS
 
 MAX_USERS = 1000
+MAX_FAILURES = 1000
 MAX_CONTEXT = 1 << 17
 _PATH_KEYS = ("trace", "prompts", "bler_table", "parameters", "wisv_head")
 # These keys take either the name of a built-in file or a path.
@@ -42,6 +46,38 @@ class ServerConfig:
     cache_tokens: Annotated[int, 16, 1e9] = 262_144
     lookup: bool = False
     draft_profile: str | None = None
+
+
+@dataclass(frozen=True)
+class ServersConfig:
+    """How many copies of the server there are, how devices choose among them, and how each orders its queue."""
+
+    count: Annotated[int, 1, MAX_SERVERS] = 1
+    slowdown: Annotated[Span, 0.01, 100] = Span(1, 1)
+    association: Literal["least-loaded", "nearest", "predicted-length"] = "least-loaded"
+    choose: Literal["once", "each-reply"] = "once"
+    handover: Literal["stay", "move"] = "stay"
+    backhaul_s: Annotated[float, "0s", "10s"] = 0.0
+    order: Literal["arrival", "predicted-length"] = "arrival"
+    patience_s: Annotated[float, "0s", "60min"] = 30.0
+
+    def slowdown_of(self, number: int) -> float:
+        """The servers are spread evenly over the range, with server 0 the fastest."""
+        return self.slowdown.at(number / max(1, self.count - 1))
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A time for which one server is down. Without `lasts_s`, it never comes back."""
+
+    server: Annotated[int, 0, MAX_SERVERS - 1] = 0
+    at_s: Annotated[float, "0s", "2880min"] = 0.0
+    lasts_s: Annotated[float, "1ms", "2880min"] | None = None
+    kind: Literal["reset", "silent"] = "reset"
+
+    @property
+    def ends_at_s(self) -> float:
+        return self.at_s + (self.lasts_s or math.inf)
 
 
 @dataclass(frozen=True)
@@ -160,6 +196,8 @@ class Scenario:
     rounds: bool | None = None
     policies: dict[str, dict[str, Any]] = field(default_factory=dict)
     server: ServerConfig = field(default_factory=ServerConfig)
+    servers: ServersConfig = field(default_factory=ServersConfig)
+    failures: dict[str, Failure] = field(default_factory=dict)
     models: ModelsConfig = field(default_factory=ModelsConfig)
     workload: WorkloadConfig = field(default_factory=WorkloadConfig)
     cell: CellConfig = field(default_factory=CellConfig)
@@ -176,6 +214,21 @@ class Scenario:
             raise UsageError("server.context is over server.cache_tokens; the cache must hold a whole reply")
         if (self.workload.arrivals == "trace") != bool(self.workload.trace):
             raise UsageError('workload.trace and workload.arrivals = "trace" go together; set both or neither')
+        self._check_failures()
+
+    def _check_failures(self) -> None:
+        if len(self.failures) > MAX_FAILURES:
+            raise UsageError(f"there are {len(self.failures)} failures; give at most {MAX_FAILURES}")
+        in_order = sorted(self.failures.items(), key=lambda item: (item[1].server, item[1].at_s))
+        for name, failure in in_order:
+            if failure.server >= self.servers.count:
+                raise UsageError(
+                    f"failures.{name}.server is {failure.server}, but the servers are numbered from 0 to "
+                    f"{self.servers.count - 1}; lower it, or raise servers.count"
+                )
+        for (name, failure), (next_name, following) in pairwise(in_order):
+            if failure.server == following.server and following.at_s < failure.ends_at_s:
+                raise UsageError(f"failures.{next_name} begins during failures.{name}; set its `at` later")
 
     @property
     def parameters(self) -> dict[str, Any]:

@@ -1,30 +1,38 @@
-"""Runs one experiment: builds the server, the links and the phones, advances the clock, and samples each phone."""
+"""Runs one experiment: builds the servers, the links and the phones, advances the clock, and samples each phone."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
-from edgespec.core.interfaces import TimedDrafter
-from edgespec.core.messages import MAX_DRAFT_LENGTH, WEIGHTED_RULES, ModelInfo
+from edgespec.core.interfaces import ServerDrafter
+from edgespec.core.messages import MAX_DRAFT_LENGTH, WEIGHTED_RULES
 from edgespec.drafting.energy import EnergyMeter
 from edgespec.drafting.stats import DeviceStats
 from edgespec.schedulers.registry import BEST_FIXED
+from edgespec.sim.association import Association, BackhaulRoute
 from edgespec.sim.experiment import Experiment
 from edgespec.sim.logs import PlanLog, RoundLog, Timeline
 from edgespec.sim.phone import Phone, PhoneDrafter
 from edgespec.sim.radio.network import Network
 from edgespec.sim.results import Result, Row, summarise
 from edgespec.sim.route import Route
+from edgespec.sim.site import Site
 from edgespec.sim.sources import ModelSet, RealSource, ReplaySource, TokenSource
-from edgespec.sim.virtual_time import Clock, SimulatedServer
+from edgespec.sim.virtual_time import Clock
 from edgespec.sim.workload import Workload
 from edgespec.sim.workload_check import trace_ends_early_at
 from edgespec.verifier.planner import Planner
-from edgespec.verifier.verifier import Verifier
 
 # A callback that receives the fraction of the run that is done.
 Progress = Callable[[float], object]
+
+
+class _System(NamedTuple):
+    sites: list[Site]
+    phones: list[Phone]
+    plans: PlanLog
 
 
 def simulate(experiment: Experiment, progress: Progress = lambda done: None) -> Result:
@@ -36,13 +44,8 @@ def simulate(experiment: Experiment, progress: Progress = lambda done: None) -> 
     clock = Clock()
     with ExitStack() as stack:
         source = _token_source(experiment, stack)
-        server_drafter = None
-        if experiment.server_drafter:
-            server_drafter = TimedDrafter(
-                source.server_drafter(), experiment.server_drafter.curve(scenario.server.slowdown)
-            )
-        plans = PlanLog()
-        phones = build(experiment, source, clock, server_drafter, plans)
+        draft_model = source.server_drafter() if experiment.server_drafter else None
+        sites, phones, plans = _build_system(experiment, source, clock, draft_model)
         rounds = RoundLog(scenario, plans)
         for device, phone in enumerate(phones):
             phone.on_round = partial(rounds.add, device)
@@ -51,6 +54,8 @@ def simulate(experiment: Experiment, progress: Progress = lambda done: None) -> 
         for time_s in timeline.times_s:
             clock.run(time_s)
             timeline.sample(time_s)
+            for site in sites:
+                site.sample()
             progress(time_s / scenario.end_s)
 
     plans.fill_in(timeline.rows)
@@ -61,46 +66,70 @@ def simulate(experiment: Experiment, progress: Progress = lambda done: None) -> 
         replies=workload.replies(),
         timeline=timeline.rows,
         rounds=rounds.rows,
-        servers=[],
+        servers=[site.row() for site in sites],
         figures=rounds.summary() | {"trace_ended_s": trace_ends_early_at(scenario, experiment.arrivals)},
         policy_columns=list(plans.column_names.values()),
     )
 
 
-def build(
-    experiment: Experiment,
-    models: ModelSet,
-    clock: Clock,
-    server_drafter: TimedDrafter | None = None,
-    plans: PlanLog | None = None,
-) -> list[Phone]:
-    """Builds one server, and returns the phones that are linked to it."""
+def build(experiment: Experiment, models: ModelSet, clock: Clock) -> list[Phone]:
+    """Builds the servers and the links, and returns the phones, for a caller that makes its own requests."""
+    return _build_system(experiment, models, clock, None).phones
+
+
+def _build_system(experiment: Experiment, models: ModelSet, clock: Clock, draft_model: ServerDrafter | None) -> _System:
     scenario = experiment.scenario
-    network = Network(experiment, clock, servers=1)
+    plans = PlanLog()
     routes: dict[str, Route] = {}
-    planner = Planner(experiment.policy(), scenario.policy)
-    planner.measure_radio = lambda device, now: routes[device].measure(now) if device else {}
-    if plans:
+
+    def make_planner() -> Planner:
+        planner = Planner(experiment.policy(), scenario.policy)
+        planner.measure_radio = lambda device, now: routes[device].measure(now) if device else {}
         planner.on_plan = plans.add
-    server = _build_server(experiment, models, clock, server_drafter, planner)
-    phones = []
-    for device, parameters in enumerate(experiment.devices):
-        group = scenario.devices[parameters.group]
-        profile = experiment.profiles[parameters.group]
-        drafter = PhoneDrafter(
-            models.drafters[device],
-            curve=profile.curve(parameters.slowdown),
-            vocabulary=models.vocabulary,
-            # In the device-only baseline, the phone runs a model of the target's size.
-            alone_curve=profile.curve(parameters.slowdown * scenario.models.size_ratio),
-        )
-        meter = EnergyMeter(replace(profile, radio=group.radio or profile.radio), parameters.power_budget_w)
-        stats = DeviceStats(meter, group.weight)
-        route = routes[str(device)] = network.route(device, meter)
-        model = drafter if group.drafts else None
-        lookup = scenario.models.lookup and group.drafts
-        phones.append(Phone(clock, server, route, model, stats, lookup=lookup, top_k=scenario.upload_top_k))
-    return phones
+        return planner
+
+    count = scenario.servers.count
+    sites = [Site(number, experiment, models, clock, make_planner, draft_model) for number in range(count)]
+    network = Network(experiment, clock, count)
+    phones = [
+        _build_phone(experiment, device, models, clock, network, sites) for device in range(len(experiment.devices))
+    ]
+    routes.update({str(device): phone.route for device, phone in enumerate(phones)})
+    return _System(sites, phones, plans)
+
+
+def _build_phone(
+    experiment: Experiment, device: int, models: ModelSet, clock: Clock, network: Network, sites: list[Site]
+) -> Phone:
+    scenario = experiment.scenario
+    parameters = experiment.devices[device]
+    group = scenario.devices[parameters.group]
+    profile = experiment.profiles[parameters.group]
+    drafter = PhoneDrafter(
+        models.drafters[device],
+        curve=profile.curve(parameters.slowdown),
+        vocabulary=models.vocabulary,
+        # In the device-only baseline, the phone runs a model of the target's size.
+        alone_curve=profile.curve(parameters.slowdown * scenario.models.size_ratio),
+    )
+    meter = EnergyMeter(replace(profile, radio=group.radio or profile.radio), parameters.power_budget_w)
+    route = network.route(device, meter)
+    association = Association(scenario, device, sites, route, clock) if len(sites) > 1 else None
+    if association and scenario.servers.backhaul_s:
+        route = BackhaulRoute(clock, route, scenario.servers.backhaul_s, association.nearest_server)
+    phone = Phone(
+        clock,
+        sites[0],
+        route,
+        drafter if group.drafts else None,
+        DeviceStats(meter, group.weight),
+        lookup=scenario.models.lookup and group.drafts,
+        top_k=scenario.upload_top_k,
+        directory=association,
+    )
+    if association and scenario.servers.handover == "move":
+        association.move_at_handovers(phone)
+    return phone
 
 
 def _token_source(experiment: Experiment, stack: ExitStack) -> TokenSource:
@@ -110,27 +139,6 @@ def _token_source(experiment: Experiment, stack: ExitStack) -> TokenSource:
     acceptances = [parameters.acceptance for parameters in experiment.devices]
     uploads_distributions = scenario.mode == "lockstep" and scenario.rule in WEIGHTED_RULES
     return ReplaySource(scenario, acceptances, experiment.recording, filled=uploads_distributions)
-
-
-def _build_server(
-    experiment: Experiment, models: ModelSet, clock: Clock, drafter: TimedDrafter | None, planner: Planner
-) -> SimulatedServer:
-    config = experiment.scenario.server
-    curve = experiment.server.curve(config.slowdown)
-    context = min(config.context, models.cache_tokens)
-    verifier = Verifier(
-        ModelInfo("target", bytes(16), bytes(16), len(models.vocabulary.pieces), context, exact=True),
-        models.vocabulary,
-        curve,
-        planner,
-        cache_tokens=models.cache_tokens,
-        sequences=models.sequences,
-        lossy=True,
-        head=models.head,
-        lookup=config.lookup,
-        draft_curve=drafter.curve if drafter else None,
-    )
-    return SimulatedServer(clock, verifier, models.target, curve, config.overhead_s, config.latency_s, drafter)
 
 
 def _describe_device(experiment: Experiment, device: int, phone: Phone) -> Row:

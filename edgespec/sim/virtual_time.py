@@ -2,7 +2,6 @@
 
 import heapq
 import math
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,14 +10,19 @@ from itertools import count
 from edgespec.core.cost import CostCurve
 from edgespec.core.errors import Refusal
 from edgespec.core.interfaces import Candidates, Target, TimedDrafter, TreeResult
-from edgespec.core.messages import Cancel, Commit, Down, Mismatches, Up
-from edgespec.sim.round_timer import TURN_MESSAGES, ServerTurn
+from edgespec.core.messages import Cancel, Commit, Down, Mismatches, Open, Up
+from edgespec.sim.round_timer import TURN_MESSAGES, ServerTurn, Turns
 from edgespec.verifier.draft_passes import pass_seconds
-from edgespec.verifier.verifier import Outgoing, Verifier
+from edgespec.verifier.verifier import Verifier
+
+
+class Silence:
+    """Tells a phone's shell that its server will never answer again. No real message does, so it must time out."""
+
 
 # The two ends of a simulated call. Calling one hands a message to the server, or to the device, with no delay.
 Call = Callable[[Up | Cancel], None]
-SendDown = Callable[[Down | Refusal], None]
+SendDown = Callable[[Down | Refusal | Silence], None]
 
 
 class Clock:
@@ -47,7 +51,7 @@ class _Caller:
     """The device's end of a call, and the server's present turn in it."""
 
     send: SendDown
-    turns: deque[ServerTurn] | None
+    turns: Turns | None
     turn: ServerTurn
 
 
@@ -72,7 +76,7 @@ class SimulatedServer:
         drafter: TimedDrafter | None = None,
     ) -> None:
         self._clock = clock
-        self._verifier = verifier
+        self.verifier = verifier
         self._target = target
         self._curve = curve
         self._overhead_s = overhead_s
@@ -84,8 +88,29 @@ class SimulatedServer:
         self._drafting_s = 0.0
         self._step_is_running = False
         self._wake_at: float | None = None
+        # The time of all steps and passes so far, including the whole of one that runs, and when the last ends.
+        self._busy_s = 0.0
+        self._busy_until = 0.0
+        # Once the server has failed, this is what any call gets.
+        self._failure: Refusal | Silence | None = None
 
-    def call(self, send: SendDown, turns: deque[ServerTurn] | None = None) -> Call:
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
+
+    @property
+    def busy_s(self) -> float:
+        """The time that it has spent in steps and passes, up to now."""
+        return self._busy_s - max(0.0, self._busy_until - self._clock.now)
+
+    def fail(self, answer: Refusal | Silence) -> None:
+        """Stops for good, in the middle of any step. Every open call gets `answer`, and so does every later one."""
+        self._busy_s = self.busy_s
+        self._busy_until = self._clock.now
+        self._failure = answer
+        self._send([(reply_id, answer) for reply_id in self.verifier.replies])
+
+    def call(self, send: SendDown, turns: Turns | None = None) -> Call:
         """Starts a call. The server's messages go to `send`, and the device's go to the function that is returned.
 
         For each Commit and Mismatches that is sent, `turns` gets an account of the server's time.
@@ -95,58 +120,68 @@ class SimulatedServer:
         return partial(self._receive, reply_id)
 
     def _receive(self, reply_id: int, message: Up | Cancel) -> None:
+        if self._failure:
+            if isinstance(message, Open):
+                self._send([(reply_id, self._failure)])
+            return
         if isinstance(message, TURN_MESSAGES):
             self._callers[reply_id].turn.began_at = self._clock.now
-        self._send(self._verifier.receive(reply_id, message, self._clock.now))
+        self._send(self.verifier.receive(reply_id, message, self._clock.now))
         self._begin_step()
 
     def _begin_step(self) -> None:
-        if self._step_is_running:
+        if self._step_is_running or self._failure:
             return
         now = self._clock.now
-        self._send(self._verifier.expire(now))
-        self._send(self._verifier.collect_masks(now))
-        if drafts := self._verifier.begin_pass(now):
+        self._send(self.verifier.expire(now))
+        self._send(self.verifier.collect_masks(now))
+        if drafts := self.verifier.begin_pass(now):
             assert self._drafter
-            self._step_is_running = True
             candidates = self._drafter.model.run(drafts)
             pass_s = pass_seconds(drafts, self._drafter.curve)
             self._drafting_s += pass_s
-            self._clock.at(now + pass_s, partial(self._finish_pass, candidates))
+            self._run_until(now + pass_s, partial(self._finish_pass, candidates))
             return
-        batch = self._verifier.begin(now)
+        batch = self.verifier.begin(now)
         if not batch:
             self._schedule_wake()
             return
-        self._step_is_running = True
         ends_at = now + batch.seconds(self._curve) + self._overhead_s
-        for reply_id, tree in self._verifier.step.items():
+        for reply_id, tree in self.verifier.step.items():
             turn = self._callers[reply_id].turn
             turn.verify_s += ends_at - now
             turn.draft_s += self._drafting_s
             turn.drafted += len(tree.branches)
         self._drafting_s = 0.0
         results = self._target.run(batch)
-        self._clock.at(ends_at, partial(self._finish_step, results))
+        self._run_until(ends_at, partial(self._finish_step, results))
+
+    def _run_until(self, ends_at: float, finish: Callable[[], None]) -> None:
+        self._step_is_running = True
+        self._busy_s += ends_at - self._clock.now
+        self._busy_until = ends_at
+        self._clock.at(ends_at, finish)
 
     def _finish_pass(self, candidates: Sequence[Sequence[Candidates]]) -> None:
-        self._verifier.finish_pass(candidates, self._clock.now)
+        self.verifier.finish_pass(candidates, self._clock.now)
         self._step_is_running = False
         self._begin_step()
 
     def _finish_step(self, results: Sequence[TreeResult]) -> None:
-        self._send(self._verifier.finish(results, self._clock.now))
+        if self._failure:
+            return
+        self._send(self.verifier.finish(results, self._clock.now))
         self._step_is_running = False
         self._begin_step()
 
     def _schedule_wake(self) -> None:
         """Arranges to look again at the verifier's next deadline, unless that is arranged already."""
-        wake_at = self._verifier.wake_at()
+        wake_at = self.verifier.wake_at()
         if wake_at is not None and wake_at != self._wake_at:
             self._wake_at = wake_at
             self._clock.at(wake_at, self._begin_step)
 
-    def _send(self, outgoing: list[Outgoing]) -> None:
+    def _send(self, outgoing: Sequence[tuple[int, Down | Refusal | Silence]]) -> None:
         now = self._clock.now
         for reply_id, message in outgoing:
             caller = self._callers[reply_id]

@@ -127,7 +127,8 @@ class Workload:
         user.record = user.phone.ask(request, partial(self._finish_reply, user), self._clock.now - arrival.at_s)
 
     def _finish_reply(self, user: _User) -> None:
-        if user.record.refusal:
+        # A reply whose servers are all down has failed, and the run goes on.
+        if user.record.refusal and user.record.refusal.status != "UNAVAILABLE":
             raise UsageError(f"the server refused a request: {user.record.refusal}")
         self._finished.append(self._reply_row(user.device, user.requests_made - 1, user.queue.popleft(), user.record))
         if self._scenario.models.memory:

@@ -4,7 +4,8 @@ A reply's *rank* is the number of its device's replies that run, or wait ahead o
 and the highest is preempted first. So every device gets one running reply before any gets a second.
 
 Requests with no device name count as one device. With a single device, or one reply from each, replies are admitted in
-order of arrival, and the most recently admitted is preempted first.
+order of arrival, and the most recently admitted is preempted first. A shell can replace the order of arrival with its
+own, through `Verifier.due_at`.
 """
 
 from collections import Counter
@@ -24,7 +25,7 @@ def admission_order(replies: Mapping[int, ServerReply], running: Mapping[int, Se
     """Returns the `replies` that are not running, with the next to be admitted first. They come in order of arrival."""
     waiting = {reply_id: reply for reply_id, reply in replies.items() if reply_id not in running}
     held = Counter(reply.request.device for reply in running.values())
-    return sorted(_rank(waiting, held), key=lambda each: (each.rank, each.reply.ticket))
+    return sorted(_rank(waiting, held), key=lambda each: (each.rank, each.reply.due_at, each.reply.ticket))
 
 
 def preemption_order(running: Mapping[int, ServerReply]) -> list[Ranked]:

@@ -74,7 +74,9 @@ class ServerReply:
     def __init__(self, request: Open, target: TargetInfo, now: float) -> None:
         self.request = request
         self.status = ReplyStatus.NEW
-        # Of two waiting replies of equal rank (fair_share.py), the one with the lower ticket is admitted first.
+        # Of two waiting replies of equal rank (fair_share.py), the one that is due sooner is admitted first, and then
+        # the one with the lower ticket.
+        self.due_at = 0.0
         self.ticket = 0
         self._target = target
         prompt = request.prompt_token_ids

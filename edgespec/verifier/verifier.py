@@ -40,7 +40,7 @@ lockstep.py, and its lossy rules are in lossy.py.
 
 import hmac
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -139,6 +139,10 @@ class Verifier:
         self.vocabulary = vocabulary
         self.counts = Counts()
         self.planner = planner
+        # Given a new reply and the time, returns its place in the order of admission. Equals go in order of arrival.
+        self.due_at: Callable[[ServerReply, float], float] = lambda reply, now: 0.0
+        # Hears each reply that has run to its end.
+        self.on_finish: Callable[[ServerReply], None] = lambda reply: None
         self._draft_passes = DraftPasses(draft_curve, model.vocabulary_size) if draft_curve else None
         draft_record = self._draft_passes.record if self._draft_passes else None
         self._target = TargetInfo(model, vocabulary, grammars, max_rollback_tokens, lookup, draft_record)
@@ -165,6 +169,11 @@ class Verifier:
         # The more they overrun, the cheaper extra rows are by comparison, and the more hints deserve one.
         self._overrun = Overrun()
         self._prefill_slowdown = Slowdown()
+
+    @property
+    def replies(self) -> Mapping[int, ServerReply]:
+        """All unfinished replies, by id."""
+        return self._replies
 
     @property
     def step(self) -> Mapping[int, TokenTree]:
@@ -357,6 +366,7 @@ class Verifier:
         open_requests = (other.request for other in self._replies.values())
         waiting = len(self._replies.keys() - self._running.keys())
         self._admission.check(reply.request, open_requests, waiting, now)
+        reply.due_at = self.due_at(reply, now)
         reply.ticket = next(self._tickets)
         self._replies[reply_id] = reply
         self.counts.prompt_tokens += len(reply.request.prompt_token_ids)
@@ -374,6 +384,7 @@ class Verifier:
     def _take_over(self, earlier_id: int, reply_id: int, reply: ServerReply) -> None:
         """Gives `reply` the earlier call's place in the order. It will find its tokens in the prefix cache."""
         self._replies[earlier_id].set_status(ReplyStatus.FINISHED)
+        reply.due_at = self._replies[earlier_id].due_at
         reply.ticket = self._replies[earlier_id].ticket
         entries = list(self._replies.items())
         entries[list(self._replies).index(earlier_id)] = (reply_id, reply)
@@ -498,6 +509,8 @@ class Verifier:
             self.counts.relaxed += message.relaxed
         if reply.failure:
             outgoing.append((reply_id, reply.failure))
+        if reply.finish_reason:
+            self.on_finish(reply)
         if reply.finish_reason or reply.failure:
             self._end(reply_id)
             self._admission.reply_ended(now)
