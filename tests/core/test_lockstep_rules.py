@@ -64,7 +64,8 @@ def agreement(rule, draws):
 
 
 @pytest.mark.parametrize("draws", [20_000, pytest.param(200_000, marks=pytest.mark.long)])
-@pytest.mark.parametrize("rule", ["rejection", "block", "coupled"])
+# In the quick tests, `coupled` is shown to give the very tokens of plain decoding (tests/verifier).
+@pytest.mark.parametrize("rule", ["rejection", "block", pytest.param("coupled", marks=pytest.mark.long)])
 def test_each_rule_gives_the_targets_distribution(rule, draws):
     assert agreement(rule, draws) > 0.001
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import edgespec
+from edgespec.config.store import cache_dir
 from edgespec.core.interfaces import DraftBatch
 from edgespec.draft_models.loading import load_backend
 from edgespec.hub.convert import convert
@@ -27,7 +28,12 @@ PROMPT, SETTINGS = "The tide comes in.", {"temperature": 0.3, "seed": 5, "max_to
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
+    """Gives QNN's binaries a cache of their own. It shares the kernel, which would take long to compile again."""
     folder = tmp_path_factory.mktemp("tiny")
+    kernels = cache_dir() / "kernels"
+    kernels.mkdir(parents=True, exist_ok=True)
+    (folder / "cache").mkdir()
+    (folder / "cache" / "kernels").symlink_to(kernels)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("EDGESPEC_CACHE", str(folder / "cache"))
         yield folder

@@ -149,6 +149,7 @@ def test_the_longest_draft_after_the_longest_prefix_fits(export, tmp_path):
         assert [len(drafter.run(batch)) for _ in range(3)] == [0, 0, 8]
 
 
+@pytest.mark.long
 def test_the_real_drafter_has_the_vocabulary_of_its_gguf_and_knows_the_capital_of_france():
     backend = load(DEFAULT_DRAFTER, 64, 1)
     with closing(Llama(pull(DEFAULT_DRAFTER, "Q8_0"), cache_tokens=16, sequences=1, batch_rows=1, threads=1)) as llama:

@@ -38,7 +38,7 @@ def busy_share(record):
 
 
 @pytest.mark.parametrize(
-    ("link", "least"), [long("rtt=4ms", 1.6), ("rtt=20ms", 1.5), long("rtt=50ms", 1.3), ("rtt=150ms", 1.1)]
+    ("link", "least"), [long("rtt=4ms", 1.6), ("rtt=20ms", 1.5), long("rtt=50ms", 1.3), long("rtt=150ms", 1.1)]
 )
 def test_a_fair_drafter_pays_with_few_bytes(link, least):
     ratio, record = speedup(guesser(), link)
@@ -54,7 +54,7 @@ def test_a_fair_drafter_pays_with_few_bytes(link, least):
         ("rtt=20ms,up=2kbit", False),
         long("rtt=20ms,up=2kbit", True),
         long("3g", False),
-        ("3g", True),
+        long("3g", True),
         ("satellite", False),
         long("satellite", True),
         long("rtt=80ms,loss=20%", False),
@@ -104,7 +104,7 @@ class Wrong(Hashing):
         return 50.0 * (logits == logits.min())
 
 
-@pytest.mark.parametrize("max_tokens", [150, 600])
+@pytest.mark.parametrize("max_tokens", [long(150), 600])
 def test_a_drafter_that_is_always_wrong_costs_under_three_percent(max_tokens):
     ratio, record = speedup(Wrong(), asked=request(max_tokens=max_tokens))
     assert ratio >= 0.97
@@ -123,7 +123,7 @@ def test_a_mapped_drafter_that_adds_nothing_to_the_servers_lookup_rests():
     assert phone.stats.effort.resting
 
 
-@pytest.mark.parametrize("users", [2, 8, 24])
+@pytest.mark.parametrize("users", [2, long(8), 24])
 def test_a_full_server_loses_nothing_to_drafting(users):
     def seconds(model):
         world = World(Hashing(cache_tokens=8192, sequences=96))
@@ -174,7 +174,8 @@ def test_a_plan_of_no_draft_rests_the_drafter(mode):
 
 
 def test_hints_are_paced_to_the_plans_rate():
-    record = World(planner=Planner(Fixed(), uplink_bps=8000)).reply(LONG, guesser(), curve=DRAFTER_CURVE)
+    asked = request(max_tokens=200)
+    record = World(planner=Planner(Fixed(), uplink_bps=8000)).reply(asked, guesser(), curve=DRAFTER_CURVE)
     assert 4000 < 8 * record.uplink_bytes / record.commits[-1][0] < 8800
 
 

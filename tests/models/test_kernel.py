@@ -74,7 +74,6 @@ def test_logits_are_the_same_bits_in_steps_of_any_size_on_any_threads(stock, nam
         assert_same_bits(forward(model, tokens[:40], chunks=(1, 2, 3, 4, 5, 6, 19)), expected)
 
 
-@needs_kernel
 def test_sixteen_threads_that_keep_losing_their_cores_give_the_bits_of_one():
     path = pull(REPO, "Q4_0")
     tokens = list(PROSE[:80])
@@ -84,6 +83,7 @@ def test_sixteen_threads_that_keep_losing_their_cores_give_the_bits_of_one():
         assert_same_bits(forward(model, tokens, chunks=(1, 2, 5, 8, 24, 40)), expected)
 
 
+@pytest.mark.long
 def test_a_real_q4_k_m_file_is_covered_and_continues_a_list(tmp_path):
     path = tmp_path / "model.gguf"
     params = lib.llama_model_quantize_default_params()

@@ -7,6 +7,7 @@ import pytest
 from edgespec.core.errors import EdgespecError, UsageError
 from edgespec.hub.pull import pull
 from edgespec.models.llamacpp.llama import Llama
+from edgespec.models.llamacpp.tokenizer import read_tokenizer
 
 SMALL = {"cache_tokens": 256, "sequences": 4, "batch_rows": 64, "threads": 1}
 TOKENS = [504, 3575, 282, 4649, 314]
@@ -36,11 +37,11 @@ def forward(model, tokens, start=0, sequence=0):
     return model.decode(tokens, range(start, start + rows), [[sequence]] * rows, [True] * rows).copy()
 
 
-def test_the_model_knows_the_capital_of_france(model, path):
-    pieces = gguf.GGUFReader(path).fields["tokenizer.ggml.tokens"].contents()
-    assert "".join(pieces[token] for token in TOKENS) == "TheĠcapitalĠofĠFranceĠis"
-    assert pieces[forward(model, TOKENS)[-1].argmax()] == "ĠParis"
-    assert model.vocabulary_size == len(pieces)
+def test_the_model_knows_the_capital_of_france(model):
+    pieces = read_tokenizer(model).vocabulary.pieces
+    assert b"".join(pieces[token] for token in TOKENS) == b"The capital of France is"
+    assert pieces[forward(model, TOKENS)[-1].argmax()] == b" Paris"
+    assert model.vocabulary_size == 49152
 
 
 def test_metadata_comes_from_the_file(model):

@@ -6,6 +6,7 @@ import pytest
 
 from edgespec.core.interfaces import DraftBatch
 from edgespec.models.drafter import DecoderDrafter
+from tests.conftest import quick_then_long
 from tests.fakes import Hashing, Recurrent, World, guesser, plain, request
 
 QUESTION = [1, 2, 3, 4, 5] * 30
@@ -82,7 +83,7 @@ def test_the_third_question_about_a_document_finds_it_and_another_user_does_not(
     assert cached_tokens(ask(world, QUESTION + [6] * 20, b"eve")) == 0
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", quick_then_long(range(12), 3))
 def test_chats_that_branch_in_a_tight_cache_are_exact(seed):
     rng = random.Random(seed)
     world = recurrent_world(cache_tokens=700, sequences=rng.randint(2, 6))
