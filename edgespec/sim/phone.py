@@ -23,12 +23,10 @@ from edgespec.drafting.retry import DEFAULT_RETRY_S, BrokenCall, GiveUp, GoOffli
 from edgespec.drafting.server_ring import CONNECT_TIMEOUT_S, PING_PERIOD_S, ServerRing
 from edgespec.drafting.stats import DeviceStats
 from edgespec.sim.round_timer import RoundParts, RoundTimer, Turns
-from edgespec.sim.route import Pipe, Route
+from edgespec.sim.route import Route
 from edgespec.sim.virtual_time import Call, Clock, SendDown, Silence
 from edgespec.wire import codec
 
-# radio/mahimahi.py imports this name.
-Carrier = Pipe
 # The size of the HTTP/2 frame that resets a call.
 _RESET_BYTES = 13
 # Up to this many newly committed tokens cost no rows, since the draft model has usually decoded them as drafts.

@@ -65,12 +65,12 @@ def summarise(
         summary[name] = _mean_of_known(device[name] for device in devices)
     return Result(
         schema.write(scenario),
-        summary=_rounded(summary),
-        devices=[_rounded(row) for row in devices],
-        replies=[_rounded(row) for row in replies],
-        timeline=[_rounded(row) for row in timeline],
+        summary=_rounded([summary])[0],
+        devices=_rounded(devices),
+        replies=_rounded(replies),
+        timeline=_rounded(timeline),
         rounds=rounds,
-        servers=[_rounded(row) for row in servers],
+        servers=_rounded(servers),
     )
 
 
@@ -140,12 +140,13 @@ def _mean_of_known(values: Iterable[float | None]) -> float | None:
     return sum(known) / len(known) if known else None
 
 
-def _rounded(row: Row) -> Row:
-    return {name: _round(name, value) if isinstance(value, float) else value for name, value in row.items()}
-
-
-def _round(name: str, value: float) -> float:
-    # A policy's own figure, or its transmit power, may be far below a millionth.
-    if name.startswith(("policy_", "transmit_power")):
-        return float(f"{value:.9g}")
-    return round(float(value), 6)
+def _rounded(rows: list[Row]) -> list[Row]:
+    """Rounds floats to six decimals, in place. All rows have the same columns."""
+    for name in list(rows[0]) if rows else ():
+        # A policy's own figure, or its transmit power, may be far below a millionth.
+        if name.startswith(("policy_", "transmit_power")):
+            continue
+        for row in rows:
+            if isinstance(row[name], float):
+                row[name] = round(float(row[name]), 6)
+    return rows

@@ -24,8 +24,9 @@ class Ranked(NamedTuple):
 def admission_order(replies: Mapping[int, ServerReply], running: Mapping[int, ServerReply]) -> list[Ranked]:
     """Returns the `replies` that are not running, with the next to be admitted first. They come in order of arrival."""
     waiting = {reply_id: reply for reply_id, reply in replies.items() if reply_id not in running}
+    first_due_first = dict(sorted(waiting.items(), key=lambda item: item[1].due_at))
     held = Counter(reply.request.device for reply in running.values())
-    return sorted(_rank(waiting, held), key=lambda each: (each.rank, each.reply.due_at, each.reply.ticket))
+    return sorted(_rank(first_due_first, held), key=lambda each: (each.rank, each.reply.due_at, each.reply.ticket))
 
 
 def preemption_order(running: Mapping[int, ServerReply]) -> list[Ranked]:

@@ -28,7 +28,7 @@ class BestEffort:
 """
 
 
-@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.parametrize("name", [*SCENARIOS, "handover", "failover", "short-first"])
 def test_a_resolved_scenario_reads_back_the_same(name):
     scenario = prepare(load_scenario(name, {})).scenario
     text = tomli_w.dumps(schema.write(scenario))

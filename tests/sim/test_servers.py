@@ -186,6 +186,15 @@ def test_the_predictor_learns_from_group_prompt_and_device_but_not_from_max_toke
     assert predicted(12, group="chat") == 18
 
 
+def test_the_verifier_admits_first_the_reply_that_is_due_first():
+    world = World(sequences=1)
+    world.verifier.due_at = lambda reply, now: -reply.request.sampling.seed
+    records = [world.phone().ask(request(seed, max_tokens=2)) for seed in (0, 1, 3, 2)]
+    world.clock.run()
+    # The first to come finds the server free.
+    assert np.argsort([record.commits[0][0] for record in records]).tolist() == [0, 2, 3, 1]
+
+
 QUEUEING = {
     "policy": "server-only",
     "warmup": "25s",
@@ -202,6 +211,7 @@ QUEUEING = {
 }
 
 
+@pytest.mark.long
 def test_short_replies_go_first_but_none_passes_a_reply_that_is_older_by_the_patience(one_phone):
     patience_s = 6
     in_turn = sim.run(one_phone, QUEUEING)
