@@ -20,7 +20,7 @@ from edgespec.bench.machine import cores, peak_memory_bytes, pinned
 from edgespec.bench.tables import print_table
 from edgespec.cli.options import PROMPTS_HELP, SHOW_DEFAULT, whole
 from edgespec.config.store import build_once, cache_dir
-from edgespec.core.errors import EdgespecError, UsageError
+from edgespec.core.errors import EdgespecError
 from edgespec.core.interfaces import DraftBatch
 from edgespec.core.sampling import Sampling
 from edgespec.draft_models.loading import load_backend, parse_drafter
@@ -28,8 +28,6 @@ from edgespec.hub import DEFAULT_DRAFTER, DEFAULT_TARGET
 
 COLUMNS = ("Drafter", "Runs on", "ms, 1 path", "ms, 8 paths", "Prefill tokens/s", "Peak MB", "Acceptance")
 CONTEXT = 4096
-# With longer prompts, most of the run would be prefill.
-MAX_PROMPT_CHARACTERS = 400
 TIMED_PREFIX_TOKENS = 256
 TIMED_PASSES = 15
 # The candidates for each path, and the rows of a prefill pass, as in stream mode.
@@ -43,12 +41,10 @@ Exchange = tuple[Tokens, Tokens]
 
 def target_replies(prompts: Path | None, count: int, max_tokens: int) -> list[Exchange]:
     # Each measured process imports this module. Importing these here keeps them out of its memory.
-    from edgespec.sim.prompts import load_prompts
+    from edgespec.bench.cases import load_short_texts
     from edgespec.sim.recording import make_scripts, read_recording, save_recording
 
-    texts = [prompt.text for prompt in load_prompts(prompts) if len(prompt.text) <= MAX_PROMPT_CHARACTERS][:count]
-    if not texts:
-        raise UsageError(f"no prompt has {MAX_PROMPT_CHARACTERS} characters or fewer; give shorter ones")
+    texts = load_short_texts(prompts, count)
 
     def record(scratch: Path) -> Path:
         print(f"recording {len(texts)} replies of {DEFAULT_TARGET}", file=sys.stderr)
@@ -132,7 +128,7 @@ def main() -> None:
     add("--prompts", type=Path, metavar="FILE", help=PROMPTS_HELP)
     add("--count", type=whole(1, 10_000), default=16, help=f"the most prompts to use {SHOW_DEFAULT}")
     add("--tokens", type=whole(1, 1024), default=48, help=f"the longest reply {SHOW_DEFAULT}")
-    add("--focused", action="store_true", help="measure each GGUF model with a pruned vocabulary too")
+    add("--pruned", "--focused", action="store_true", help="measure each GGUF model with a pruned vocabulary too")
     arguments = parser.parse_args()
 
     exchanges = target_replies(arguments.prompts, arguments.count, arguments.tokens)

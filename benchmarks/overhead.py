@@ -55,11 +55,10 @@ class PassTimer:
     def patched(self) -> AbstractContextManager[object]:
         forward = Llama._forward
 
-        def timed(llama: Llama, context: Any) -> int:
+        def timed(llama: Llama, context: Any, batch: Any) -> None:
             began_at = time.perf_counter()
-            status = forward(llama, context)
+            forward(llama, context, batch)
             self.passes.append(ForwardPass(began_at, time.perf_counter()))
-            return status
 
         return patch.object(Llama, "_forward", timed)
 

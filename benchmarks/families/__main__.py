@@ -5,14 +5,12 @@ import sys
 from pathlib import Path
 
 from benchmarks.families import acceptance, speed
+from edgespec.bench.cases import load_short_texts
 from edgespec.bench.machine import cpu_name
 from edgespec.cli.options import PROMPTS_HELP, SHOW_DEFAULT, whole
-from edgespec.core.errors import EdgespecError, UsageError
+from edgespec.core.errors import EdgespecError
 from edgespec.hub import DEFAULT_TARGET
-from edgespec.sim.prompts import load_prompts
 
-# With longer prompts, most of the run would be prefill.
-MAX_PROMPT_CHARACTERS = 400
 STUDIES = {"acceptance": acceptance.report, "device": speed.report_device, "server": speed.report_server}
 
 
@@ -27,11 +25,9 @@ def main() -> None:
     add("--tokens", type=whole(2, 512), default=64, help=f"the longest reply {SHOW_DEFAULT}")
     arguments = parser.parse_args()
 
-    texts = [prompt.text for prompt in load_prompts(arguments.prompts) if len(prompt.text) <= MAX_PROMPT_CHARACTERS]
-    if not texts:
-        raise UsageError(f"no prompt has {MAX_PROMPT_CHARACTERS} characters or fewer; give shorter ones")
+    texts = load_short_texts(arguments.prompts, arguments.count)
     print(f"{arguments.target} on {cpu_name()}\n")
-    STUDIES[arguments.study](arguments.target, arguments.drafters, texts[: arguments.count], arguments.tokens)
+    STUDIES[arguments.study](arguments.target, arguments.drafters, texts, arguments.tokens)
 
 
 if __name__ == "__main__":

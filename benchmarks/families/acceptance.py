@@ -9,6 +9,7 @@ from statistics import fmean
 
 from edgespec.bench.machine import cores
 from edgespec.bench.tables import print_table
+from edgespec.bench.timing import TEMPERATURES
 from edgespec.chat.template import ChatTemplate
 from edgespec.chat.vocabulary import disagreement
 from edgespec.config.store import build_once, cache_dir
@@ -24,7 +25,6 @@ from edgespec.models import plain
 from edgespec.models.llamacpp.llama import Llama
 from edgespec.models.llamacpp.tokenizer import LlamaTokenizer, read_tokenizer
 
-TEMPERATURES = (0.0, 0.7)
 COLUMNS = ("Drafter", "Vocabulary", "Tokens that it has", *(f"Acceptance at T = {each:g}" for each in TEMPERATURES))
 CONTEXT = 1024
 

@@ -1,11 +1,14 @@
 """One user's speed on a real daemon with each draft model, against the same daemon with none."""
 
 from contextlib import closing
+from functools import partial
 from statistics import geometric_mean
 
-from benchmarks.families.acceptance import TEMPERATURES, is_chat_model
+from benchmarks.families.acceptance import is_chat_model
+from edgespec.bench.runs import Case
 from edgespec.bench.tables import print_table
 from edgespec.bench.testbed import Testbed
+from edgespec.bench.timing import TEMPERATURES, start_reply, take_turns
 from edgespec.core.engine import Totals
 from edgespec.device.sync import Client
 from edgespec.hub.pull import TARGET_QUANT, pull
@@ -34,16 +37,17 @@ def report_server(target: str, drafters: list[str], texts: list[str], max_tokens
 
 
 def compare(target: str, clients: dict[str, Client], texts: list[str], max_tokens: int, source: str) -> None:
-    """The clients take turns at each prompt, so that a change in the machine's speed meets them all."""
     with closing(Llama(pull(target, TARGET_QUANT), cache_tokens=16, sequences=1, batch_rows=1, threads=1)) as llama:
         raw = not is_chat_model(read_tokenizer(llama))
-    replies: dict[str, list[Totals]] = {name: [] for name in clients}
-    for seed, text in enumerate(texts):
-        temperature = TEMPERATURES[seed % len(TEMPERATURES)]
-        for name, client in clients.items():
-            reply = client.generate(text, raw=raw, seed=seed, temperature=temperature, max_tokens=max_tokens)
-            list(reply)
-            replies[name].append(reply.totals)
+
+    def whole_reply(client: Client, case: Case) -> Totals:
+        reply = start_reply(client, case, raw=raw)
+        list(reply)
+        return reply.totals
+
+    cases = [Case(text, seed, TEMPERATURES[seed % 2], max_tokens) for seed, text in enumerate(texts)]
+    contenders = {name: partial(whole_reply, client) for name, client in clients.items()}
+    replies = take_turns(contenders, cases, on_result=lambda *_: None)
     print_table(COLUMNS, (summarize(name, replies[name], replies[NONE], source) for name in clients))
 
 

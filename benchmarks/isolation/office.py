@@ -1,6 +1,5 @@
 """A real daemon with TLS and tokens, whose target gives NaN logits after one word."""
 
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -10,11 +9,10 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-import psutil
 
 from benchmarks.isolation.users import User
-from edgespec.bench.machine import cores
-from edgespec.bench.processes import EDGESPEC, READY, child
+from edgespec.bench.machine import anonymous_memory_bytes, cores
+from edgespec.bench.processes import EDGESPEC, ServerProcess, listening
 from edgespec.credentials.folder import Credentials
 from edgespec.hub.pull import TARGET_QUANT, pull
 
@@ -24,20 +22,15 @@ _POISON_PIECE = "Ġpenguin"
 
 
 class Office:
-    def __init__(self, daemon: "subprocess.Popen[str]", credentials: Credentials) -> None:
+    def __init__(self, daemon: ServerProcess, credentials: Credentials) -> None:
         self.credentials = credentials
-        self._process = psutil.Process(daemon.pid)
-        self._addresses = {
-            "gRPC": daemon.stdout.readline().removeprefix(READY).strip(),
-            "HTTP": daemon.stdout.readline().removeprefix(READY + "https://").strip(),
-        }
+        self._pid = daemon.pid
+        self._addresses = {"gRPC": daemon.address, "HTTP": daemon.http_url.removeprefix("https://")}
         self._user_numbers = count()
 
     @property
     def memory_mb(self) -> float:
-        """The daemon's resident size, without file-backed pages."""
-        memory = self._process.memory_info()
-        return (memory.rss - memory.shared) / 1e6
+        return anonymous_memory_bytes(self._pid) / 1e6
 
     def new_user(self, kind: type[User], name: str = "") -> User:
         token = self.credentials.issue(name or f"user{next(self._user_numbers)}")
@@ -53,9 +46,10 @@ def open_office(target: str, threads: int) -> Iterator[Office]:
         credentials = Credentials(Path(folder, "credentials"))
         command = [*EDGESPEC, "serve", f"--target={model}", f"--threads={threads}", "--log-level=warning", "--drain=0s"]
         command += ["--listen=127.0.0.1:0", "--http=127.0.0.1:0", f"--credentials={credentials.folder}"]
-        with tempfile.TemporaryFile() as log, child(command, cores(), subprocess.PIPE, log) as daemon:
+        with tempfile.TemporaryFile() as log:
             try:
-                yield Office(daemon, credentials)
+                with listening(command, cores(), log) as daemon:
+                    yield Office(daemon, credentials)
             finally:
                 # Every NaN is logged. Anything else that the daemon has said is worth reading.
                 log.seek(0)

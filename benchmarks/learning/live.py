@@ -10,7 +10,7 @@ from benchmarks.learning.tasks import DATA_HELP, MAX_TOKENS, REPORTED_SAMPLE, ma
 from edgespec.bench.runs import BenchRun, Case
 from edgespec.bench.tables import print_table
 from edgespec.bench.testbed import Testbed
-from edgespec.bench.timing import DEFAULT_TEMPERATURE, speed_ratios, take_turns, time_http_reply, time_reply
+from edgespec.bench.timing import DEFAULT_TEMPERATURE, describe_ratios, take_turns, time_http_reply, time_reply
 from edgespec.hub import DEFAULT_DRAFTER, DEFAULT_TARGET
 
 TASKS = ("edit", "quote")
@@ -25,8 +25,7 @@ def measure_tasks(contenders: Mapping[str, Callable[[Case], BenchRun]], data: Pa
         results = take_turns(contenders, cases)
         for name, runs in results.items():
             speed = median(run.tokens_per_s for run in runs)
-            ratios = speed_ratios(runs, results[BASELINE])
-            yield [task, name, f"{speed:.1f}", f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"]
+            yield [task, name, f"{speed:.1f}", describe_ratios(runs, results[BASELINE])]
 
 
 def main() -> None:

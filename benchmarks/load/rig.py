@@ -10,12 +10,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
 
-import psutil
-
 from benchmarks.load.devices import ReplayedReply, Tally
 from benchmarks.load.http2 import Http2Connection
 from benchmarks.load.synthetic import HintScript
-from edgespec.bench.machine import process_cpu_s
+from edgespec.bench.machine import anonymous_memory_bytes, process_cpu_s
 from edgespec.bench.processes import ServerProcess, listening
 from edgespec.bench.testbed import Testbed
 from edgespec.wire.address import parse_address
@@ -32,9 +30,7 @@ class Rig:
 
     @property
     def daemon_memory_mb(self) -> float:
-        """The resident size without file-backed pages, which come and go with the rest of the machine's needs."""
-        memory = psutil.Process(self._daemon.pid).memory_info()
-        return (memory.rss - getattr(memory, "shared", 0)) / 1e6
+        return anonymous_memory_bytes(self._daemon.pid) / 1e6
 
     async def connect(self) -> Http2Connection:
         """Connects as a device that the daemon has never seen."""

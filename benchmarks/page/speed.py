@@ -12,11 +12,12 @@ from playwright.sync_api import Browser, Page, expect
 from benchmarks.page.chromium import largest_tab_bytes, open_page
 from benchmarks.serving.long import STORY
 from benchmarks.serving.streams import LINK, MAX_TOKENS
+from edgespec.bench.cases import at_each_temperature
 from edgespec.bench.processes import ServerProcess
 from edgespec.bench.runs import BenchRun, Case
 from edgespec.bench.tables import print_table
 from edgespec.bench.testbed import Testbed
-from edgespec.bench.timing import TEMPERATURES, speed_ratios, take_turns, time_http_reply, time_reply
+from edgespec.bench.timing import describe_ratios, take_turns, time_http_reply, time_reply
 from edgespec.hub import DEFAULT_TARGET
 from edgespec.sim.prompts import TaskPrompt
 
@@ -63,11 +64,6 @@ def other_users(server: ServerProcess, count: int) -> Iterator[None]:
         list(asking)
 
 
-def describe_ratios(runs: Sequence[BenchRun], baseline: Sequence[BenchRun]) -> str:
-    ratios = speed_ratios(runs, baseline)
-    return f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-
-
 def run(testbed: Testbed, browser: Browser, prompts: Sequence[TaskPrompt]) -> None:
     drafting = testbed.serve(DEFAULT_TARGET, f"--max-tokens={MAX_TOKENS}")
     not_drafting = testbed.serve(DEFAULT_TARGET, f"--max-tokens={MAX_TOKENS}", "--server-drafting=off")
@@ -77,11 +73,7 @@ def run(testbed: Testbed, browser: Browser, prompts: Sequence[TaskPrompt]) -> No
         PLAIN_CLIENT: partial(time_http_reply, drafting.http_url),
         BOTH_DRAFT: partial(time_page_reply, open_page(browser, drafting, drafts=True)),
     }
-    cases = [
-        Case(prompt.text, seed, temperature, MAX_TOKENS)
-        for seed, prompt in enumerate(prompts[:PROMPTS])
-        for temperature in TEMPERATURES
-    ]
+    cases = at_each_temperature(prompts[:PROMPTS], MAX_TOKENS)
     results = take_turns(contenders, cases)
 
     rows = []

@@ -12,11 +12,12 @@ from typing import Any
 from unittest.mock import patch
 
 from benchmarks.serving.streams import DRAFTER, LINK, MAX_TOKENS
+from edgespec.bench.cases import at_each_temperature
 from edgespec.bench.processes import ServerProcess
 from edgespec.bench.runs import BenchRun, Case
 from edgespec.bench.tables import print_table
 from edgespec.bench.testbed import Testbed
-from edgespec.bench.timing import TEMPERATURES, speed_ratios, take_turns, time_reply
+from edgespec.bench.timing import speed_ratios, take_turns, time_reply
 from edgespec.core.interfaces import Candidates, DraftBatch
 from edgespec.device.supervisor import DrafterSupervisor
 from edgespec.drafting.proposer import Proposer
@@ -78,11 +79,7 @@ def run(testbed: Testbed, prompts: Sequence[TaskPrompt]) -> None:
         "idle during the server's prefill": device(patched=idle_during_prefill()),
         "lockstep": device(mode="lockstep"),
     }
-    cases = [
-        Case(prompt.text, seed, temperature, MAX_TOKENS)
-        for seed, prompt in enumerate(prompts[:PROMPTS])
-        for temperature in TEMPERATURES
-    ]
+    cases = at_each_temperature(prompts[:PROMPTS], MAX_TOKENS)
     results = take_turns(contenders, cases)
 
     baseline = results.pop(BASELINE)

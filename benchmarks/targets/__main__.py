@@ -6,6 +6,12 @@ from benchmarks.targets import hybrid, lora
 
 BENCHMARKS = {"hybrid": hybrid.run, "lora": lora.run}
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("benchmark", choices=BENCHMARKS)
-BENCHMARKS[parser.parse_args().benchmark]()
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.targets", description=__doc__)
+    parser.add_argument("benchmark", choices=BENCHMARKS)
+    BENCHMARKS[parser.parse_args().benchmark]()
+
+
+if __name__ == "__main__":
+    main()

@@ -53,6 +53,14 @@ def process_cpu_s(pid: int) -> float:
     return times.user + times.system
 
 
+def anonymous_memory_bytes(pid: int) -> int:
+    """Returns the resident size without file-backed pages, which come and go with the rest of the machine's needs."""
+    import psutil
+
+    memory = psutil.Process(pid).memory_info()
+    return int(memory.rss - getattr(memory, "shared", 0))
+
+
 def peak_memory_bytes(pid: int) -> int:
     """Returns the largest resident size that the process has had, or 0 on systems other than Linux."""
     kilobytes = _proc_field(f"/proc/{pid}/status", "VmHWM").removesuffix("kB")

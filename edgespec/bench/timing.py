@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Generator, Mapping, Sequence
+from statistics import median
 from typing import Any, TypeVar
 
 from tqdm import tqdm
@@ -18,7 +19,7 @@ TEMPERATURES = (0.0, DEFAULT_TEMPERATURE)
 _Result = TypeVar("_Result")
 
 
-def _generate(client: Client, case: Case, **settings: Any) -> Reply:
+def start_reply(client: Client, case: Case, **settings: Any) -> Reply:
     return client.generate(
         case.text, seed=case.seed, temperature=case.temperature, max_tokens=case.max_tokens, **settings
     )
@@ -26,7 +27,7 @@ def _generate(client: Client, case: Case, **settings: Any) -> Reply:
 
 def time_reply(client: Client, case: Case, **settings: Any) -> BenchRun:
     """Generates one whole reply. Its speed is that of decoding, so it leaves out the time to the first token."""
-    reply = _generate(client, case, **settings)
+    reply = start_reply(client, case, **settings)
     tokens = sum(len(chunk.tokens) for chunk in reply)
     totals = reply.totals
     return BenchRun(tokens, totals.tokens_per_s, totals.accepted, totals.uplink_bytes, totals.drafter_busy_s)
@@ -34,7 +35,7 @@ def time_reply(client: Client, case: Case, **settings: Any) -> BenchRun:
 
 def stream_token_counts(client: Client, case: Case, **settings: Any) -> Generator[int, None, None]:
     """Streams a reply, and yields the number of tokens in each chunk. Closing the generator cancels the reply."""
-    for chunk in _generate(client, case, **settings):
+    for chunk in start_reply(client, case, **settings):
         if chunk.tokens:
             yield len(chunk.tokens)
 
@@ -71,6 +72,12 @@ def speed_ratios(runs: Sequence[BenchRun], baseline: Sequence[BenchRun]) -> list
     """Compares two contenders case by case. It leaves out replies of one token, which have no speed."""
     pairs = zip(runs, baseline, strict=True)
     return [run.tokens_per_s / base.tokens_per_s for run, base in pairs if run.tokens_per_s and base.tokens_per_s]
+
+
+def describe_ratios(runs: Sequence[BenchRun], baseline: Sequence[BenchRun]) -> str:
+    """Returns the median of `speed_ratios` and their range, for a table."""
+    ratios = speed_ratios(runs, baseline)
+    return f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def _log_result(name: str, case: Case, result: object) -> None:

@@ -1,10 +1,15 @@
 """The scripts in benchmarks/. They use private names, so a rename elsewhere could break them unnoticed."""
 
 import runpy
+import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
+
+from edgespec.models.llamacpp.llama import Llama
+from tests.conftest import SMALL, tiny_target
 
 ROOT = Path(__file__).parents[2]
 MAIN_GUARD = 'if __name__ == "__main__":'
@@ -35,3 +40,21 @@ def test_the_plots_can_be_drawn_from_the_performance_page(tmp_path, monkeypatch)
     run_script("benchmarks.plots", ["--out", tmp_path], monkeypatch)
     assert {path.name for path in tmp_path.iterdir()} == {"round-trip.svg", "users.svg", "steps.svg"}
     assert all("<svg" in path.read_text("utf-8") for path in tmp_path.iterdir())
+
+
+def test_the_overhead_script_times_each_forward_pass():
+    timer = runpy.run_module("benchmarks.overhead")["PassTimer"]()
+    llama = Llama(Path(tiny_target()), cache_tokens=16, sequences=1, batch_rows=1, threads=1)
+    with closing(llama), timer.patched():
+        for position in range(2):
+            llama.decode([1], [position], [[0]], [True])
+    first, second = timer.passes
+    assert first.began_at < first.ended_at < second.began_at
+
+
+@pytest.mark.long
+def test_the_drafters_script_has_a_row_for_the_pruned_vocabulary():
+    command = [sys.executable, "benchmarks/drafters.py", SMALL, "--pruned", "--count=1", "--tokens=2"]
+    printed = subprocess.check_output(command, cwd=ROOT, text=True)
+    assert f"| `{SMALL}` |" in printed
+    assert f"| `{SMALL}`, pruned vocabulary |" in printed
