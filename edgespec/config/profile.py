@@ -15,8 +15,8 @@ class Radio:
     """A radio's energy model, and the `[radio]` table of a profile."""
 
     # The energy of an uploaded bit applies where the transmit power is unknown, which is anywhere but a simulated cell.
-    up_j_per_bit: Annotated[float, "0J/bit", "1J/bit"] = 0.0
-    down_j_per_bit: Annotated[float, "0J/bit", "1J/bit"] = 0.0
+    up_bit_j: Annotated[float, "0J", "1J"] = 0.0
+    down_bit_j: Annotated[float, "0J", "1J"] = 0.0
     # The radio draws its active power while a reply is open, and then its tail power for `tail_s` before it sleeps.
     active_power_w: Annotated[float, "0W", "1000W"] = 0.0
     tail_power_w: Annotated[float, "0W", "1000W"] = 0.0

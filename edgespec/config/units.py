@@ -21,14 +21,13 @@ WATTS = {"mW": 1e-3, "W": 1.0}
 NOISE_DENSITY = {"dBm": 1.0, "dBm/Hz": 1.0}
 # The units of a setting, by the suffix of its name. The first match counts, so `_per_s` must come before `_s`.
 BY_SUFFIX: Mapping[str, Units] = {
-    "_j_per_bit": {"nJ/bit": 1e-9, "uJ/bit": 1e-6, "mJ/Mbit": 1e-9, "J/bit": 1.0},
     "_per_s": {"/min": 1 / 60, "/s": 1.0},
     "_bps": BITS_PER_SECOND,
     "_dbm": {"dBm": 1.0},
     "_mps": {"km/h": 1 / 3.6, "m/s": 1.0},
     "_db": {"dB": 1.0},
     "_hz": {"Hz": 1.0, "kHz": 1e3, "MHz": 1e6, "GHz": 1e9},
-    "_j": {"mJ": 1e-3, "J": 1.0},
+    "_j": {"nJ": 1e-9, "mJ": 1e-3, "J": 1.0},
     "_m": {"m": 1.0, "km": 1e3},
     "_s": SECONDS,
     "_w": WATTS,
@@ -57,8 +56,7 @@ _OTHER_SPELLINGS: Mapping[str, Units] = {
     "m": {"cm": 0.01, **dict.fromkeys(("metre", "metres", "meter", "meters"), 1.0), "ft": 0.3048, "mi": 1609.344},
     "dB": {"dBi": 1.0},
     "W": {"uW": 1e-6, "watt": 1.0, "watts": 1.0, "kW": 1e3},
-    "J": {"nJ": 1e-9, "uJ": 1e-6, "kJ": 1e3, "mWh": 3.6, "Wh": 3600.0},
-    "J/bit": {"pJ/bit": 1e-12, "mJ/bit": 1e-3, "J/Mbit": 1e-6},
+    "J": {"pJ": 1e-12, "uJ": 1e-6, "kJ": 1e3, "mWh": 3.6, "Wh": 3600.0},
 }
 
 

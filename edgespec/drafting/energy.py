@@ -18,7 +18,7 @@ class EnergyMeter:
         radio = profile.radio if profile else Radio()
         self.radio = radio if isinstance(radio, Radio) else RADIOS[radio]
         # A link that calls `transmitted` sets this to 0.
-        self.up_j_per_bit = self.radio.up_j_per_bit
+        self.up_bit_j = self.radio.up_bit_j
         self.drafting_w = profile.drafting_power_w if profile else 0.0
         self.budget_w = budget_w
         self.energy_j = 0.0
@@ -56,7 +56,7 @@ class EnergyMeter:
 
     def carried(self, up_bytes: int, down_bytes: int, now: float) -> None:
         """Counts bytes that the radio has sent and received."""
-        self.advance(now, 8 * (up_bytes * self.up_j_per_bit + down_bytes * self.radio.down_j_per_bit))
+        self.advance(now, 8 * (up_bytes * self.up_bit_j + down_bytes * self.radio.down_bit_j))
 
     def transmitted(self, radiated_w: float, airtime_s: float, now: float) -> None:
         """Counts time on the air, at a known transmit power."""

@@ -50,6 +50,6 @@ class DeviceStats:
             backlog_j=meter.backlog_j,
             base_w=meter.base_w,
             drafting_w=meter.drafting_w,
-            bit_j=meter.up_j_per_bit,
+            bit_j=meter.up_bit_j,
             weight=self.weight,
         )

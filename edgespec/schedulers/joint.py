@@ -23,18 +23,21 @@ policy also picks the draft length with the most tokens per second after the pri
 A server with a draft model of its own prices its passes itself. While it finds them worth running, a device whose hints
 come several steps late adds next to nothing, so that device rests.
 
-Upload time is inversely proportional to the share of the uplink, so the best shares are proportional to the square
-root of what each device gains from a faster upload. Each call moves the shares half way there.
+Upload time is inversely proportional to the share of the uplink, so in stream mode the best shares are proportional to
+the square root of what each device gains from a faster upload. Each call moves the shares half way there. Hints are so
+small that they always go at full power. A lockstep draft can be a thousand times larger, so there the policy forecasts
+the fading (fading.py), and picks each share and transmit power together with the length (joint_uplink.py).
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Annotated
 
 import numpy as np
 
 from edgespec.core.messages import DEFAULT_FLOOR, HINT_BYTES, MAX_DRAFT_LENGTH, MIN_PASS_VALUE_IN_FLOORS, Plan
-from edgespec.schedulers.joint_lockstep import choose_lockstep
-from edgespec.schedulers.joint_terms import IDLE_DEMAND, DeviceTerms, ModeChoice
+from edgespec.schedulers.fading import FadingForecast
+from edgespec.schedulers.joint_lockstep import plan_lockstep
+from edgespec.schedulers.joint_terms import DeviceTerms, select
 from edgespec.schedulers.policy import Array, Observations
 
 _STREAM_DRAFT_LENGTH = 8
@@ -51,6 +54,15 @@ _PASS_PRICE_FRACTION = 0.3
 # A device rests if the server drafts for it before over this share of steps, and its round trip is over this many.
 _SERVER_DRAFTING_SHARE = 0.5
 _MAX_USEFUL_RTT_STEPS = 3.5
+# A device that does not draft demands this fraction of the uplink that it would demand for drafting.
+_IDLE_DEMAND = 0.1
+
+
+@dataclass
+class _State:
+    # The current share of the uplink of each reply in stream mode.
+    stream_shares: dict[int, float] = field(default_factory=dict)
+    fading: FadingForecast = field(default_factory=FadingForecast)
 
 
 @dataclass(frozen=True)
@@ -64,48 +76,19 @@ class Joint:
     # pass of the draft model would be worth running (see MIN_PASS_VALUE_IN_FLOORS).
     floor: Annotated[float, 0.002, 0.08] = DEFAULT_FLOOR
 
-    def plan(
-        self, state: dict[int, float] | None, observations: Observations
-    ) -> tuple[dict[int, float], dict[int, Plan]]:
-        """The state is each device's current share of the uplink."""
-        ids = list(observations.devices)
-        equal_shares = observations.equal_shares()
-        last_shares = state or {}
-        shares = np.array([last_shares.get(id_, share) for id_, share in zip(ids, equal_shares, strict=True)])
-        devices = self._derive(observations, shares)
+    def plan(self, state: _State | None, observations: Observations) -> tuple[_State, dict[int, Plan]]:
+        state = state or _State()
+        devices = self._derive(observations)
+        streams = observations.column("mode") == "stream"
+        plans: dict[int, Plan] = {}
+        if streams.any():
+            plans |= self._plan_stream(*select(observations, devices, streams), state.stream_shares)
+        state.stream_shares = {id_: plan.uplink_share for id_, plan in plans.items()}
+        if not streams.all():
+            plans |= plan_lockstep(*select(observations, devices, ~streams), state.fading, self.max_length)
+        return state, plans
 
-        lengths = np.zeros(len(ids), int)
-        floors = np.zeros(len(ids))
-        server_drafts = np.zeros(len(ids), bool)
-        best_shares = np.zeros(len(ids))
-        for mode in ("stream", "lockstep"):
-            in_mode = observations.column("mode") == mode
-            if not in_mode.any():
-                continue
-            observed = {id_: device for id_, device in observations.devices.items() if device.mode == mode}
-            terms = DeviceTerms(*(column[in_mode] for column in devices))
-            mode_observations = replace(observations, devices=observed)
-            if mode == "stream":
-                choice, server_drafts[in_mode] = self._choose_stream(mode_observations, terms)
-            else:
-                choice = choose_lockstep(mode_observations, terms, max_length=self.max_length)
-            lengths[in_mode] = choice.lengths
-            floors[in_mode] = choice.floors
-            # The devices of each mode divide what equal shares would give them together.
-            demands = choice.demands * np.sqrt(shares[in_mode] / devices.rates_bps[in_mode])
-            best_shares[in_mode] = demands / (demands.sum() or 1) * equal_shares[in_mode].sum()
-
-        # A little of the equal share stays in the mix, so that no device is cut off.
-        shares = 0.5 * shares + 0.45 * best_shares + 0.05 * equal_shares
-        shares /= shares.sum() or 1
-        columns = [column.tolist() for column in (lengths, floors.clip(0, 1), shares, devices.weights, server_drafts)]
-        plans = {
-            id_: Plan(length, floor, share, priority=weight, server_drafts=may_draft)
-            for id_, length, floor, share, weight, may_draft in zip(ids, *columns, strict=True)
-        }
-        return {id_: plan.uplink_share for id_, plan in plans.items()}, plans
-
-    def _derive(self, observations: Observations, shares: Array) -> DeviceTerms:
+    def _derive(self, observations: Observations) -> DeviceTerms:
         measured = observations.column("tokens_per_s")
         # A reply with no speed yet is taken to match the fastest one, or if there is none, to get one token a step.
         assumed = measured.max() or 1 / observations.step_s(len(measured))
@@ -113,11 +96,15 @@ class Joint:
         weights = observations.column("weight") / tokens_per_s**self.fairness
         weights /= weights.mean()
         joule_prices = observations.column("backlog_j") / self.v / weights
-        return DeviceTerms(weights, joule_prices, observations.rates_bps(shares), tokens_per_s)
+        return DeviceTerms(weights, joule_prices, tokens_per_s, observations.equal_shares())
 
-    def _choose_stream(self, observations: Observations, devices: DeviceTerms) -> tuple[ModeChoice, Array]:
-        """Also returns whether the server may draft for each reply."""
+    def _plan_stream(
+        self, observations: Observations, devices: DeviceTerms, last_shares: dict[int, float]
+    ) -> dict[int, Plan]:
         column = observations.column
+        ids = list(observations.devices)
+        shares = np.array([last_shares.get(id_, share) for id_, share in zip(ids, devices.equal_shares, strict=True)])
+        rates_bps = observations.rates_bps(shares)
         count = len(devices.weights)
         step_s = observations.step_s(count)
         # The cost curve can be sawtoothed, so a row's time is its mean over the cheapest number of extra rows.
@@ -127,7 +114,7 @@ class Joint:
         row_prices = row_s * devices.weights.sum() / step_s / devices.weights
         pass_prices = devices.joule_prices * column("pass_s") * column("drafting_w")
         bit_energy_prices = devices.joule_prices * column("bit_j")
-        bit_delay_prices = _DELAY_LOSS_FRACTION * devices.tokens_per_s / devices.rates_bps
+        bit_delay_prices = _DELAY_LOSS_FRACTION * devices.tokens_per_s / rates_bps
         hint_prices = 8 * HINT_BYTES * (bit_energy_prices + bit_delay_prices)
 
         # A pass runs when it is worth a fixed multiple of the floor, so this floor makes it worth its price.
@@ -138,9 +125,21 @@ class Joint:
         is_outdone = is_late & (column("server_drafting") > _SERVER_DRAFTING_SHARE)
         # One pass of the draft model can win at most one token.
         drafting = hints_can_pay & (pass_prices + hint_prices < 1) & ~is_outdone
-        choice = ModeChoice(
-            lengths=np.where(drafting, min(_STREAM_DRAFT_LENGTH, self.max_length), 0),
-            floors=np.maximum(self.floor, prices),
-            demands=np.sqrt(devices.weights) * np.where(drafting, 1, IDLE_DEMAND),
-        )
-        return choice, hints_can_pay
+        lengths = np.where(drafting, min(_STREAM_DRAFT_LENGTH, self.max_length), 0)
+        floors = prices.clip(self.floor, 1)
+        demands = np.sqrt(devices.weights * shares / rates_bps) * np.where(drafting, 1, _IDLE_DEMAND)
+        shares = _move_shares(shares, demands, devices.equal_shares)
+        columns = [array.tolist() for array in (lengths, floors, shares, devices.weights, hints_can_pay)]
+        return {
+            id_: Plan(length, floor, share, priority=weight, server_drafts=server_drafts)
+            for id_, length, floor, share, weight, server_drafts in zip(ids, *columns, strict=True)
+        }
+
+
+def _move_shares(shares: Array, demands: Array, equal_shares: Array) -> Array:
+    """Moves the shares half way to those that are in proportion to `demands`."""
+    band = equal_shares.sum()
+    best_shares = band * demands / (demands.sum() or 1)
+    # A little of the equal share stays in the mix, so that no device is cut off.
+    shares = 0.5 * shares + 0.45 * best_shares + 0.05 * equal_shares
+    return np.asarray(np.minimum(1, band * shares / (shares.sum() or 1)))

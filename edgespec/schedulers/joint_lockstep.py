@@ -3,28 +3,51 @@
 The right price of a row depends on what all devices do. So the search tries several prices. At each one, every device
 picks its own best length, and the price at which they gain the most together is kept.
 
+Devices on a shared uplink then choose again at that price, together with their shares and powers (joint_uplink.py).
+
 All prices are tried at once. A comment gives each array's axes, such as [price, length, device].
 """
 
 import numpy as np
 
-from edgespec.schedulers.joint_terms import IDLE_DEMAND, DeviceTerms, ModeChoice
-from edgespec.schedulers.policy import Observations, expected_tokens
+from edgespec.core.messages import Plan
+from edgespec.schedulers.fading import FadingForecast
+from edgespec.schedulers.joint_terms import DeviceTerms, select
+from edgespec.schedulers.joint_uplink import ServerLoad, plan_uplink
+from edgespec.schedulers.policy import PLAN_PERIOD_S, Array, Observations, expected_tokens
 
 # [price, 1, 1]
 _ROW_PRICES = np.linspace(0, 0.9, 7)[:, None, None]
 _FIXED_POINT_ITERATIONS = 5
+_PLAN_PERIOD_MARGIN = 1.1
 
 
-def choose_lockstep(observations: Observations, devices: DeviceTerms, *, max_length: int) -> ModeChoice:
+def plan_lockstep(
+    observations: Observations, devices: DeviceTerms, fading: FadingForecast, max_length: int
+) -> dict[int, Plan]:
     """There is no barrier, so each device has rounds of its own."""
+    # If there is a new plan after every step, a device needs none of the band while its draft is at the server.
+    plans_follow_steps = observations.step_s(1, 1) > _PLAN_PERIOD_MARGIN * PLAN_PERIOD_S
+    sending = observations.column("has_turn") | (not plans_follow_steps)
+    shared = observations.column("shared")
+    shares = devices.equal_shares * shared.sum() / max(1, (shared & sending).sum())
+    plans, load = _choose_lengths(observations, devices, observations.rates_bps(shares), max_length)
+    if shared.any():
+        observations, devices = select(observations, devices, shared)
+        plans |= plan_uplink(observations, devices, load, fading.snrs(observations), sending[shared], max_length)
+    return plans
+
+
+def _choose_lengths(
+    observations: Observations, devices: DeviceTerms, rates_bps: Array, max_length: int
+) -> tuple[dict[int, Plan], ServerLoad]:
     column = observations.column
     # [device]
     weights = devices.weights
     acceptance = column("acceptance")
     pass_s = column("pass_s")
     token_bits = column("token_bits")
-    token_s = pass_s + token_bits / devices.rates_bps
+    token_s = pass_s + token_bits / rates_bps
     token_prices = devices.joule_prices * (pass_s * column("drafting_w") + token_bits * column("bit_j"))
     count = len(weights)
 
@@ -58,15 +81,17 @@ def choose_lockstep(observations: Observations, devices: DeviceTerms, *, max_len
 
     # [device]
     best_lengths = chosen_lengths[best_price, 0]
-    best_gains = chosen_gains[best_price].clip(0)
     best_rates = net_rates[best_price].max(0).clip(0)
     # One more token pays while its chance of acceptance exceeds its price, including the time that it adds. The floor
     # ends a doubtful draft at that point, so a confident one may run to about twice the best mean length.
-    prices = _ROW_PRICES[best_price, 0, 0] / weights + token_prices + token_s * best_rates
-    # Demand grows as the square root of the upload. So this small addition leaves an idle device its IDLE_DEMAND.
-    uploaded_tokens = best_lengths + IDLE_DEMAND**2
-    return ModeChoice(
-        lengths=np.minimum(np.where(best_lengths > 0, 2 * best_lengths + 1, 0), max_length),
-        floors=prices / np.maximum(acceptance, 0.01),
-        demands=np.sqrt(weights * best_gains * token_bits * uploaded_tokens) / chosen_rounds_s[best_price],
-    )
+    row_price = float(_ROW_PRICES[best_price, 0, 0])
+    prices = row_price / weights + token_prices + token_s * best_rates
+    lengths = np.minimum(np.where(best_lengths > 0, 2 * best_lengths + 1, 0), max_length)
+    floors = (prices / np.maximum(acceptance, 0.01)).clip(0, 1)
+    columns = [array.tolist() for array in (lengths, floors, weights)]
+    plans = {
+        id_: Plan(length, floor, priority=weight, server_drafts=False)
+        for id_, length, floor, weight in zip(observations.devices, *columns, strict=True)
+    }
+    # Each of the other devices is at the server for about half of the time.
+    return plans, ServerLoad(float(step_s[best_price, 0, 0]), row_price, busy=1 - 0.5 ** (count - 1))

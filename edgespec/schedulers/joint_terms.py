@@ -1,26 +1,23 @@
-"""What the joint policy (joint.py) gives to the choice for each decoding mode, and what it gets back."""
+"""What the joint policy (joint.py) gives to the choice for each decoding mode."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
-from edgespec.schedulers.policy import Array
-
-# A device that does not draft demands this fraction of the uplink that it would demand for drafting.
-IDLE_DEMAND = 0.1
+from edgespec.schedulers.policy import Array, Observations
 
 
 class DeviceTerms(NamedTuple):
-    """What is derived from the observations before a mode's own choice. Each array has one entry for each device."""
+    """What is derived from the observations of all devices together. Each array has one entry for each device."""
 
     # The objective's w, scaled to a mean of 1.
     weights: Array
     joule_prices: Array
-    # The uplink rates at the current shares.
-    rates_bps: Array
     tokens_per_s: Array
+    # The devices of each mode divide what these add up to.
+    equal_shares: Array
 
 
-class ModeChoice(NamedTuple):
-    lengths: Array
-    floors: Array
-    # The best shares of the uplink are in proportion to these.
-    demands: Array
+def select(observations: Observations, terms: DeviceTerms, chosen: Array) -> tuple[Observations, DeviceTerms]:
+    """Returns the same for only the devices at which `chosen` is true."""
+    devices = dict(item for item, is_chosen in zip(observations.devices.items(), chosen, strict=True) if is_chosen)
+    return replace(observations, devices=devices), DeviceTerms(*(column[chosen] for column in terms))

@@ -12,6 +12,9 @@ from edgespec.core.messages import Mode, Plan, Report
 
 Array = NDArray[Any]
 
+# A policy plans at the end of the first step that is this long after its last plan.
+PLAN_PERIOD_S = 0.1
+
 
 @dataclass(frozen=True, kw_only=True)
 class Observation(Report):

@@ -36,9 +36,13 @@ async def announce(broker: str, address: str, verifier: Verifier, calls: Calls, 
     last_plans: list[Json] | None = None
     last_tokens = 0
     last_time = time.monotonic() - _PERIOD_S
-    channels: dict[str, dict[str, float]] = {}
-    verifier.planner.measure_radio = lambda device, now: channels.get(device, {})
+    # The last level of the topic on which each device's channel is reported, by the device's name.
+    levels: dict[str, str] = {}
     with closing(MqttClient(broker, ["channels"], retained_topic=status_topic)) as mqtt:
+        # Fading changes faster than this loop runs, so the policy reads the latest report itself.
+        verifier.planner.measure_radio = lambda device, now: (
+            read_channel(mqtt, levels[device]) if device in levels else {}
+        )
         while True:
             now = time.monotonic()
             tokens_per_s = (verifier.counts.tokens - last_tokens) / (now - last_time)
@@ -56,19 +60,19 @@ async def announce(broker: str, address: str, verifier: Verifier, calls: Calls, 
                 mqtt.publish(f"plans/{name}", {"plans": plans})
                 last_plans = plans
 
-            channels = read_channels(mqtt)
+            levels = {unquote(level): level for level in mqtt.read("channels", _MAX_REPORT_AGE_S)}
             await asyncio.sleep(_PERIOD_S)
 
 
-def read_channels(mqtt: MqttClient) -> dict[str, dict[str, float]]:
-    """Returns the controller's recent measurements, by device, except those with a value out of range."""
-    channels = {}
-    for device, payload in mqtt.read("channels", _MAX_REPORT_AGE_S).items():
-        # A value of 0 means unknown, and must not override what the device reports.
-        values = {name: value for name in _CHANNEL_LIMITS if (value := number(payload, name))}
-        if all(_CHANNEL_LIMITS[name][0] <= value <= _CHANNEL_LIMITS[name][1] for name, value in values.items()):
-            channels[unquote(device)] = values
-    return channels
+def read_channel(mqtt: MqttClient, level: str) -> dict[str, float]:
+    """Returns the controller's measurements of one device, unless they are stale or have a value out of range."""
+    payload, age_s = mqtt.latest(f"channels/{level}")
+    # A value of 0 means unknown, and must not override what the device reports.
+    values = {name: value for name in _CHANNEL_LIMITS if (value := number(payload, name))}
+    in_range = all(_CHANNEL_LIMITS[name][0] <= value <= _CHANNEL_LIMITS[name][1] for name, value in values.items())
+    if age_s > _MAX_REPORT_AGE_S or not in_range:
+        return {}
+    return values | {"instant_age_s": values.get("instant_age_s", 0) + age_s}
 
 
 def _current_load(verifier: Verifier, calls: Calls, tokens_per_s: float) -> Json:

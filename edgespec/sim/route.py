@@ -50,7 +50,7 @@ class Route(ABC):
         return math.inf
 
 
-class Pipe(Protocol):
+class Carrier(Protocol):
     """One direction of a link on which a message's delay is known as soon as it is sent."""
 
     def arrival(self, size_bytes: int, now: float) -> float:
@@ -60,7 +60,9 @@ class Pipe(Protocol):
 class PipeRoute(Route):
     """A link that no policy controls. `rate_bps` gives the uplink's rate at a time, or 0 if that is unknown."""
 
-    def __init__(self, clock: Clock, up: Pipe, down: Pipe, rate_bps: Callable[[float], float] = lambda now: 0) -> None:
+    def __init__(
+        self, clock: Clock, up: Carrier, down: Carrier, rate_bps: Callable[[float], float] = lambda now: 0
+    ) -> None:
         self._clock = clock
         self._up = up
         self._down = down

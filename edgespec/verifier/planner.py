@@ -11,13 +11,12 @@ from edgespec.core.cost import CostCurve
 from edgespec.core.errors import UsageError, check_range
 from edgespec.core.messages import Plan
 from edgespec.schedulers.joint import Joint
-from edgespec.schedulers.policy import Array, Observation, Observations, Policy
+from edgespec.schedulers.policy import PLAN_PERIOD_S, Array, Observation, Observations, Policy
 from edgespec.schedulers.registry import describe_policy_error
 from edgespec.verifier.plan_check import checked_plan
 from edgespec.verifier.reply import ServerReply
 from edgespec.verifier.status import ReplyStatus
 
-_PERIOD_S = 0.1
 # For plain clients there is little to plan, and the policy would take 1% of the time.
 _PERIOD_WITHOUT_DEVICES_S = 1.0
 # Up to this many replies, the policy also runs whenever one opens.
@@ -69,7 +68,7 @@ class Planner:
 
     def due(self, replies: Mapping[int, ServerReply], now: float) -> bool:
         is_urgent = self._has_unplanned_reply or any(reply.has_heard_from_device for reply in replies.values())
-        return now >= self._planned_at + (_PERIOD_S if is_urgent else _PERIOD_WITHOUT_DEVICES_S)
+        return now >= self._planned_at + (PLAN_PERIOD_S if is_urgent else _PERIOD_WITHOUT_DEVICES_S)
 
     def plan_newcomer(
         self, reply: ServerReply, replies: Mapping[int, ServerReply], curve: CostCurve, now: float
@@ -78,7 +77,7 @@ class Planner:
 
         That way a rush of requests does not run the policy once for each.
         """
-        if len(replies) <= _MAX_REPLIES_TO_REPLAN_ON_OPEN or now >= self._planned_at + _PERIOD_S:
+        if len(replies) <= _MAX_REPLIES_TO_REPLAN_ON_OPEN or now >= self._planned_at + PLAN_PERIOD_S:
             return self.plan(replies, curve, now)
         shares_uplink = self._observe(reply, 1, now).shared
         reply.plan = Plan(0, uplink_share=1 / len(replies) if shares_uplink else 0.0)
@@ -117,6 +116,9 @@ class Planner:
             self.on_plan(reply.request.device, plan)
             pace_bps = min(plan.uplink_bps or math.inf, rate_bps) if share else plan.uplink_bps
             if reply.plan and _is_close(reply.plan, plan, share, pace_bps):
+                # No message is due, but the daemon still publishes the policy's own figures.
+                if plan.columns != reply.plan.columns:
+                    reply.plan = replace(reply.plan, columns=plan.columns)
                 continue
             alone = plan.alone and reply.can_run_on_device
             reply.plan = replace(plan, uplink_share=share, uplink_bps=pace_bps, alone=alone)

@@ -92,6 +92,11 @@ class MqttClient:
             if topic.startswith(prefix) and cached.received_at >= oldest
         }
 
+    def latest(self, topic: str) -> tuple[Json, float]:
+        """Returns one topic's value, as `read` would, and its age in seconds. With none, it is empty and endless."""
+        cached = self._cache.get(topic)
+        return (cached.value, time.monotonic() - cached.received_at) if cached else ({}, float("inf"))
+
     def publish(self, topic: str, value: Json) -> None:
         """Queues a value and returns at once. While the broker is unreachable, each topic keeps only its latest."""
         self._outbox[topic] = value

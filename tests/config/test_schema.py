@@ -12,7 +12,7 @@ from edgespec.core.errors import UsageError
 
 @dataclass(frozen=True)
 class Modem:
-    up_j_per_bit: Annotated[float, "0J/bit", "1J/bit"]
+    up_bit_j: Annotated[float, "0J", "1J"]
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,8 @@ class Handset:
     [
         ("LTE", "lte"),
         ("none", None),
-        ({"up": "438nJ/bit"}, Modem(438e-9)),
-        ({"up": "438mJ/Mbit"}, Modem(438e-9)),
-        ({"up": "0.438uJ/bit"}, Modem(438e-9)),
+        ({"up_bit": "438nJ"}, Modem(438e-9)),
+        ({"up_bit": "0.438uJ"}, Modem(438e-9)),
     ],
 )
 def test_a_field_may_be_a_name_or_a_table(written, meant):
@@ -36,7 +35,7 @@ def test_a_field_may_be_a_name_or_a_table(written, meant):
     assert schema.read(Handset, schema.write(handset)) == handset
 
 
-@pytest.mark.parametrize(("written", "message"), [("5g", "modem is '5g'"), ({}, "modem.up is missing")])
+@pytest.mark.parametrize(("written", "message"), [("5g", "modem is '5g'"), ({}, "modem.up_bit is missing")])
 def test_a_wrong_name_or_table_is_refused(written, message):
     with pytest.raises(UsageError, match=message):
         schema.read(Handset, {"modem": written})

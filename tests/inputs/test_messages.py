@@ -16,7 +16,7 @@ from edgespec.core.errors import Refusal, UsageError
 from edgespec.core.messages import Cancel, Commit, Open, Report
 from edgespec.device.discovery import Discovery
 from edgespec.schedulers.registry import BUILT_IN
-from edgespec.server.announce import read_channels
+from edgespec.server.announce import read_channel
 from edgespec.wire import codec, mqtt
 from edgespec.wire.address import Endpoint, format_address, parse_servers
 from edgespec.wire.v1 import edgespec_pb2 as pb
@@ -128,7 +128,8 @@ def test_any_payload_on_the_broker_is_used_or_ignored(monkeypatch):
             servers = discovery.servers(None)
             assert listed in servers
             assert all(line.isprintable() for line in top._view(client))
-            assert all(Report(**fields) for fields in read_channels(client).values())
+            measured = read_channel(client, "b")
+            assert Report(uplink_bps=measured.get("uplink_bps", 0), snr=measured.get("snr", 0))
             found.add(len(servers))
     assert found == {1, 2}
 

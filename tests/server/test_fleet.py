@@ -129,6 +129,45 @@ def test_a_radio_controller_reads_plans_and_reports_channels_and_never_sees_a_to
     assert not any(each.encode() in controller.heard for each in (parse_servers(secret)[0].token, totals.text[:20]))
 
 
+COUNTING_POLICY = """
+from edgespec.schedulers import Plan
+
+
+class Counting:
+    def plan(self, state, observations):
+        state = state or {}
+        plans = {}
+        for id_, each in observations.devices.items():
+            replies = state.setdefault((each.device, each.group), set())
+            replies.add(id_)
+            fade = each.instant_snr / (each.snr or 1)
+            columns = {"replies": len(replies), "staff": each.group == "staff", "fade": fade}
+            plans[id_] = Plan(2, transmit_power_w=each.max_transmit_power_w / 4 or None, columns=columns)
+        return state, plans
+"""
+
+
+def test_a_live_policy_knows_a_device_across_replies_and_sets_its_power_from_its_channel(stack, tmp_path):
+    (tmp_path / "counting.py").write_text(COUNTING_POLICY)
+    address = free_address()
+    stack.enter_context(broker(address, tmp_path))
+    controller = stack.enter_context(closing(Listener(address)))
+    server = stack.enter_context(daemon("--broker", f"mqtt://{address}", "--policy", tmp_path / "counting.py"))
+    client = stack.enter_context(edgespec.connect(server.address, link=LINK, group="staff"))
+    list(client.generate("a", max_tokens=1))
+    _totals, _chunks = start_reply(client, max_tokens=480)
+
+    def plans():
+        return [plan for each in controller.values("plans") for plan in each["plans"]]
+
+    (plan,) = until(lambda: [plan for plan in plans() if plan["columns"]["replies"] == 2])
+    assert (plan["columns"]["staff"], plan["transmit_power_w"]) == (1, None)
+    channel = {"uplink_bps": 1e6, "snr": 10, "instant_snr": 5, "max_transmit_power_w": 0.2}
+    controller.client.publish(f"edgespec/channels/{plan['device']}", json.dumps(channel))
+    (plan,) = until(lambda: [plan for plan in plans() if plan["transmit_power_w"]])
+    assert (plan["transmit_power_w"], plan["columns"]["fade"]) == (0.05, 0.5)
+
+
 def test_a_controller_that_comes_late_hears_a_plan_that_does_not_change(stack, tmp_path):
     address = free_address()
     url = f"mqtt://{address}"

@@ -35,7 +35,7 @@ class Phone:
     def __init__(self, adaptation=None, distance_m=100, end_s=100, *, band=None, clock=None, power_dbm=POWER_DBM):
         self.clock = clock or Clock()
         band = band or Band(STEADY_CELL, adaptation, end_s)
-        radio = Radio(up_j_per_bit=1e-3, amplifier_efficiency=0.25, circuit_power_w=0.1)
+        radio = Radio(up_bit_j=1e-3, amplifier_efficiency=0.25, circuit_power_w=0.1)
         self.meter = EnergyMeter(Profile({"1": 0.01, "8": 0.01}, radio=radio))
         radio_channel = RadioChannel(band.cell, distance_m, power_dbm, 0.0, trace=None, seed=[0])
         self.route = CellRoute(self.clock, [band], radio_channel, power_dbm, self.meter)

@@ -1,14 +1,17 @@
+import json
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from edgespec.core.errors import UsageError
-from edgespec.core.messages import Opened, Report
+from edgespec.core.messages import Opened, Plan, Report
 from edgespec.schedulers.baselines import Fixed
 from edgespec.schedulers.registry import BUILT_IN, load_policy
+from edgespec.verifier.plan_check import checked_plan
 from edgespec.verifier.planner import Planner
 from edgespec.wire.link import parse_link
 from tests.fakes import Hashing, World, guesser, plain, request
@@ -38,6 +41,11 @@ class Mine:
         ("None, dict.fromkeys(seen.devices, Plan(2.5))", "draft_length is 2.5"),
         ("None, dict.fromkeys(seen.devices, Plan(2, float('nan')))", "probability_floor is nan"),
         ("None, dict.fromkeys(seen.devices, Plan(2, uplink_share=0.8))", "sum of the shares is 1.6"),
+        ("None, dict.fromkeys(seen.devices, Plan(2, transmit_power_w=-10))", "transmit_power_w is -10"),
+        ("None, dict.fromkeys(seen.devices, Plan(2, columns=[1]))", "columns are a list"),
+        ("None, dict.fromkeys(seen.devices, Plan(2, columns={'=1+1': 1}))", "the column '=1+1' is not named"),
+        ("None, dict.fromkeys(seen.devices, Plan(2, columns={'arm': 'left'}))", "the column arm is 'left'"),
+        ("None, dict.fromkeys(seen.devices, Plan(2, columns={f'c{i}': i for i in range(33)}))", "33 columns"),
     ],
 )
 def test_a_policy_that_fails_is_named_once_and_the_default_takes_over(returns, words):
@@ -56,6 +64,17 @@ def test_a_policy_may_answer_in_numpys_numbers_and_carries_its_state():
     returns = "(state or 0) + 1, dict.fromkeys(seen.devices, Plan(__import__('numpy').int64((state or 0) // 10 % 2)))"
     record = World(policy=policy_that(returns)).reply(request(mode="lockstep", max_tokens=200), guesser(0))
     assert 40 < record.accepted < 90
+
+
+@pytest.mark.parametrize(
+    "number", [np.int64, np.uint8, np.float32, np.float64, np.array, lambda value: np.array([value])]
+)
+def test_a_plan_in_any_of_numpys_types_becomes_one_that_json_can_hold(number):
+    columns = {"queue": number(3), "unknown": np.nan}
+    given = Plan(number(2), number(1), alone=np.False_, transmit_power_w=number(4), columns=columns)
+    stored = json.loads(json.dumps(vars(checked_plan(7, {np.int64(7): given}))))
+    assert stored == vars(Plan(2, 1.0, transmit_power_w=4.0, columns={"queue": 3.0}))
+    assert type(stored["draft_length"]) is int
 
 
 @pytest.mark.parametrize(
@@ -121,3 +140,25 @@ def test_no_report_that_a_device_may_send_breaks_a_built_in_policy(name, devices
     verifier = World(planner=Planner(BUILT_IN[name](), name, uplink_bps)).verifier
     for id_, (report, mode) in enumerate(devices):
         assert isinstance(verifier.receive(id_, request(report=report, mode=mode), 0)[-1][1], Opened)
+
+
+RADIO_EXTREMES = {
+    "instant_snr": st.sampled_from([1e-7, 1, 1e12]),
+    "instant_age_s": st.sampled_from([0, 70]),
+    "max_transmit_power_w": st.sampled_from([0, 1e-7, 1000]),
+    "amplifier_efficiency": st.sampled_from([0.01, 1]),
+    "circuit_power_w": st.sampled_from([0, 1000]),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(
+    st.lists(st.tuples(st.builds(Report, **EXTREMES), st.fixed_dictionaries(RADIO_EXTREMES)), min_size=1, max_size=4)
+)
+def test_no_measurement_that_a_radio_controller_may_send_breaks_the_default_policy(devices):
+    verifier = World(planner=Planner(BUILT_IN["joint"]())).verifier
+    verifier.planner.measure_radio = lambda device, now: devices[int(device)][1]
+    for id_, (report, _) in enumerate(devices):
+        opening = request(report=report, mode="lockstep", device=str(id_))
+        assert isinstance(verifier.receive(id_, opening, now=id_)[-1][1], Opened)

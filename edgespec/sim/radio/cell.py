@@ -77,7 +77,7 @@ class CellRoute(Route):
         self._up = _SlotQueue(clock, self._band, channel, self._uplink_allocation, self._charge_airtime)
         self._down = _SlotQueue(clock, self._band, channel, self._downlink_allocation, lambda seconds: None)
         # Energy here follows power and time on the air, in place of the radio's figure for each bit.
-        meter.up_j_per_bit = 0.0
+        meter.up_bit_j = 0.0
 
     def send_up(self, size_bytes: int, deliver: Deliver) -> None:
         self._up.send(size_bytes, deliver)

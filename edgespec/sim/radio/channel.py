@@ -229,7 +229,10 @@ class RadioChannel:
 
     def _mean_snr_db(self, times_s: Floats) -> Floats:
         if self._trace:
-            period_s = self._trace.points[-1] + 1
+            points_s = self._trace.points
+            # The last value lasts as long as the one before it, or for a second at most.
+            last_interval_s = points_s[-1] - points_s[-2] if len(points_s) > 1 else 0
+            period_s = points_s[-1] + min(1, last_interval_s or 1)
             trace_times_s = (times_s + self._start_fraction * period_s) % period_s
             return np.asarray(np.interp(trace_times_s, *self._trace))
         cell = self._cell

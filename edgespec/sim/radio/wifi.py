@@ -5,7 +5,7 @@ import random
 from collections import Counter, deque
 from functools import cache
 
-from edgespec.sim.route import Pipe
+from edgespec.sim.route import Carrier
 from edgespec.sim.scenario import AccessPointConfig
 
 _PACKET_BYTES = 1500
@@ -43,7 +43,7 @@ class WifiMedium:
         self._frames: deque[tuple[float, object]] = deque()
         self._frames_by_station: Counter[object] = Counter()
 
-    def pipes(self, seed: int) -> tuple[Pipe, Pipe]:
+    def pipes(self, seed: int) -> tuple[Carrier, Carrier]:
         """Links one more phone. Each phone is a station, and the access point is one station for all downlinks."""
         up = _WifiPipe(self, station=object(), rng=random.Random(f"up {seed}"))
         down = _WifiPipe(self, station=self, rng=random.Random(f"down {seed}"))
