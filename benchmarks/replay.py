@@ -9,6 +9,7 @@ from edgespec.core.interfaces import Candidates, DraftBatch
 from edgespec.device.drafter_process import DraftModelInfo, LoadRequest
 from edgespec.device.supervisor import DrafterSupervisor
 from edgespec.models.recorded import RecordedDrafter
+from edgespec.sim.phone import time_pass
 
 
 class _ReplaySupervisor(DrafterSupervisor):
@@ -22,10 +23,10 @@ class _ReplaySupervisor(DrafterSupervisor):
         self._curve = curve
 
     async def run(self, batch: DraftBatch) -> Sequence[Candidates]:
+        prefilled_tokens = self._drafter._prefilled
         candidates = self._drafter.run(batch)
-        context = len(batch.prefix)
-        rows = len(batch.paths) if candidates else batch.prefill_rows
-        await asyncio.sleep(self._curve.seconds(rows, context, rows * context))
+        seconds, _ = time_pass(self._curve, batch, prefilled_tokens, scored=bool(candidates))
+        await asyncio.sleep(seconds)
         return candidates
 
 

@@ -398,22 +398,24 @@ class Phone:
     ) -> tuple[Sequence[Candidates], float]:
         """Runs the draft model now. Returns its candidates, and the virtual time at which the pass ends."""
         candidates = drafter.run(batch)
-        if candidates:
-            new_tokens = len(batch.prefix) - self._prefilled_tokens
-            rows = len(batch.paths)
-            if new_tokens > _FREE_CATCH_UP_TOKENS:
-                rows += new_tokens
-            self._prefilled_tokens = len(batch.prefix)
-        else:
-            rows = batch.prefill_rows
-            self._prefilled_tokens += rows
-        seconds = _pass_seconds(curve, rows, self._prefilled_tokens)
+        seconds, self._prefilled_tokens = time_pass(curve, batch, self._prefilled_tokens, scored=bool(candidates))
         self.busy_s += seconds
         reply.record.busy_s += seconds
         return candidates, self._clock.now + seconds
 
 
-def _pass_seconds(curve: CostCurve, rows: int, context: int) -> float:
-    """Reads a pass's time from `curve`. Past the curve's last point, the time grows in proportion to the rows."""
+def time_pass(curve: CostCurve, batch: DraftBatch, prefilled_tokens: int, *, scored: bool) -> tuple[float, int]:
+    """Returns the time of a draft model's pass, and how many tokens of the prefix are in its KV cache afterwards.
+
+    A pass that has not `scored` the batch's paths was only a chunk of prefill.
+    """
+    if scored:
+        context = len(batch.prefix)
+        new_tokens = context - prefilled_tokens
+        rows = len(batch.paths) + (new_tokens if new_tokens > _FREE_CATCH_UP_TOKENS else 0)
+    else:
+        rows = batch.prefill_rows
+        context = prefilled_tokens + rows
+    # Past the curve's last point, the time grows in proportion to the rows.
     measured_rows = min(rows, curve.max_rows)
-    return curve.seconds(measured_rows, context, measured_rows * context) * rows / measured_rows
+    return curve.seconds(measured_rows, context, measured_rows * context) * rows / measured_rows, context

@@ -72,9 +72,11 @@ def simulate(experiment: Experiment, progress: Progress = lambda done: None) -> 
     )
 
 
-def build(experiment: Experiment, models: ModelSet, clock: Clock) -> list[Phone]:
+def build(
+    experiment: Experiment, models: ModelSet, clock: Clock, draft_model: ServerDrafter | None = None
+) -> list[Phone]:
     """Builds the servers and the links, and returns the phones, for a caller that makes its own requests."""
-    return _build_system(experiment, models, clock, None).phones
+    return _build_system(experiment, models, clock, draft_model).phones
 
 
 def _build_system(experiment: Experiment, models: ModelSet, clock: Clock, draft_model: ServerDrafter | None) -> _System:

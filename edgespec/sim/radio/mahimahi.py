@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from edgespec.core.sampling import Floats
-from edgespec.wire.link import SEGMENT_BYTES, Carrier
+from edgespec.wire.link import SEGMENT_BYTES, Pipe
 
 # What mm-link counts for each packet besides its payload: 32 bytes of TCP, 20 of IP and 4 of the TUN device.
 _HEADER_BYTES = 56
@@ -21,7 +21,7 @@ class TracePipe:
     A message that has been delivered then crosses `next_hop`, which adds the link's delay.
     """
 
-    def __init__(self, times_s: Floats, start_s: float, next_hop: Carrier) -> None:
+    def __init__(self, times_s: Floats, start_s: float, next_hop: Pipe) -> None:
         self._times_s = times_s
         self._period_s = float(times_s[-1])
         self._start_s = start_s
