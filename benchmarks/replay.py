@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from edgespec import AsyncClient
 from edgespec.core.cost import CostCurve
 from edgespec.core.interfaces import Candidates, DraftBatch
+from edgespec.core.messages import ModelInfo
+from edgespec.device.connection import Connection
 from edgespec.device.drafter_process import DraftModelInfo, LoadRequest
 from edgespec.device.supervisor import DrafterSupervisor
 from edgespec.models.recorded import RecordedDrafter
@@ -21,6 +23,9 @@ class _ReplaySupervisor(DrafterSupervisor):
         self._target_pieces[vocabulary_fingerprint] = None
         self._drafter = drafter
         self._curve = curve
+
+    async def check(self, target: ModelInfo, connection: Connection) -> None:
+        """A recording is in the target's own vocabulary."""
 
     async def run(self, batch: DraftBatch) -> Sequence[Candidates]:
         prefilled_tokens = self._drafter._prefilled

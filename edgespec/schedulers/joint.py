@@ -37,7 +37,7 @@ import numpy as np
 from edgespec.core.messages import DEFAULT_FLOOR, HINT_BYTES, MAX_DRAFT_LENGTH, MIN_PASS_VALUE_IN_FLOORS, Plan
 from edgespec.schedulers.fading import FadingForecast
 from edgespec.schedulers.joint_lockstep import plan_lockstep
-from edgespec.schedulers.joint_terms import DeviceTerms, select
+from edgespec.schedulers.joint_terms import DeviceTerms, Limits, select
 from edgespec.schedulers.policy import Array, Observations
 
 _STREAM_DRAFT_LENGTH = 8
@@ -75,6 +75,8 @@ class Joint:
     # The lowest probability floor in stream mode. A higher one saves the devices work. Above the upper limit, no
     # pass of the draft model would be worth running (see MIN_PASS_VALUE_IN_FLOORS).
     floor: Annotated[float, 0.002, 0.08] = DEFAULT_FLOOR
+    # If false, lockstep devices always transmit at their highest power.
+    power_control: bool = True
 
     def plan(self, state: _State | None, observations: Observations) -> tuple[_State, dict[int, Plan]]:
         state = state or _State()
@@ -85,7 +87,8 @@ class Joint:
             plans |= self._plan_stream(*select(observations, devices, streams), state.stream_shares)
         state.stream_shares = {id_: plan.uplink_share for id_, plan in plans.items()}
         if not streams.all():
-            plans |= plan_lockstep(*select(observations, devices, ~streams), state.fading, self.max_length)
+            limits = Limits(self.max_length, self.power_control)
+            plans |= plan_lockstep(*select(observations, devices, ~streams), state.fading, limits)
         return state, plans
 
     def _derive(self, observations: Observations) -> DeviceTerms:

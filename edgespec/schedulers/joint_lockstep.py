@@ -12,7 +12,7 @@ import numpy as np
 
 from edgespec.core.messages import Plan
 from edgespec.schedulers.fading import FadingForecast
-from edgespec.schedulers.joint_terms import DeviceTerms, select
+from edgespec.schedulers.joint_terms import DeviceTerms, Limits, select
 from edgespec.schedulers.joint_uplink import ServerLoad, plan_uplink
 from edgespec.schedulers.policy import PLAN_PERIOD_S, Array, Observations, expected_tokens
 
@@ -23,7 +23,7 @@ _PLAN_PERIOD_MARGIN = 1.1
 
 
 def plan_lockstep(
-    observations: Observations, devices: DeviceTerms, fading: FadingForecast, max_length: int
+    observations: Observations, devices: DeviceTerms, fading: FadingForecast, limits: Limits
 ) -> dict[int, Plan]:
     """There is no barrier, so each device has rounds of its own."""
     # If there is a new plan after every step, a device needs none of the band while its draft is at the server.
@@ -31,10 +31,10 @@ def plan_lockstep(
     sending = observations.column("has_turn") | (not plans_follow_steps)
     shared = observations.column("shared")
     shares = devices.equal_shares * shared.sum() / max(1, (shared & sending).sum())
-    plans, load = _choose_lengths(observations, devices, observations.rates_bps(shares), max_length)
+    plans, load = _choose_lengths(observations, devices, observations.rates_bps(shares), limits.max_length)
     if shared.any():
         observations, devices = select(observations, devices, shared)
-        plans |= plan_uplink(observations, devices, load, fading.snrs(observations), sending[shared], max_length)
+        plans |= plan_uplink(observations, devices, load, fading.snrs(observations), sending[shared], limits)
     return plans
 
 

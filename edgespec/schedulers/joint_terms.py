@@ -17,6 +17,13 @@ class DeviceTerms(NamedTuple):
     equal_shares: Array
 
 
+class Limits(NamedTuple):
+    """The policy's parameters that narrow a lockstep device's choices."""
+
+    max_length: int
+    power_control: bool
+
+
 def select(observations: Observations, terms: DeviceTerms, chosen: Array) -> tuple[Observations, DeviceTerms]:
     """Returns the same for only the devices at which `chosen` is true."""
     devices = dict(item for item, is_chosen in zip(observations.devices.items(), chosen, strict=True) if is_chosen)

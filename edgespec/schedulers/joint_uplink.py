@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from edgespec.core.messages import Plan
-from edgespec.schedulers.joint_terms import DeviceTerms
+from edgespec.schedulers.joint_terms import DeviceTerms, Limits
 from edgespec.schedulers.policy import Array, Observations, expected_tokens
 
 # The shares to try, as multiples of an equal one, and the powers, as fractions of the highest.
@@ -48,7 +48,7 @@ class ServerLoad(NamedTuple):
 
 
 def plan_uplink(
-    observations: Observations, devices: DeviceTerms, load: ServerLoad, snrs: Array, sending: Array, max_length: int
+    observations: Observations, devices: DeviceTerms, load: ServerLoad, snrs: Array, sending: Array, limits: Limits
 ) -> dict[int, Plan]:
     """`snrs` is the forecast for each device's upload, and `sending` says which will upload before the next plan."""
     column = observations.column
@@ -58,7 +58,8 @@ def plan_uplink(
     # [share]
     shares = np.minimum(band, _SHARE_FACTORS * equal_share)
     # [power, device]. These are 0 where the power cannot be set.
-    powers_w = _POWER_FRACTIONS[:, None] * column("max_transmit_power_w")
+    fractions = _POWER_FRACTIONS if limits.power_control else _POWER_FRACTIONS[:1]
+    powers_w = fractions[:, None] * column("max_transmit_power_w")
 
     # [share, power, device]
     rates_bps = observations.rates_bps(shares[:, None, None], powers_w, snrs)
@@ -68,7 +69,7 @@ def plan_uplink(
     token_prices = devices.joule_prices * token_j + row_prices
 
     # [length, share, power, device]
-    lengths = np.arange(max_length + 1)[:, None, None, None]
+    lengths = np.arange(limits.max_length + 1)[:, None, None, None]
     acceptance = column("acceptance")
     upload_s = (lengths * column("token_bits") + _ROUND_BITS) / rates_bps
     rounds_s = _round_s(lengths * column("pass_s") + column("rtt_s"), upload_s, load)

@@ -4,9 +4,10 @@ A run passes through these modules in order:
 
     scenario.py      the settings, from a TOML file and overrides
     experiment.py    the scenario, with every file that it names loaded and checked
-    simulation.py    builds the server (virtual_time.py), the phones (phone.py) and their links (radio/), and runs them
-                     on requests from workload.py, with logits from sources.py
-    results.py       the tables that come out
+    simulation.py    builds the servers (site.py, virtual_time.py), the phones (phone.py, association.py) and their
+                     links (radio/), and runs them on requests from workload.py, with logits from sources.py
+    logs.py          what is noted meanwhile, with round_timer.py
+    results.py       the tables that come out, with the percentiles of latency.py
 
 studies/ runs many of these, and stores and plots them. The names that are exported here are public, and
 docs/reference/simulator.md describes them.

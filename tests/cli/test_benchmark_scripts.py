@@ -1,5 +1,6 @@
 """The scripts in benchmarks/. They use private names, so a rename elsewhere could break them unnoticed."""
 
+import asyncio
 import runpy
 import subprocess
 import sys
@@ -8,7 +9,12 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.replay import attach_recorded_drafter
+from edgespec import connect_async
+from edgespec.core.cost import CostCurve
+from edgespec.core.sampling import Sampling
 from edgespec.models.llamacpp.llama import Llama
+from edgespec.sim.recording import make_scripts
 from tests.conftest import SMALL, tiny_target
 
 ROOT = Path(__file__).parents[2]
@@ -58,3 +64,17 @@ def test_the_drafters_script_has_a_row_for_the_pruned_vocabulary():
     printed = subprocess.check_output(command, cwd=ROOT, text=True)
     assert f"| `{SMALL}` |" in printed
     assert f"| `{SMALL}`, pruned vocabulary |" in printed
+
+
+def test_a_replayed_device_gets_its_recorded_guesses_accepted(tiny_daemon):
+    (script,) = make_scripts(tiny_target(), tiny_target(), ["Hello"], Sampling(0), 12, threads=1)
+
+    async def generate():
+        async with connect_async(tiny_daemon.address, drafter="none") as client:
+            attach_recorded_drafter(client, CostCurve({1: 1e-4, 64: 1e-4})).start(script)
+            reply = client.generate("Hello", temperature=0, max_tokens=12, mode="lockstep", rule="coupled")
+            return [chunk async for chunk in reply]
+
+    chunks = asyncio.run(generate())
+    assert [token for chunk in chunks for token in chunk.tokens] == script.tokens
+    assert sum(chunk.accepted for chunk in chunks) >= 4

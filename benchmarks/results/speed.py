@@ -1,11 +1,10 @@
 """Measures how long the Multi-SPIN solver and the simulator take, with 20 devices and with 200."""
 
-import argparse
 import time
 from statistics import median
 
+from benchmarks.results.studies import Table, Workspace
 from edgespec import sim
-from edgespec.bench.tables import print_table
 from edgespec.schedulers.multi_spin import MultiSpin
 from tests.schedulers.cells import random_cell
 
@@ -42,15 +41,14 @@ def scenario_row(scenario: str) -> list[str]:
     return [f"`{scenario}`", f"{speed:.1f}x", f"{few_us:.0f} µs", f"{many_us:.0f} µs", f"{many_us / few_us:.2f}"]
 
 
-def main() -> None:
-    argparse.ArgumentParser(prog="python -m benchmarks.scale", description=__doc__).parse_args()
-    for devices in (FEW_DEVICES, MANY_DEVICES):
-        time_plan(0, devices)  # A warm-up.
-        times_ms = [1e3 * time_plan(seed, devices) for seed in range(1, PLANS + 1)]
-        print(f"Multi-SPIN, {devices} devices: median {median(times_ms):.1f} ms, most {max(times_ms):.1f} ms")
-    print()
-    print_table(COLUMNS, map(scenario_row, SCENARIOS))
+def solver_row(devices: int) -> list[object]:
+    time_plan(0, devices)  # A warm-up.
+    times_ms = [1e3 * time_plan(seed, devices) for seed in range(1, PLANS + 1)]
+    return [devices, f"{median(times_ms):.1f} ms", f"{max(times_ms):.1f} ms"]
 
 
-if __name__ == "__main__":
-    main()
+def time_simulator(_: Workspace) -> dict[str, Table]:
+    return {
+        "speed": (COLUMNS, [scenario_row(scenario) for scenario in SCENARIOS]),
+        "solver": (("devices", "median", "longest"), [solver_row(count) for count in (FEW_DEVICES, MANY_DEVICES)]),
+    }
