@@ -58,6 +58,10 @@ class Profile:
         if not _are_valid_row_counts(list(self.steps_s)):
             raise UsageError(f"steps has the keys {list(self.steps_s)}; give row counts, from 1 up to 8 to {MAX_ROWS}")
 
+    @property
+    def radio_model(self) -> Radio:
+        return self.radio if isinstance(self.radio, Radio) else RADIOS[self.radio]
+
     def curve(self, slowdown: float = 1.0) -> CostCurve:
         """Returns the cost curve of this machine, or of one that takes `slowdown` times as long."""
         steps_s = {int(rows): slowdown * seconds for rows, seconds in self.steps_s.items()}

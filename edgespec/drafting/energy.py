@@ -2,7 +2,7 @@
 
 import math
 
-from edgespec.config.profile import RADIOS, Profile, Radio
+from edgespec.config.profile import Profile, Radio
 
 
 class EnergyMeter:
@@ -15,8 +15,7 @@ class EnergyMeter:
     """
 
     def __init__(self, profile: Profile | None = None, budget_w: float = 0.0) -> None:
-        radio = profile.radio if profile else Radio()
-        self.radio = radio if isinstance(radio, Radio) else RADIOS[radio]
+        self.radio = profile.radio_model if profile else Radio()
         # A link that calls `transmitted` sets this to 0.
         self.up_bit_j = self.radio.up_bit_j
         self.drafting_w = profile.drafting_power_w if profile else 0.0

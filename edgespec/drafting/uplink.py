@@ -9,6 +9,8 @@ from edgespec.core.messages import HINT_BYTES, Commit
 _MESSAGE_BYTES = 30
 _MIN_WINDOW_BYTES = 100
 _MAX_WINDOW_BYTES = 4000
+# If this many round trips in a row are long although the window is at its smallest, the queue is not this device's.
+_ROUND_TRIPS_TO_ADOPT = 4
 
 
 class Uplink:
@@ -23,6 +25,7 @@ class Uplink:
         # The round trip when nothing is queued.
         self._base_rtt_s = rtt_s
         self._window_bytes = 1000.0
+        self._long_round_trips_at_min_window = 0
         # When each unacknowledged message was sent, and its size in bytes.
         self._unacknowledged: deque[tuple[float, int]] = deque()
         self._acknowledged_messages = 0
@@ -68,5 +71,10 @@ class Uplink:
 
     def _resize_window(self, step_s: float) -> None:
         is_queueing = self.rtt_s > self._base_rtt_s + max(0.005, step_s / 2)
+        cannot_shrink = is_queueing and self._window_bytes == _MIN_WINDOW_BYTES
+        self._long_round_trips_at_min_window = self._long_round_trips_at_min_window + 1 if cannot_shrink else 0
+        if self._long_round_trips_at_min_window == _ROUND_TRIPS_TO_ADOPT:
+            # The route has become longer, as it does after a handover.
+            self._base_rtt_s = self.rtt_s
         self._window_bytes *= 0.7 if is_queueing else 1.15
         self._window_bytes = min(_MAX_WINDOW_BYTES, max(_MIN_WINDOW_BYTES, self._window_bytes))

@@ -10,7 +10,7 @@ from typing import Annotated, ClassVar
 import numpy as np
 
 from edgespec.core.messages import MAX_DRAFT_LENGTH, Plan
-from edgespec.schedulers.policy import Observations, expected_tokens
+from edgespec.schedulers.policy import RESTING_SHARE, Observations, expected_tokens
 
 
 @dataclass(frozen=True)
@@ -21,17 +21,27 @@ class Gelato:
     max_length: Annotated[int, 1, MAX_DRAFT_LENGTH] = 16
     entropy_threshold: Annotated[float, 0, 20] = 1.0
     entropy_limit: Annotated[float, 0, 100] = 0.6
+    # This is not in the paper. It divides the band equally among only the devices that have something to send.
+    senders_only: bool = False
 
     def plan(self, state: None, observations: Observations) -> tuple[None, dict[int, Plan]]:
         column = observations.column
+        shares = observations.equal_shares()
+        # A share of 0 leaves it to the server to divide the band equally.
+        planned_shares = np.zeros(len(shares))
+        sending = column("shared") & observations.senders()
+        if self.senders_only and sending.any():
+            shares = column("shared") / sending.sum()
+            planned_shares = shares * np.where(sending, 1, RESTING_SHARE)
+            planned_shares /= planned_shares.sum()
         # The arrays that follow from this one are indexed by [length, device].
         lengths = np.arange(self.max_length + 1)[:, None]
-        token_s = column("pass_s") + column("token_bits") / observations.rates_bps(observations.equal_shares())
+        token_s = column("pass_s") + column("token_bits") / observations.rates_bps(shares)
         token_j = column("pass_s") * column("drafting_w") + column("token_bits") * column("bit_j")
         round_s = lengths * token_s + column("rtt_s") + observations.step_s(lengths + len(observations.devices))
         gain = self.v * expected_tokens(column("acceptance"), lengths) - column("backlog_j") * lengths * token_j
         plans = (
-            Plan(length, entropy_threshold=self.entropy_threshold, entropy_limit=self.entropy_limit)
-            for length in (gain / round_s).argmax(0).tolist()
+            Plan(length, uplink_share=share, entropy_threshold=self.entropy_threshold, entropy_limit=self.entropy_limit)
+            for length, share in zip((gain / round_s).argmax(0).tolist(), planned_shares.tolist(), strict=True)
         )
         return None, dict(zip(observations.devices, plans, strict=True))

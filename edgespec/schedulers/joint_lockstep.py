@@ -14,21 +14,18 @@ from edgespec.core.messages import Plan
 from edgespec.schedulers.fading import FadingForecast
 from edgespec.schedulers.joint_terms import DeviceTerms, Limits, select
 from edgespec.schedulers.joint_uplink import ServerLoad, plan_uplink
-from edgespec.schedulers.policy import PLAN_PERIOD_S, Array, Observations, expected_tokens
+from edgespec.schedulers.policy import Array, Observations, expected_tokens
 
 # [price, 1, 1]
 _ROW_PRICES = np.linspace(0, 0.9, 7)[:, None, None]
 _FIXED_POINT_ITERATIONS = 5
-_PLAN_PERIOD_MARGIN = 1.1
 
 
 def plan_lockstep(
     observations: Observations, devices: DeviceTerms, fading: FadingForecast, limits: Limits
 ) -> dict[int, Plan]:
     """There is no barrier, so each device has rounds of its own."""
-    # If there is a new plan after every step, a device needs none of the band while its draft is at the server.
-    plans_follow_steps = observations.step_s(1, 1) > _PLAN_PERIOD_MARGIN * PLAN_PERIOD_S
-    sending = observations.column("has_turn") | (not plans_follow_steps)
+    sending = observations.senders()
     shared = observations.column("shared")
     shares = devices.equal_shares * shared.sum() / max(1, (shared & sending).sum())
     plans, load = _choose_lengths(observations, devices, observations.rates_bps(shares), limits.max_length)

@@ -15,7 +15,7 @@ import numpy as np
 
 from edgespec.core.messages import Plan
 from edgespec.schedulers.joint_terms import DeviceTerms, Limits
-from edgespec.schedulers.policy import Array, Observations, expected_tokens
+from edgespec.schedulers.policy import RESTING_SHARE, Array, Observations, expected_tokens
 
 # The shares to try, as multiples of an equal one, and the powers, as fractions of the highest.
 _SHARE_FACTORS = np.array([0.05, 0.25, 0.4, 0.55, 0.75, 1, 1.3, 1.7, 2.2, 3])
@@ -24,10 +24,8 @@ _POWER_FRACTIONS = 10 ** (-np.array([0, 3, 6, 10, 15]) / 10)
 _BAND_PRICES = np.append(0, np.geomspace(0.02, 3, 24))
 # The shares are coarse, so they may add up to this much of the band. They are then scaled to fill it.
 _OVERBOOKING = 1.05
-# A device that has nothing to send keeps this part of its share.
-_RESTING_SHARE = 0.01
-# What a round uploads besides its tokens.
-_ROUND_BITS = 800
+# What a round with no tokens uploads. Any other has its headers in `token_bits`.
+_EMPTY_DRAFT_BITS = 800
 # The standard deviation of a draft's arrival: a part of its upload time, and a part of a step.
 _UPLOAD_JITTER = 0.15
 _STEP_JITTER = 0.02
@@ -71,7 +69,7 @@ def plan_uplink(
     # [length, share, power, device]
     lengths = np.arange(limits.max_length + 1)[:, None, None, None]
     acceptance = column("acceptance")
-    upload_s = (lengths * column("token_bits") + _ROUND_BITS) / rates_bps
+    upload_s = np.maximum(lengths * column("token_bits"), _EMPTY_DRAFT_BITS) / rates_bps
     rounds_s = _round_s(lengths * column("pass_s") + column("rtt_s"), upload_s, load)
     round_prices = lengths * token_prices + row_prices
     net_rates = (expected_tokens(acceptance, lengths) - round_prices) / rounds_s
@@ -94,7 +92,7 @@ def plan_uplink(
     token_s = (rounds_s[longest, each] - rounds_s[0]) / np.maximum(longest, 1)
     prices = token_prices[share, power, each] + token_s * net_rates[length, share, power, each].clip(0)
     floors = (prices / np.maximum(acceptance, 0.01)).clip(0, 1)
-    planned_shares = shares[share] * np.where(sending, 1, _RESTING_SHARE)
+    planned_shares = shares[share] * np.where(sending, 1, RESTING_SHARE)
     planned_shares *= band / planned_shares.sum()
     columns = [array.tolist() for array in (longest, floors, planned_shares, devices.weights, powers_w[power, each])]
     return {

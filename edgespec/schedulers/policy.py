@@ -14,6 +14,9 @@ Array = NDArray[Any]
 
 # A policy plans at the end of the first step that is this long after its last plan.
 PLAN_PERIOD_S = 0.1
+_PLAN_PERIOD_MARGIN = 1.1
+# A device that has nothing to send keeps this part of its share.
+RESTING_SHARE = 0.01
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +75,15 @@ class Observations:
         """Divides the shared channel equally. A device with a link of its own gets 0."""
         shared = self.column("shared")
         return np.where(shared, 1 / max(1, shared.sum()), 0.0)
+
+    def senders(self) -> Array:
+        """Returns whether each device may upload before the next plan.
+
+        If there is a new plan after every step, a lockstep device sends nothing while its draft is at the server.
+        """
+        plans_follow_steps = self.step_s(1, 1) > _PLAN_PERIOD_MARGIN * PLAN_PERIOD_S
+        rests = plans_follow_steps & (self.column("mode") == "lockstep") & ~self.column("has_turn")
+        return np.asarray(~rests)
 
     def rates_bps(self, shares: Array, powers_w: ArrayLike = np.inf, snrs: ArrayLike | None = None) -> Array:
         """Returns each device's uplink rate at the given shares and transmit powers, by default its highest.

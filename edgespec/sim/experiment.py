@@ -5,7 +5,9 @@ An experiment can be pickled and run on a worker that has none of those files.
 
 import difflib
 import hashlib
+import logging
 import pickle
+from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -26,12 +28,21 @@ from edgespec.server.head_file import read_head
 from edgespec.sim import traces
 from edgespec.sim.prompts import load_prompts
 from edgespec.sim.recording import read_recording
-from edgespec.sim.scenario import DeviceGroup, Scenario, policy_key
+from edgespec.sim.scenario import CellConfig, DeviceGroup, Scenario, policy_key
 from edgespec.sim.workload_check import check_workload
 from edgespec.verifier.lossy import Head
 from edgespec.wire.link import parse_link
 
 SHARED_LINKS = ("cell", "access-point")
+# These keys of the cell, with their fields, matter only to an SNR that is worked out from a distance.
+_LINK_BUDGET_KEYS = {
+    "building": "building",
+    "noise": "noise_dbm",
+    "noise_figure": "noise_figure_db",
+    "path_loss": "path_loss",
+    "exponent": "exponent",
+    "shadowing": "shadowing_db",
+}
 
 LinkTrace = traces.Series | traces.PacketTrace
 
@@ -120,6 +131,8 @@ def prepare(scenario: Scenario) -> Experiment:
     check_workload(scenario, experiment.arrivals, experiment.recording)
     _check_combinations(scenario)
     _check_other_policies(scenario)
+    for warning in _settings_without_effect(experiment):
+        logging.getLogger("edgespec").warning("%s", warning)
     policy = experiment.policy()
     if scenario.mode == "auto":
         # Reading the scenario again validates the mode that a user's policy names.
@@ -185,6 +198,23 @@ def _check_combinations(scenario: Scenario) -> None:
         raise UsageError('servers.handover = "move" follows the stations; set servers.association = "nearest" too')
     if models.kind == "real" and (scenario.servers.count > 1 or scenario.failures):
         raise UsageError('models.kind = "real" has one server, which cannot fail; use a recording')
+
+
+def _settings_without_effect(experiment: Experiment) -> Iterator[str]:
+    scenario = experiment.scenario
+    for name, group in scenario.devices.items():
+        if group.power_budget_w and group.drafts and not experiment.profiles[name].drafting_power_w:
+            yield f"devices.{name} has a power budget, but its profile drafts for free; give that a drafting_power"
+    in_cell = [group for group in scenario.devices.values() if group.link == "cell"]
+    if in_cell and all(group.snr_db or group.trace for group in in_cell):
+        for key, field_name in _LINK_BUDGET_KEYS.items():
+            if getattr(scenario.cell, field_name) != getattr(CellConfig, field_name):
+                yield f"cell.{key} has no effect on an SNR that snr or a trace gives; remove one or the other"
+    if scenario.servers.count == 1 and scenario.servers.backhaul_s:
+        yield "servers.backhaul has no effect with one server; remove it, or raise servers.count"
+    for name, failure in scenario.failures.items():
+        if failure.at_s >= scenario.end_s:
+            yield f"failures.{name}.at is after the run's end at {scenario.end_s:g} s; lower it, or lengthen the run"
 
 
 def _check_other_policies(scenario: Scenario) -> None:

@@ -282,6 +282,11 @@ def load_scenario(name: str | Path, changes: Mapping[str, Any]) -> Scenario:
     if parameters_file := schema.read(Scenario, table).cell.parameters:
         # Keys that the scenario sets itself win over the file's.
         table["cell"] = read_channel_parameters(Path(parameters_file)) | table["cell"]
+    for group in table["devices"].values():
+        if isinstance(group.get("radio"), dict):
+            # The keys that a group leaves out of its radio are its profile's.
+            profile = catalog.read_profile(group.get("profile", DeviceGroup.profile), "device")
+            group["radio"] = schema.write(profile.radio_model) | group["radio"]
     return schema.read(Scenario, table)
 
 
@@ -314,10 +319,10 @@ def _assign(table: Any, names: list[str], value: Any, key: str) -> None:
         raise UsageError(f"cannot set {key}, since what comes before .{name} is not a table; check the key")
     if not rest:
         table[name] = value
-    elif name == "devices" and len(rest) == 2 and isinstance(table["devices"], dict):
-        group_name, group_key = rest
+    elif name == "devices" and len(rest) >= 2 and isinstance(table["devices"], dict):
+        group_name, *group_keys = rest
         for group in _matching_groups(table["devices"], group_name, key):
-            _assign(group, [group_key], value, key)
+            _assign(group, group_keys, value, key)
     else:
         _assign(table.setdefault(name, {}), rest, value, key)
 

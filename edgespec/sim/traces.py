@@ -24,7 +24,7 @@ _MAX_SNR_DB = 100
 _SNR_PERIOD_S = 1.0
 _PLAIN_NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?")
 _MAX_TOKENS = 1e9
-# The highest modulation and coding scheme (MCS) in the 3GPP table that radio/cell.py uses.
+# The highest modulation and coding scheme (MCS) in the 3GPP table that radio/link_adaptation.py uses.
 _MAX_MCS = 27
 _CHANNEL_FIGURES = ("sigmaSF", "corrDistSF", "muK", "sigmaK")
 

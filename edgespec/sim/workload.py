@@ -143,6 +143,8 @@ class Workload:
         """Describes a reply that ends now, or that is still open at the end of the run."""
         commit_times_s = [at_s for at_s, _ in record.commits]
         finished = any(commit.finish_reason for _, commit in record.commits)
+        # A reply that has not ended is still waiting for its next commit.
+        gaps_s = np.diff(commit_times_s if finished else [*commit_times_s, self._clock.now])
         return {
             "device": device,
             "asked_s": arrival.at_s,
@@ -151,7 +153,7 @@ class Workload:
             "ttft_s": commit_times_s[0] - arrival.at_s if commit_times_s else None,
             "latency_s": commit_times_s[-1] - arrival.at_s if finished else None,
             "tokens_per_s": record.tokens_per_s or None,
-            "longest_gap_s": float(np.diff(commit_times_s).max()) if len(commit_times_s) > 1 else None,
+            "longest_gap_s": float(gaps_s.max()) if len(gaps_s) else None,
             "reply": index,
             "measured": arrival.at_s >= self._scenario.warmup_s,
             "waited_s": self._clock.now - arrival.at_s,

@@ -1,5 +1,6 @@
 """Checks what a user's policy returns, and converts it to Python's own types."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +12,8 @@ from edgespec.core.messages import MAX_DRAFT_LENGTH, Plan
 
 MAX_COLUMNS = 32
 _COLUMN_NAME = re.compile(r"\w{1,40}")
+_MIN_POWER_W = 1e-12
+_MAX_POWER_W = 1e6
 _LIMITS = {
     "probability_floor": (0, 1),
     "uplink_share": (0, 1),
@@ -33,7 +36,9 @@ def checked_plan(reply_id: int, plans: Mapping[int, Plan]) -> Plan:
     check_range("a plan's draft_length", length, 0, MAX_DRAFT_LENGTH, whole=True)
     numbers: dict[str, Any] = {name: _number(name, getattr(plan, name), *limits) for name, limits in _LIMITS.items()}
     if plan.transmit_power_w is not None:
-        numbers["transmit_power_w"] = _number("transmit_power_w", plan.transmit_power_w, 1e-12, 1e6)
+        # Water-filling gives a weak channel 0, and inverting a dead one gives infinity.
+        power_w = _number("transmit_power_w", plan.transmit_power_w, 0, math.inf)
+        numbers["transmit_power_w"] = min(max(power_w, _MIN_POWER_W), _MAX_POWER_W)
     return Plan(
         int(length),
         **numbers,
@@ -52,9 +57,9 @@ def _checked_columns(columns: Mapping[str, Any]) -> dict[str, float]:
     for name, value in columns.items():
         if not (isinstance(name, str) and _COLUMN_NAME.fullmatch(name)):
             raise UsageError(f"the column {name!r:.60} is not named with up to 40 letters, digits and _")
-        # None and NaN both mean that there is no value yet.
+        # None, NaN and infinity all mean that there is no value yet.
         value = _plain(value)
-        if value is not None and value == value:
+        if not (value is None or (isinstance(value, float) and not math.isfinite(value))):
             known[name] = _number(f"the column {name}", value, -1e300, 1e300)
     return known
 

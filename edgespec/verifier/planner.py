@@ -136,7 +136,9 @@ class Planner:
             if type(self._policy) is Joint:
                 raise
             reason = (
-                str(error).split(";")[0] if isinstance(error, UsageError) else describe_policy_error(error, self._name)
+                str(error).replace("; give", ", and must be")
+                if isinstance(error, UsageError)
+                else describe_policy_error(error, self._name)
             )
             self._on_fault(f"the policy {self._name} failed: {reason}")
             self._policy = Joint()

@@ -8,6 +8,7 @@ import pytest
 from edgespec.core.cost import CostCurve
 from edgespec.schedulers import Observation, Observations
 from edgespec.schedulers.fading import FadingForecast
+from edgespec.schedulers.gelato import Gelato
 from edgespec.schedulers.joint import Joint
 
 SLOW_SERVER = CostCurve({1: 0.15, 512: 0.4})
@@ -56,6 +57,12 @@ def test_the_band_goes_to_the_phones_that_will_send_before_the_next_plan():
     assert plans(*phones)[0].uplink_share > 0.95
     # With fast steps, both get their turn before the next plan.
     assert [plan.uplink_share for plan in plans(*phones, curve=FAST_SERVER)] == pytest.approx([0.5, 0.5])
+
+
+def test_gelato_can_share_the_band_equally_among_the_senders():
+    observations = Observations(0.0, SLOW_SERVER, {0: phone(), 1: phone(snr=10), 2: phone(has_turn=False)})
+    _, planned = Gelato(senders_only=True).plan(None, observations)
+    assert [plan.uplink_share for plan in planned.values()] == pytest.approx([0.5, 0.5, 0], abs=0.01)
 
 
 @pytest.mark.parametrize("correlation", [0.0, 0.5, 0.9])

@@ -43,6 +43,24 @@ def test_gelato_keeps_its_budget_and_trades_backlog_for_throughput():
 
 
 @pytest.mark.long
+def test_gelatos_loss_falls_and_its_backlog_grows_with_v():
+    small, middle, large, largest = (sim.run("gelato-budget", {"policy.v": v}).summary for v in (0.003, 0.01, 0.1, 1))
+    unlimited = sim.run("gelato-budget", {"devices.*.power_budget": "none"})
+    best = largest["goodput_tokens_per_s"]
+    assert best < 0.75 * unlimited.goodput_tokens_per_s
+    assert best - small["goodput_tokens_per_s"] > 2 * (best - middle["goodput_tokens_per_s"]) > 0
+    assert largest["mean_backlog_j"] == pytest.approx(10 * large["mean_backlog_j"], rel=0.15)
+    assert largest["within_budgets"]
+
+
+@pytest.mark.long
+def test_joint_leads_gelato_by_a_tenth_where_energy_and_uplink_both_bind():
+    joint, gelato = (sim.run("cell-edge", {"policy": policy}) for policy in ("joint", "gelato"))
+    assert joint.summary["worst_power_over_budget"] == pytest.approx(1, abs=0.02)
+    assert joint.goodput_tokens_per_s > 1.1 * gelato.goodput_tokens_per_s
+
+
+@pytest.mark.long
 def test_a_device_that_was_stopped_to_save_energy_drafts_again():
     # If it never drafted again, it would use less than its budget.
     result = sim.run("gelato", {"duration": "100s", "devices.phone.power_budget": "2.5W"})

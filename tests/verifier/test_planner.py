@@ -77,6 +77,12 @@ def test_a_plan_in_any_of_numpys_types_becomes_one_that_json_can_hold(number):
     assert type(stored["draft_length"]) is int
 
 
+def test_the_powers_of_water_filling_and_an_infinite_column_are_taken():
+    weak, dead = (checked_plan(0, {0: Plan(1, transmit_power_w=w, columns={"arm": np.inf})}) for w in (0.0, np.inf))
+    assert 0 < weak.transmit_power_w < 1e-9 < 1000 < dead.transmit_power_w < np.inf
+    assert weak.columns == {}
+
+
 @pytest.mark.parametrize(
     ("source", "words"),
     [("def (", "SyntaxError"), ("import nowhere", "ModuleNotFoundError.*line 1"), ("x = 1", "0 public classes")],
