@@ -24,7 +24,7 @@ from edgespec.core.errors import UsageError, needs_extra
 
 _MAX_SEED = 2**32 - 1
 # The flags of `sim plot` that go to the function `plot` as they are.
-_PLOT_OPTIONS = "y x table along title xlabel ylabel xlim ylim xscale yscale size"
+_PLOT_OPTIONS = "y x table along ratio title xlabel ylabel xlim ylim xscale yscale size"
 _BUILT_IN_FOLDERS = {"scenarios": "sim", "device profiles": "device/profiles", "server profiles": "server/profiles"}
 
 
@@ -82,6 +82,7 @@ def _add_plot_arguments(parser: argparse.ArgumentParser) -> None:
     add("--x", metavar="KEY|COLUMN", help="the swept key or the column on the x axis")
     add("--table", metavar="NAME", help="runs, devices, replies, rounds, servers or timeline (default: by the columns)")
     add("--along", metavar="KEY", help="if x is a column, the swept key that lines follow (default: the last number)")
+    add("--ratio", action="store_true", help="draw a metric's ratio to the baseline, paired by seed")
     add_assignments(parser, "--where", "draw only the cases with this value; may be repeated")
     add("--title", metavar="TEXT", help="a title above the figure")
     add_assignments(parser, "--legend", "rename an entry of the legend, or a part of it; may be repeated", "OLD=NEW")
@@ -131,8 +132,8 @@ def _list(_: argparse.Namespace) -> None:
 
 def _run_once(arguments: argparse.Namespace) -> None:
     """Run a scenario once."""
-    from edgespec import sim
-    from edgespec.sim.studies.overview import device_table, format_value, row_table
+    from edgespec.sim.studies.overview import device_table, estimate_notes, format_value, row_table
+    from edgespec.sim.studies.sweeps import run_as_study
     from edgespec.sim.studies.tables import columns_of
 
     if len(arguments.policy) > 1:
@@ -141,14 +142,15 @@ def _run_once(arguments: argparse.Namespace) -> None:
     if arguments.policy:
         overrides["policy"] = arguments.policy[0]
     out = _output_folder(arguments, "run")
-    result = sim.run(arguments.scenario, overrides, out=out)
+    study = run_as_study(arguments.scenario, overrides, out)
+    result = study.runs[0].result
 
     setup = {name: result.scenario[name] for name in ("policy", "mode", "seed")}
     if setup["mode"] == "lockstep":
         setup |= {name: result.scenario[name] for name in ("rule", "upload_top_k")}
     setup["parameters"] = result.scenario["policies"].get(Path(setup["policy"]).stem, {})
     if arguments.json:
-        tables = {"devices": result.devices, "servers": result.servers}
+        tables = {"devices": result.devices, "servers": result.servers, "profiles": study.profile_rows()}
         print(json.dumps({"simulated": True} | setup | result.summary | tables))
         return
     _print_table(device_table(result.devices))
@@ -160,7 +162,7 @@ def _run_once(arguments: argparse.Namespace) -> None:
         [(name, format_value(each)) for name, each in (setup | result.summary).items()], str.ljust
     ):
         print(line.rstrip())
-    print(f"\nSimulated. Tables and report.html are in {out}")
+    print("", *estimate_notes(study), f"Simulated. Tables and report.html are in {out}", sep="\n")
 
 
 def _compare(arguments: argparse.Namespace) -> None:
@@ -205,7 +207,8 @@ def _run_study(arguments: argparse.Namespace, vary: Any, command: str) -> None:
         dask=arguments.dask,
     )
     if arguments.json:
-        print(json.dumps({"simulated": True, "runs": study.table("runs"), "summary": study.table("summary")}))
+        tables = {"runs": study.table("runs"), "summary": study.table("summary"), "profiles": study.profile_rows()}
+        print(json.dumps({"simulated": True} | tables))
     else:
         _print_table(study.overview())
         print("", *overview_notes(study), f"Tables and report.html are in {out}", sep="\n")

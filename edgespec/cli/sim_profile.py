@@ -80,3 +80,8 @@ def estimate(arguments: argparse.Namespace) -> None:
     decode_rate = 1 / curve.seconds(1)
     prefill_rate = curve.max_rows / curve.seconds(curve.max_rows)
     print(f"{out}: an estimated {decode_rate:,.1f} tokens/s in decode and {prefill_rate:,.0f} in prefill")
+    if not profile.drafting_power_w:
+        print(
+            "A device with this profile drafts for free, which flatters its energy and its power budget; "
+            "give --drafting-power and --idle-power. A server's profile needs neither."
+        )

@@ -41,9 +41,12 @@ def test_one_limit_may_hold_at_every_batch_size(estimate, flops, steps_s):
     assert estimate(f"{ROUND} --flops {flops} --max-rows 8").steps_s == steps_s
 
 
-def test_a_device_has_its_power_and_radio(estimate):
+def test_a_device_has_its_power_and_radio_or_is_said_to_draft_for_free(estimate, capsys):
+    estimate(f"{ROUND} --idle-power 500mW")
+    assert "drafts for free" in capsys.readouterr().out
     profile = estimate(f"{ROUND} --idle-power 500mW --drafting-power 4W --radio lte")
     assert (profile.idle_power_w, profile.drafting_power_w, profile.radio) == (0.5, 4, "lte")
+    assert "for free" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

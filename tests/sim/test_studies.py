@@ -1,5 +1,6 @@
 """A study's tables, statistics and figures, on runs whose results are written by hand."""
 
+import json
 import math
 import struct
 from dataclasses import replace
@@ -14,6 +15,7 @@ from edgespec.cli import main
 from edgespec.config import schema
 from edgespec.sim.scenario import load_scenario
 from edgespec.sim.studies.overview import overview_notes
+from edgespec.sim.studies.report import render_report
 from edgespec.sim.studies.tables import Run
 from tests.sim.runs import REPOSITORY
 
@@ -262,6 +264,122 @@ def test_one_column_against_another_follows_the_swept_key_with_intervals_on_both
     assert [*across, *upright] == pytest.approx([2 * width, 0, 0, width], abs=0.01)
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"y": "latency_p50_s"}, "needs at least 5; run for longer"),
+        ({"kind": "cdf"}, "no reply that began after the warm-up finished; run for longer"),
+        ({"kind": "devices"}, "no snr_db .* for x, choose a column that has values in devices.csv"),
+        ({"kind": "trace"}, "no backlog_j; for y"),
+        ({"kind": "cdf", "y": "drafted"}, "rounds has no row after the warm-up"),
+    ],
+    ids=str,
+)
+def test_a_figure_with_no_data_is_refused(options, message, tmp_path):
+    study = made_up(
+        ({}, [{"latency_p50_s": None}]),
+        replies=[reply(1, measured=False), reply(None, waited_s=2)],
+        devices=[{"snr_db": None, "uplink_share": 0.5}],
+        timeline=[{"time_s": 6.0, "backlog_j": None}],
+        rounds=[{"measured": False, "drafted": 4}],
+    )
+    with pytest.raises(UsageError, match=message):
+        sim.plot(study, tmp_path / "figure.svg", **options)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "options", [{"kind": "cdf"}, {"x": "users"}, {"x": "ttft_samples"}, {"kind": "scatter", "x": "users"}], ids=str
+)
+def test_a_line_with_no_samples_among_others_says_so(options):
+    study = made_up(({"policy": "joint", "users": 1}, [1]), ({"policy": "device-only", "users": 1}, [None]))
+    assert legend_of(sim.plot(study, y=GOODPUT, **options))[1].endswith(" (no samples)")
+    assert sim.plot(study).get_yticklabels()[1].get_text().endswith("(no samples)")
+
+
+def over_budget(goodput):
+    return {GOODPUT: goodput, "within_budgets": False}
+
+
+@pytest.mark.parametrize("x", ["users", GOODPUT])
+def test_a_point_that_broke_a_budget_on_any_seed_is_hollow(x):
+    study = made_up(({"users": 1}, [1, 1]), ({"users": 2}, [3, over_budget(5)]))
+    axes = sim.plot(study, x=x)
+    marked, key = (line for line in axes.lines if line.get_markerfacecolor() == "white")
+    assert marked.get_xydata()[marked.get_markevery(), 1].tolist() == [4]
+    assert key.get_label() == "hollow: over budget"
+    cdf_labels = legend_of(sim.plot(study, kind="cdf", y=GOODPUT))
+    assert cdf_labels == ["gelato, stream, users 1", "gelato, stream, users 2 (over budget)"]
+
+
+def test_the_labels_of_many_bars_do_not_overlap():
+    cases = [({"description": f"case {name}"}, [over_budget(1), None]) for name in "abcdefghijkl"]
+    axes = sim.plot(made_up(*cases))
+    assert legend_of(axes) == ["over budget"]
+    axes.figure.draw_without_rendering()
+    boxes = [label.get_window_extent() for label in axes.get_yticklabels()]
+    assert [box.count_overlaps(boxes) for box in boxes] == [1] * 12
+
+
+def test_a_figure_of_the_paired_ratio_has_its_interval():
+    axes = sim.plot(made_up(*GRID), ratio=True, where={"policy": "gelato"})
+    assert axes.get_ylabel() == "goodput ratio to\njoint, stream"
+    # With one user the seeds' ratios are 1, 2 and 3, where the ratio of the means would be 2.33.
+    assert curves_of(axes)[0].get_xydata().tolist() == [[1, 2], [5, 0.5]]
+    interval = axes.collections[0].get_segments()[0][:, 1]
+    assert interval == pytest.approx([2 - T_2 / math.sqrt(3), 2 + T_2 / math.sqrt(3)], abs=0.001)
+    assert [bar.get_width() for bar in sim.plot(made_up(*GRID), ratio=True, where={"users": 5}).patches] == [1, 0.5]
+
+
+def test_none_among_numbers_is_a_level_line():
+    budgets = {"2W": 1, "3W": 2, "none": 5}
+    axes = sim.plot(made_up(*(({"devices.*.power_budget": text}, [n]) for text, n in budgets.items())))
+    assert legend_of(axes) == ["gelato, stream", "gelato, stream, power_budget none"]
+    line, level = curves_of(axes)
+    assert (axes.get_xlabel(), line.get_xydata().tolist()) == ("power budget (W)", [[2, 1], [3, 2]])
+    assert list(level.get_ydata()) == [5, 5]
+    assert axes.get_ylim()[1] > 5
+
+
+def test_a_trace_of_rounds_keeps_the_order_of_the_devices():
+    rounds = [{"device": device, "time_s": 6.0, "measured": True, "drafted": 4} for device in (2, 0)]
+    study = made_up(({}, [1]), rounds=rounds, devices=[{"device": device} for device in range(3)])
+    labels = legend_of(sim.plot(study, kind="trace", y="drafted"))
+    assert [label.split(", ")[-1] for label in labels] == ["device 0", "device 1 (no samples)", "device 2"]
+
+
+def test_a_boolean_has_its_share_and_no_interval_or_ratio():
+    study = made_up(({"users": 1}, [1, 1]), ({"users": 2}, [1, over_budget(1)]))
+    _, row = summary_of(study, "within_budgets")
+    assert [row[name] for name in ("n", "mean", "low", "high", "ratio_n", "ratio")] == [2, 0.5, None, None, 0, None]
+    assert not sim.plot(study, y="within_budgets").collections
+
+
+def test_an_estimated_profile_is_named_even_once_its_file_is_gone(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("edgespec.sim.studies.report._html_figures", lambda figures: "")
+    profile = tmp_path / "gpu.toml"
+    profile.write_text('source = "Estimated <by hand>"\n[steps]\n1 = "10ms"\n64 = "20ms"\n')
+    brief = [f"--set={key}={value}" for key, value in BRIEF.items()]
+
+    def printed(*arguments):
+        monkeypatch.setattr("sys.argv", ["edgespec", "sim", *arguments, *brief, f"--out={tmp_path}"])
+        main()
+        return capsys.readouterr().out
+
+    note = f"estimated, and not measured: server.profile={profile}."
+    assert "not measured" not in printed("run", "gelato")
+    assert note in printed("run", "gelato", f"--set=server.profile={profile}")
+    listed = json.loads(printed("run", "gelato", f"--set=server.profile={profile}", "--json"))["profiles"]
+    assert listed[0] == {"key": "server.profile", "profile": str(profile), "source": "Estimated <by hand>"}
+    assert note in printed("sweep", "gelato", f"--vary=server.profile=a100-7b,{profile}", "--seeds=1", "--jobs=1")
+    profile.unlink()
+    page = render_report(sim.load(tmp_path))
+    assert note in page
+    assert "Estimated &lt;by hand&gt;" in page
+    assert "Quoted: Llama 2 7B at F16 on an A100" in page
+    assert "without the sources" in render_report(sim.load(REPOSITORY / "tests/release1/stored/study"))
+
+
 def test_a_figure_takes_the_users_axes_labels_limits_and_scales():
     own = Figure().add_subplot()
     options = {"title": "Load", "xlabel": "$K$", "ylim": (1, 500), "yscale": "log", "legend": {"joint": "Ours"}}
@@ -302,6 +420,10 @@ def test_the_command_writes_the_same_small_file_as_the_function(tmp_path, monkey
         ({"yscale": "log", "ylim": (0, 1)}, "above 0"),
         ({"xlabel": r"$\frac$"}, "cannot typeset"),
         ({"size": (3, 1000)}, "from 1 to 30"),
+        ({"y": "ttft_samples", "yscale": "log"}, "no value of y is above 0"),
+        ({"ratio": True, "kind": "cdf"}, "cannot show a ratio"),
+        ({"ratio": True, "y": "within_budgets"}, "has no ratio"),
+        ({"ratio": True, "y": "ttft_samples"}, "the baseline's ttft_samples is 0"),
     ],
     ids=str,
 )

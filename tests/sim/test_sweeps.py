@@ -82,6 +82,8 @@ def test_a_sweep_writes_a_row_for_each_run_and_each_device(swept):
 def test_a_report_has_its_figures_inline_and_no_script(swept):
     page = (swept / "report.html").read_text()
     assert page.count("<img") == page.count('src="data:') > 10
+    # Three seconds are too few for the 59 replies that the percentile needs.
+    assert "95th percentile&quot; is left out: the figure would be empty" in page
     assert "<script" not in page
 
 

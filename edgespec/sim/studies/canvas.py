@@ -15,11 +15,14 @@ if TYPE_CHECKING:
 Draw = Callable[["Axes"], None]
 
 COLUMN_INCHES = (3.5, 2.5)
+MAX_INCHES = 30
 MAX_LEGEND_ENTRIES = 24
 # For each format, the metadata to leave out because it differs from one day or version to the next.
 FORMATS = {"pdf": ("CreationDate", "Creator", "Producer"), "svg": ("Date", "Creator"), "png": ("Software",)}
 _PRINT_DPI = 300
-_LEGEND_ROW_INCHES = 0.13
+# The height of a line of small text, and that of the ticks, label and legend round a chart of bars.
+_TEXT_LINE_INCHES = 0.13
+_BAR_MARGIN_INCHES = 0.7
 _STYLE: Any = {
     "font.size": 8,
     "font.sans-serif": ["DejaVu Sans"],
@@ -52,7 +55,8 @@ def new_figure(draw: Draw, inches: tuple[float, float]) -> "Axes":
         canvas = Figure(figsize=inches, layout="constrained")
         axes = canvas.add_subplot()
         draw(axes)
-        _add_legend(canvas, axes, inches)
+        _fit_bar_labels(canvas, axes)
+        _add_legend(canvas, axes)
     return axes
 
 
@@ -77,16 +81,26 @@ def _style() -> AbstractContextManager[None]:
     return matplotlib.rc_context(_STYLE)
 
 
-def _add_legend(canvas: "Figure", axes: "Axes", inches: tuple[float, float]) -> None:
+def _fit_bar_labels(canvas: "Figure", axes: "Axes") -> None:
+    """Makes a chart of bars taller if their labels would otherwise overlap."""
+    from matplotlib.container import BarContainer
+
+    if any(isinstance(container, BarContainer) for container in axes.containers):
+        lines = [1 + label.get_text().count("\n") for label in axes.get_yticklabels()]
+        needed_inches = _BAR_MARGIN_INCHES + _TEXT_LINE_INCHES * len(lines) * max(lines)
+        canvas.set_figheight(max(canvas.get_figheight(), min(needed_inches, MAX_INCHES)))
+
+
+def _add_legend(canvas: "Figure", axes: "Axes") -> None:
     """Puts a legend outside the axes, in as many columns as fit, and makes the figure taller by its extra rows."""
     handles, labels = axes.get_legend_handles_labels()
     if not labels:
         return
-    width_inches, height_inches = inches
+    width_inches, height_inches = canvas.get_size_inches()
     # About 20 characters fit in an inch, and an entry's sample line is as wide as 9.
     entry_characters = max(map(len, labels)) + 9
     columns = max(1, min(4, int(20 * width_inches // entry_characters)))
     extra_rows = (len(labels) - 1) // columns
     place: Any = "outside lower center" if axes.get_title() else "outside upper center"
     canvas.legend(handles, labels, loc=place, ncols=columns, columnspacing=1)
-    canvas.set_figheight(height_inches + _LEGEND_ROW_INCHES * extra_rows)
+    canvas.set_figheight(height_inches + _TEXT_LINE_INCHES * extra_rows)

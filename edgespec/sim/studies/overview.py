@@ -49,10 +49,10 @@ def overview_notes(study: StudyTables) -> list[str]:
         notes = ["Simulated on one seed, so there are no intervals."]
     else:
         notes = [f"Simulated, with 95% intervals over {seeds} seeds."]
-    by_case, point_keys = study.baselines
-    labels = dict.fromkeys(baseline.label(leave_out=point_keys) for baseline in by_case.values() if baseline)
+    notes += estimate_notes(study)
+    point_keys = study.baselines.point_keys
     at_point = f", at the same {' and '.join(point_keys)}" if point_keys else ""
-    notes.append(f"Each ratio is of goodput, seed by seed, against {' or '.join(labels)}{at_point}.")
+    notes.append(f"Each ratio is of goodput, seed by seed, against {' or '.join(baseline_labels(study))}{at_point}.")
     notes.append("n counts the replies of all seeds. A seed with too few has no percentile.")
     flattered = [
         case.label()
@@ -63,6 +63,26 @@ def overview_notes(study: StudyTables) -> list[str]:
         which = " | ".join(flattered) if len(flattered) <= _MAX_NAMED_CASES else f"{len(flattered)} cases"
         notes.append(f"The percentiles miss devices that never finished a reply from the warm-up, in {which}.")
     return notes
+
+
+def estimate_notes(study: StudyTables) -> list[str]:
+    """Returns a sentence that names the estimated profiles, if there are any."""
+    estimated = [f"{each.key}={each.profile}" for each in study.profiles if each.is_estimated]
+    if not estimated:
+        return []
+    return [f"These results rest on times that were estimated, and not measured: {', '.join(estimated)}."]
+
+
+def baseline_labels(study: StudyTables) -> list[str]:
+    """Names the baseline, without the keys that it shares with each case that is compared with it."""
+    by_case, point_keys = study.baselines
+    return list(dict.fromkeys(baseline.label(leave_out=point_keys) for baseline in by_case.values() if baseline))
+
+
+def profile_table(study: StudyTables) -> list[list[str]]:
+    """Returns a row for each use of a profile, with the source of its figures."""
+    rows = [[each.key, each.profile, each.source or "Not stated"] for each in study.profiles]
+    return [["key", "profile", "source"], *rows]
 
 
 def latency_table(study: StudyTables) -> list[list[str]]:

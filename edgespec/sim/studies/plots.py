@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, Literal
 from edgespec.config.files import write_whole
 from edgespec.core.errors import UsageError, check_choice, check_range, suggest
 from edgespec.sim.studies import drawing
-from edgespec.sim.studies.canvas import COLUMN_INCHES, FORMATS, Draw, new_figure, plain_text, to_bytes
+from edgespec.sim.studies.canvas import COLUMN_INCHES, FORMATS, MAX_INCHES, Draw, new_figure, plain_text, to_bytes
 from edgespec.sim.studies.cases import Case, select_cases
-from edgespec.sim.studies.drawing import CENSORED_COLUMNS, Chart, SweptAxis, swept_axis
+from edgespec.sim.studies.charts import CENSORED_COLUMNS, Chart, SweptAxis, check_has_data, check_has_ratio, swept_axis
 from edgespec.sim.studies.tables import RUN_TABLES, StudyTables, check_table, has_rounds, numeric_columns, rows_of
 
 if TYPE_CHECKING:
@@ -38,7 +38,6 @@ _DEFAULT_Y = {
     "devices": "uplink_share",
     "scatter": "tokens_per_s",
 }
-_MAX_INCHES = 30
 _SCREEN_DPI = 100
 
 
@@ -52,6 +51,7 @@ def plot(
     table: str | None = None,
     along: str | None = None,
     where: Mapping[str, Any] | None = None,
+    ratio: bool = False,
     title: str | None = None,
     xlabel: str | None = None,
     ylabel: str | None = None,
@@ -65,6 +65,8 @@ def plot(
 ) -> "Axes":
     """Draws the column `y` against `x`, which is a swept key or another column, and returns matplotlib's axes.
 
+    With `ratio`, a metric figure shows the paired ratio of `y` to the baseline's.
+
     The figure is written to `out` if that is given, as .pdf, .svg or .png. With `ax`, it is drawn on those axes, in
     the caller's style. docs/reference/simulator.md describes each kind and option.
     """
@@ -72,11 +74,11 @@ def plot(
     if out is not None and file_format not in FORMATS:
         raise UsageError(f"cannot tell a figure's format from {out}; end the name with .pdf, .svg or .png")
     for inches in size:
-        check_range("a figure's size in inches", inches, 1, _MAX_INCHES)
+        check_range("a figure's size in inches", inches, 1, MAX_INCHES)
     _check_axis("x", xscale, xlim)
     _check_axis("y", yscale, ylim)
     names = _LegendNames(legend or {})
-    draw_data = figure(study, kind, y, x, table=table, along=along, where=where, rename=names.rename)
+    draw_data = figure(study, kind, y, x, table=table, along=along, where=where, ratio=ratio, rename=names.rename)
     texts = {
         name: text for name, text in (("title", title), ("xlabel", xlabel), ("ylabel", ylabel)) if text is not None
     }
@@ -109,6 +111,7 @@ def figure(
     table: str | None = None,
     along: str | None = None,
     where: Mapping[str, Any] | None = None,
+    ratio: bool = False,
     rename: Callable[[str], str] = plain_text,
 ) -> Draw:
     """Checks the arguments, which are those of `plot`, and returns the function that draws the data."""
@@ -116,6 +119,10 @@ def figure(
         raise UsageError(f"there is no kind of figure {kind!r}; {suggest(kind, _TABLES)}")
     if x and kind in ("cdf", "trace"):
         raise UsageError(f"a {kind} figure cannot have {x!r} for x; leave x out")
+    if ratio and kind != "metric":
+        raise UsageError(
+            f"a {kind} figure cannot show a ratio to the baseline; leave ratio out, or use the kind metric"
+        )
     if kind in ("devices", "scatter"):
         x = x or "snr_db"
     y = y or _DEFAULT_Y[kind]
@@ -126,7 +133,9 @@ def figure(
         raise UsageError("along joins the points of a metric figure whose x is a column; leave it out")
     if along and along not in swept:
         raise UsageError(f"{along!r} is not swept; {suggest(along, swept) if swept else 'leave along out'}")
-    chart = Chart(study, cases, _find_table(study, kind, table, y, x_column, swept), y, rename)
+    chart = Chart(study, cases, _find_table(study, kind, table, y, x_column, swept), y, rename, ratio)
+    rows_of_case = chart.all_rows if kind == "trace" else chart.pooled_rows
+    check_has_data([row for case in cases for row in rows_of_case(case)], chart.table, y, x_column)
     if chart.table == "rounds" and any(run.result.summary.get("rounds_left_out") for run in study.runs):
         logging.getLogger("edgespec").warning(
             "the figure lacks the rounds that did not fit in their table; shorten the run"
@@ -137,9 +146,11 @@ def figure(
     if kind == "trace":
         return partial(drawing.draw_trace, chart)
     if kind != "metric":
-        return partial(drawing.draw_scatter, chart, x_column or swept_axis(study, cases, str(x)))
+        return partial(drawing.draw_scatter, chart, x_column or swept_axis(study, cases, str(x), none_is_name=True))
 
     _check_not_censored(chart, [y, x_column])
+    if ratio:
+        check_has_ratio(chart)
     key = along if x_column else x
     axis = swept_axis(study, cases, key) if key else _last_numeric_axis(study, cases)
     if x_column:
@@ -248,6 +259,8 @@ def _set_axis(axes: "Axes", name: str, scale: Scale | None, limits: Limits | Non
         if getattr(axes, f"get_{name}scale")() == "log":
             axes.set(**{f"{name}scale": "linear"})
     elif scale == "log":
+        if getattr(axes.dataLim, f"{name}max") <= 0:
+            raise UsageError(f"the figure would be empty, since no value of {name} is above 0; leave {name}scale out")
         drawing.use_log_scale(axes, name)
     if limits is not None:
         axes.set(**{f"{name}lim": limits})

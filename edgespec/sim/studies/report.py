@@ -1,7 +1,7 @@
 """Renders a study as one self-contained HTML page, with its figures inline and no scripts."""
 
 import base64
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from html import escape
 from typing import TYPE_CHECKING
@@ -9,14 +9,25 @@ from typing import TYPE_CHECKING
 import numpy as np
 import tomli_w
 
+from edgespec.core.errors import UsageError
 from edgespec.sim.results import Row
 from edgespec.sim.studies.canvas import Draw
-from edgespec.sim.studies.overview import device_table, latency_table, overview_notes, overview_table, row_table
+from edgespec.sim.studies.overview import (
+    device_table,
+    latency_table,
+    overview_notes,
+    overview_table,
+    profile_table,
+    row_table,
+)
 from edgespec.sim.studies.plots import figure, render
 from edgespec.sim.studies.tables import StudyTables, columns_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+# Prepares a figure, or raises a UsageError that says why the study has no data for it.
+_Request = Callable[[], Draw]
 
 _FIGURE_INCHES = (4.8, 3.0)
 _MAX_TIMELINES = 12
@@ -46,6 +57,11 @@ def render_report(study: StudyTables) -> str:
     if rows := first.result.servers:
         table = _html_table(row_table(rows, columns_of(rows)))
         servers = f"<details><summary>Servers: {first_title}</summary>{table}</details>"
+    profiles = "<p>This study was saved without the sources of its profiles.</p>"
+    if study.profiles:
+        profiles = _html_table(profile_table(study))
+    figures, refusals = _prepare(_result_figures(study))
+    left_out = "".join(f"<p>{escape(refusal)}</p>" for refusal in refusals)
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
@@ -54,7 +70,8 @@ def render_report(study: StudyTables) -> str:
 <p>{escape(first.result.scenario["description"])}</p>
 <p>{escape(" ".join(overview_notes(study)))}</p>
 {_html_table(overview_table(study))}
-<h2>Results</h2>{_html_figures(_result_figures(study))}
+<h2>Profiles</h2>{profiles}
+<h2>Results</h2>{_html_figures(figures)}{left_out}
 <h2>Each device over time</h2>{_html_figures(_timeline_figures(study))}
 <h2>Details</h2>
 <details{open_if_one_run}><summary>Latency percentiles</summary>{_html_table(latency_table(study))}</details>
@@ -66,33 +83,46 @@ def render_report(study: StudyTables) -> str:
 """
 
 
-def _result_figures(study: StudyTables) -> dict[str, Draw]:
-    """Chooses the figures for which the study has data, and returns them by title."""
-    devices = study.table("devices")
+def _prepare(requests: Mapping[str, _Request]) -> tuple[dict[str, Draw], list[str]]:
+    """Returns the figures that have data, by title, and a sentence for each of the others."""
     figures = {}
+    refusals = []
+    for title, request in requests.items():
+        try:
+            figures[title] = request()
+        except UsageError as error:
+            refusals.append(f'"{title}" is left out: {error}.')
+    return figures, refusals
+
+
+def _result_figures(study: StudyTables) -> dict[str, _Request]:
+    """Chooses the figures that suit the study, and returns them by title."""
+    devices = study.table("devices")
+    figures: dict[str, _Request] = {}
     if study.keys:
         for title, column in _SWEEP_METRICS.items():
-            figures[title] = figure(study, "metric", column)
+            figures[title] = partial(figure, study, "metric", column)
     if any(run.result.replies for run in study.runs):
-        figures["Time to first token"] = figure(study, "cdf", "ttft_s")
-        figures["Reply latency"] = figure(study, "cdf", "latency_s")
+        figures["Time to first token"] = partial(figure, study, "cdf", "ttft_s")
+        figures["Reply latency"] = partial(figure, study, "cdf", "latency_s")
     if any(run.result.rounds for run in study.runs):
-        figures["Accepted tokens in a round"] = figure(study, "cdf", "accepted", table="rounds")
-    figures["Goodput by device"] = figure(study, "devices", "tokens_per_s", "device")
+        figures["Accepted tokens in a round"] = partial(figure, study, "cdf", "accepted", table="rounds")
+    figures["Goodput by device"] = partial(figure, study, "devices", "tokens_per_s", "device")
 
     if any(device["budget_w"] for device in devices):
         if study.keys:
-            figures["Power against budget"] = figure(study, "metric", "worst_power_over_budget")
+            figures["Power against budget"] = partial(figure, study, "metric", "worst_power_over_budget")
         else:
-            figures["Power against budget"] = figure(study, "devices", "power_w", "budget_w")
-        figures["Energy queues"] = figure(study, "trace", "backlog_j")
+            figures["Power against budget"] = partial(figure, study, "devices", "power_w", "budget_w")
+        figures["Energy queues"] = partial(figure, study, "trace", "backlog_j")
     else:
-        figures["Power by device"] = figure(study, "devices", "power_w", "device")
+        figures["Power by device"] = partial(figure, study, "devices", "power_w", "device")
 
     if any(device["uplink_share"] for device in devices):
-        figures["Shares by channel"] = figure(study, "devices", "uplink_share", "snr_db")
+        if any(device["snr_db"] is not None for device in devices):
+            figures["Shares by channel"] = partial(figure, study, "devices", "uplink_share", "snr_db")
         if devices[0]["acceptance"] is not None:
-            figures["Shares by acceptance"] = figure(study, "devices", "uplink_share", "acceptance")
+            figures["Shares by acceptance"] = partial(figure, study, "devices", "uplink_share", "acceptance")
     return figures
 
 

@@ -18,6 +18,7 @@ from edgespec.config.files import write_whole
 from edgespec.core.errors import UsageError, check_format
 from edgespec.sim.results import Result, Row
 from edgespec.sim.studies.overview import overview_table
+from edgespec.sim.studies.provenance import ProfileSource
 from edgespec.sim.studies.report import render_report
 from edgespec.sim.studies.tables import RUN_TABLES, Run, StudyTables, scenario_seconds
 
@@ -35,10 +36,15 @@ class Study(StudyTables):
         """Returns the table that the commands print: a header, and then a row of text for each case."""
         return overview_table(self)
 
+    def profile_rows(self) -> list[Row]:
+        """Returns the `key`, `profile` and `source` of each profile that the runs used."""
+        return [profile._asdict() for profile in self.profiles]
+
     def save(self, folder: Path) -> None:
         """Writes the index, the tables and the report. The runs themselves are saved one by one, as they end."""
         runs = [{"case": run.case, "seed": run.seed, "digest": run.digest} for run in self.runs]
         index = {"format": FORMAT, "name": self.name, "baseline": dict(self.baseline), "runs": runs}
+        index["profiles"] = self.profile_rows()
         _write_text(folder / _INDEX, json.dumps(index, indent=1))
         _write_text(folder / "resolved.toml", tomli_w.dumps(self.runs[0].result.scenario))
         for name in RUN_TABLES:
@@ -65,7 +71,8 @@ def load(folder: str | Path) -> Study:
         runs = [Run(**run, result=result) for run in index["runs"] if (result := load_result(folder, run["digest"]))]
         if not runs or len(runs) < len(index["runs"]):
             raise ValueError
-        return Study(index["name"], runs, dict(index.get("baseline", {})))
+        profiles = [ProfileSource(**profile) for profile in index.get("profiles", [])]
+        return Study(index["name"], runs, dict(index.get("baseline", {})), profiles)
     except (OSError, ValueError, LookupError, TypeError):
         raise UsageError(f"{folder} has no whole results; run `edgespec sim sweep` with --out {folder} first") from None
 

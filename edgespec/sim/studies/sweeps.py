@@ -18,6 +18,7 @@ from edgespec.sim.results import Result
 from edgespec.sim.scenario import load_scenario
 from edgespec.sim.simulation import simulate
 from edgespec.sim.studies.cases import describe_cases, select_cases
+from edgespec.sim.studies.provenance import profile_sources
 from edgespec.sim.studies.study import Study, load_result, save_result
 from edgespec.sim.studies.tables import Run
 from edgespec.sim.studies.workers import simulate_all
@@ -48,16 +49,24 @@ def run(scenario: str | Path, changes: Changes | None = None, *, out: str | Path
 
     `changes` maps dotted keys to new values. If `out` is given, the tables and the report are written to that folder.
     """
-    experiment = prepare(load_scenario(scenario, changes or {}))
+    return run_as_study(scenario, changes or {}, out).runs[0].result
+
+
+def run_as_study(scenario: str | Path, changes: Changes, out: str | Path | None) -> Study:
+    """Does the work of `run`, and returns a study of one run, which also has the sources of its profiles."""
+    experiment = prepare(load_scenario(scenario, changes))
     folder = _make_folder(out)
     with tqdm(total=100, leave=False, disable=None, bar_format="{l_bar}{bar}| {elapsed}<{remaining}") as bar:
         result = simulate(experiment, lambda done: bar.update(int(100 * done) - bar.n))
     _warn_of_infeasible_budgets([result])
+    # The digest reads all of edgespec's code, and only a saved run needs it.
+    digest = experiment.digest() if folder else ""
+    runs = [Run({}, experiment.scenario.seed, digest, result)]
+    study = Study(Path(scenario).stem, runs, profiles=profile_sources([experiment]))
     if folder:
-        digest = experiment.digest()
         save_result(folder, digest, result)
-        Study(Path(scenario).stem, [Run({}, experiment.scenario.seed, digest, result)]).save(folder)
-    return result
+        study.save(folder)
+    return study
 
 
 def sweep(
@@ -103,7 +112,7 @@ def sweep(
     _warn_of_infeasible_budgets(results.values())
 
     runs = [Run(each.case, each.experiment.scenario.seed, each.digest, results[each.digest]) for each in planned]
-    study = Study(Path(scenario).stem, runs, baseline_settings)
+    study = Study(Path(scenario).stem, runs, baseline_settings, profile_sources(each.experiment for each in planned))
     if folder:
         study.save(folder)
     return study

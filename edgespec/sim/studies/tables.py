@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -12,11 +12,12 @@ from edgespec.core.errors import UsageError, suggest
 from edgespec.sim.results import Result, Row
 from edgespec.sim.studies.baselines import Baselines, find_baselines
 from edgespec.sim.studies.cases import Case, describe_cases
-from edgespec.sim.studies.intervals import Estimate, estimate
+from edgespec.sim.studies.intervals import Estimate, estimate, paired_ratio
+from edgespec.sim.studies.provenance import ProfileSource
 
 # The tables to which each run adds rows.
 RUN_TABLES = ("runs", "devices", "replies", "rounds", "servers", "timeline")
-PERCENTILE = re.compile(r"(?!policy_)(\w+)_p\d+_s")
+PERCENTILE = re.compile(r"(?!policy_)(\w+)_p(\d+)_s")
 
 
 class Run(NamedTuple):
@@ -42,11 +43,13 @@ class StudyTables:
     """The part of a study that plots and reports read. `Study` adds the means to save it.
 
     `baseline` has the settings that name the baseline of its ratios. If it is empty, baselines.py chooses.
+    `profiles` is empty for a study that was saved without them, as those of release 1 were.
     """
 
     name: str
     runs: list[Run]
     baseline: Mapping[str, str] = field(default_factory=dict)
+    profiles: Sequence[ProfileSource] = ()
 
     @property
     def keys(self) -> list[str]:
@@ -92,16 +95,11 @@ class StudyTables:
         """Summarises a column of "runs". The ratio to the baseline is taken on each seed, and then averaged."""
         runs = self.cases[case]
         values = {run.seed: run.result.summary.get(metric) for run in runs}
-        ratios = []
+        ratio = Estimate(0)
         baseline = self.baselines.by_case[case]
-        # A ratio of two levels in decibels means nothing.
-        if baseline and not metric.endswith(("_db", "_dbm")):
-            for run in self.cases[baseline]:
-                value = values.get(run.seed)
-                divisor = run.result.summary.get(metric)
-                if value is not None and divisor:
-                    ratios.append(value / divisor)
-        return Statistics(len(runs), estimate(values.values()), estimate(ratios), _count_samples(runs, metric))
+        if baseline and has_ratio(metric, values.values()):
+            ratio = paired_ratio(values, {run.seed: run.result.summary.get(metric) for run in self.cases[baseline]})
+        return Statistics(len(runs), estimate(values.values()), ratio, _count_samples(runs, metric))
 
     def _derived_columns(self, case: Case) -> Row:
         in_si = dict.fromkeys(self.si_columns.values())
@@ -130,6 +128,11 @@ def check_table(study: StudyTables, name: str, also: Iterable[str] = ()) -> None
 
 def has_rounds(study: StudyTables) -> bool:
     return any(run.result.rounds or run.result.scenario.get("rounds") for run in study.runs)
+
+
+def has_ratio(column: str, values: Iterable[object]) -> bool:
+    """A ratio of two booleans, or of two levels in decibels, means nothing."""
+    return not column.endswith(("_db", "_dbm")) and not any(isinstance(value, bool) for value in values)
 
 
 def rows_of(result: Result, table: str) -> list[Row]:
