@@ -127,8 +127,10 @@ def test_a_recurrent_draft_model_scores_a_tree_as_one_plain_pass_does(models, ki
 @pytest.mark.long
 def test_a_hybrid_drafts_for_itself_on_a_device_and_on_the_server(models, capfd):
     model = str(models["qwen35"])
+    # Whether the default policy finds it worth drafting for so small a target depends on the machine's load.
+    flags = "--policy=fixed", "--listen=127.0.0.1:0", "--threads=1"
     with (
-        listening("serve", "--target", model, "--drafter", model, "--listen=127.0.0.1:0", "--threads=1") as daemon,
+        listening("serve", "--target", model, "--drafter", model, *flags) as daemon,
         edgespec.connect(daemon.address, drafter=model) as client,
     ):
         reply = client.generate("Hello", max_tokens=40, temperature=0, mode="lockstep", rule="coupled")

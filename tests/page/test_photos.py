@@ -16,6 +16,8 @@ from tests.server.fleet import free_address
 
 
 def attach(page, name, data, kind, input_id="picker"):
+    # Unlike a user, Playwright can choose a file while the controls wait for the chat to load.
+    expect(page.get_by_label("Attach a file")).to_be_enabled()
     page.locator(f"#{input_id}").set_input_files({"name": name, "mimeType": kind, "buffer": data})
 
 
