@@ -14,11 +14,10 @@ from edgespec.core.hints import HintSource
 from edgespec.core.interfaces import TokenTree, TreeResult
 from edgespec.core.messages import WEIGHTED_RULES, Draft, Hints, Open, States
 from edgespec.verifier.reply import ServerReply, TargetInfo, Verdict, wrong_mode_refusal
-from edgespec.verifier.status import ReplyStatus
+from edgespec.verifier.status import AWAITING_DEVICE, ReplyStatus
 from edgespec.verifier.step_builder import StepBuilder
 
 DRAFT_TIMEOUT_S = 60.0
-_AWAITING_DEVICE = (ReplyStatus.AWAITING_DRAFT, ReplyStatus.AWAITING_STATES)
 
 
 class LockstepReply(ServerReply):
@@ -97,7 +96,7 @@ class LockstepRounds:
         if not ready:
             return
         first_came_at = min(reply.waiting_since for reply in ready.values())
-        if now < first_came_at + wait_s and _with_status(replies, _AWAITING_DEVICE):
+        if now < first_came_at + wait_s and _with_status(replies, AWAITING_DEVICE):
             return
         for reply_id, reply in sorted(ready.items(), key=lambda item: item[1].waiting_since):
             if step.trees and len(reply.draft.tokens) >= step.free_rows:
@@ -118,14 +117,14 @@ class LockstepRounds:
         reason = f"no draft came for {DRAFT_TIMEOUT_S:.0f} s; send one after each commit, or use stream mode"
         return [
             (reply_id, Refusal(reason, "DEADLINE_EXCEEDED"))
-            for reply_id, reply in _with_status(replies, _AWAITING_DEVICE).items()
+            for reply_id, reply in _with_status(replies, AWAITING_DEVICE).items()
             if now >= reply.waiting_since + DRAFT_TIMEOUT_S
         ]
 
     def next_deadline(self, replies: Mapping[int, ServerReply], barrier_s: float) -> float | None:
         """Returns the earliest time at which a barrier passes or a device times out."""
         ready = _ready(replies)
-        silent = _with_status(replies, _AWAITING_DEVICE)
+        silent = _with_status(replies, AWAITING_DEVICE)
         deadlines = [reply.waiting_since + barrier_s for reply in ready.values()]
         deadlines += [reply.waiting_since + DRAFT_TIMEOUT_S for reply in silent.values()]
         return min(deadlines, default=None)

@@ -15,7 +15,7 @@ from edgespec.schedulers.policy import PLAN_PERIOD_S, Array, Observation, Observ
 from edgespec.schedulers.registry import describe_policy_error
 from edgespec.verifier.plan_check import checked_plan
 from edgespec.verifier.reply import ServerReply
-from edgespec.verifier.status import ReplyStatus
+from edgespec.verifier.status import AWAITING_DEVICE
 
 # For plain clients there is little to plan, and the policy would take 1% of the time.
 _PERIOD_WITHOUT_DEVICES_S = 1.0
@@ -25,7 +25,6 @@ _MAX_REPLIES_TO_REPLAN_ON_OPEN = 16
 _QUEUED_SHARE = 1e-4
 # A smaller relative change in a plan is not worth a message.
 _MIN_CHANGE = 0.04
-_DEVICES_TURN = (ReplyStatus.AWAITING_DRAFT, ReplyStatus.AWAITING_STATES)
 
 # Plans to send, each with the id of its reply.
 PlanUpdates = list[tuple[int, Plan]]
@@ -160,7 +159,7 @@ class Planner:
             **reported,
             device=reply.request.device,
             group=reply.request.group,
-            has_turn=reply.status in _DEVICES_TURN,
+            has_turn=reply.status in AWAITING_DEVICE,
             mode=reply.request.mode,
             shared=in_radio_cell or server_limits_uplink,
             context=reply.position,

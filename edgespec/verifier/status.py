@@ -27,6 +27,8 @@ class ReplyStatus(Enum):
 
 # The statuses of replies that the last step left without a slot.
 WAITING = (ReplyStatus.QUEUED, ReplyStatus.AWAITING_PREFIX)
+# In these, it is a lockstep device's turn to send.
+AWAITING_DEVICE = (ReplyStatus.AWAITING_DRAFT, ReplyStatus.AWAITING_STATES)
 
 _ADMITTED = (ReplyStatus.PREFILLING, ReplyStatus.DECODING)
 _PREEMPTED = ReplyStatus.QUEUED
