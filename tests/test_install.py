@@ -17,6 +17,7 @@ from tests.conftest import DIRECT, SMALL, app_on
 ROOT = Path(__file__).parents[1]
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 BUILT_IN_FOLDERS = ("sim", "device/profiles", "server/profiles")
+SOURCE_SUFFIXES = (".py", ".c", ".h", ".js", ".md", ".toml")
 SAMPLES = ("edgespec.service", "edgespec.toml", "haproxy-https.cfg")
 
 
@@ -24,6 +25,16 @@ def files_under(folder):
     """Returns their paths relative to the repository, without Python's caches."""
     paths = (path for path in (ROOT / folder).rglob("*") if path.is_file() and "__pycache__" not in path.parts)
     return {path.relative_to(ROOT).as_posix() for path in paths}
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this copy of the tree has no git repository")
+def test_git_ignores_no_source_file():
+    """An ignored file works in its author's tree, but is missing from every clone, and ruff skips it."""
+    folders = ("benchmarks", "docs", "edgespec", "protos", "schedulers", "tests", *BUILT_IN_FOLDERS)
+    paths = "\n".join(path for folder in folders for path in files_under(folder) if path.endswith(SOURCE_SUFFIXES))
+    command = ["git", "check-ignore", "--no-index", "--stdin"]
+    checked = subprocess.run(command, input=paths, cwd=ROOT, capture_output=True, text=True)
+    assert checked.stdout + checked.stderr == ""
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,1 @@
+"""Compares the simulator with a live daemon. Start at comparison.py."""

@@ -1,0 +1,75 @@
+"""Runs a list of cases, and formats their figures. Every section of the page uses it."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from edgespec import sim
+from edgespec.bench.machine import cores
+from edgespec.sim.studies.intervals import estimate
+
+GOODPUT = "goodput_tokens_per_s"
+
+# One case's results, with one for each seed.
+Runs = list[sim.Result]
+# A header and its rows.
+Table = tuple[Sequence[object], Iterable[Iterable[object]]]
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """Where the runs are saved, so that a command which was stopped resumes, and where the plots go."""
+
+    runs: Path
+    images: Path
+
+    def run(
+        self, scenario: str, cases: Mapping[Any, dict[str, Any]], seeds: int, changes: Mapping[str, Any] | None = None
+    ) -> dict[Any, Runs]:
+        """Runs each of the named cases, and returns its results under the same name."""
+        out = self.runs / Path(scenario).stem
+        study = sim.sweep(scenario, list(cases.values()), changes, seeds=seeds, out=out, jobs=len(cores()))
+        results = [run.result for run in study.runs]
+        assert len(results) == len(cases) * seeds, "two cases are the same"
+        return {name: results[index * seeds : (index + 1) * seeds] for index, name in enumerate(cases)}
+
+    def plot(self, scenario: str, file_name: str, **options: Any) -> None:
+        """Draws a figure from the scenario's last `run`."""
+        sim.plot(sim.load(self.runs / scenario), self.images / file_name, size=(4.6, 2.7), **options)
+
+
+def values(runs: Runs, column: str = GOODPUT) -> list[float]:
+    return [run.summary[column] for run in runs]
+
+
+def interval(samples: Iterable[float], digits: int) -> str:
+    """Returns the mean over the seeds and its 95% interval. Every seed must have a value."""
+    samples = list(samples)
+    result = estimate(samples)
+    assert result.n == len(samples), "a seed has too few replies for a percentile"
+    if not result.half_width:
+        return f"{result.mean:.{digits}f}"
+    return f"{result.mean:.{digits}f} ± {result.half_width:.{digits}f}"
+
+
+def mean(runs: Runs, column: str = GOODPUT, digits: int = 1) -> str:
+    return f"{estimate(values(runs, column)).mean:.{digits}f}"
+
+
+def ratio(runs: Runs, baseline: Runs, column: str = GOODPUT, digits: int = 2) -> str:
+    """Returns the ratio to the baseline, paired by seed."""
+    pairs = zip(values(runs, column), values(baseline, column), strict=True)
+    return interval((value / base for value, base in pairs), digits)
+
+
+def keeps_budgets(runs: Runs) -> bool:
+    return all(values(runs, "within_budgets"))
+
+
+def marked(text: str, runs: Runs) -> str:
+    return text if keeps_budgets(runs) else f"{text} †"
+
+
+# A section of the page returns its tables, by the names of their markers.
+Section = Callable[[Workspace], dict[str, Table]]
