@@ -7,7 +7,7 @@ from typing import Any
 
 from edgespec import sim
 from edgespec.bench.machine import cores
-from edgespec.sim.studies.intervals import estimate
+from edgespec.sim.studies.intervals import Estimate, estimate, paired_ratio
 
 GOODPUT = "goodput_tokens_per_s"
 
@@ -46,8 +46,11 @@ def values(runs: Runs, column: str = GOODPUT) -> list[float]:
 def interval(samples: Iterable[float], digits: int) -> str:
     """Returns the mean over the seeds and its 95% interval. Every seed must have a value."""
     samples = list(samples)
-    result = estimate(samples)
-    assert result.n == len(samples), "a seed has too few replies for a percentile"
+    return _formatted(estimate(samples), len(samples), digits)
+
+
+def _formatted(result: Estimate, seeds: int, digits: int) -> str:
+    assert result.n == seeds, "a seed has no value, such as a percentile of too few replies"
     if not result.half_width:
         return f"{result.mean:.{digits}f}"
     return f"{result.mean:.{digits}f} ± {result.half_width:.{digits}f}"
@@ -59,8 +62,9 @@ def mean(runs: Runs, column: str = GOODPUT, digits: int = 1) -> str:
 
 def ratio(runs: Runs, baseline: Runs, column: str = GOODPUT, digits: int = 2) -> str:
     """Returns the ratio to the baseline, paired by seed."""
-    pairs = zip(values(runs, column), values(baseline, column), strict=True)
-    return interval((value / base for value, base in pairs), digits)
+    by_seed = dict(enumerate(values(runs, column)))
+    baseline_by_seed = dict(enumerate(values(baseline, column)))
+    return _formatted(paired_ratio(by_seed, baseline_by_seed), len(runs), digits)
 
 
 def keeps_budgets(runs: Runs) -> bool:

@@ -60,7 +60,7 @@ _OTHER_SPELLINGS: Mapping[str, Units] = {
 }
 
 
-def _dbm_to_watts(dbm: float) -> float:
+def dbm_to_watts(dbm: float) -> float:
     # The cap is far beyond every limit, and keeps the power from overflowing.
     return float(10 ** (min(dbm, 3000) / 10 - 3))
 
@@ -84,7 +84,7 @@ _CONVERSIONS: Mapping[str, Mapping[str, Callable[[float], float]]] = {
         "mW": lambda milliwatts: _watts_to_dbm(milliwatts / 1e3),
         "W": _watts_to_dbm,
     },
-    "W": {"dBm": _dbm_to_watts, "dBW": lambda dbw: _dbm_to_watts(dbw + 30)},
+    "W": {"dBm": dbm_to_watts, "dBW": lambda dbw: dbm_to_watts(dbw + 30)},
 }
 
 # A unit may be written in either case, except for these. MW is not mW, and MB/s is not Mb/s.

@@ -29,8 +29,7 @@ class Gelato:
         shares = observations.equal_shares()
         # A share of 0 leaves it to the server to divide the band equally.
         planned_shares = np.zeros(len(shares))
-        sending = column("shared") & observations.senders()
-        if self.senders_only and sending.any():
+        if self.senders_only and (sending := column("shared") & observations.senders()).any():
             shares = column("shared") / sending.sum()
             planned_shares = shares * np.where(sending, 1, RESTING_SHARE)
             planned_shares /= planned_shares.sum()

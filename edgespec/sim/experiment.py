@@ -28,7 +28,7 @@ from edgespec.server.head_file import read_head
 from edgespec.sim import traces
 from edgespec.sim.prompts import load_prompts
 from edgespec.sim.recording import read_recording
-from edgespec.sim.scenario import CellConfig, DeviceGroup, Scenario, policy_key
+from edgespec.sim.scenario import CellConfig, DeviceGroup, Scenario, plain_copy, policy_key
 from edgespec.sim.workload_check import check_workload
 from edgespec.verifier.lossy import Head
 from edgespec.wire.link import parse_link
@@ -233,12 +233,9 @@ def _with_policy_defaults(scenario: Scenario, policy: Policy) -> Scenario:
     if scenario.policy == BEST_FIXED:
         return scenario
     try:
-        parameters = schema.write(policy)
+        parameters = plain_copy(schema.write(policy))
         if not isinstance(parameters, dict):
             return scenario
-        parameters = {
-            key: value.item() if isinstance(value, np.generic) else value for key, value in parameters.items()
-        }
         scalars = {key: value for key, value in parameters.items() if isinstance(value, str | int | float)}
         schema.read(type(policy), scalars)
     except (UsageError, TypeError, ValueError, OverflowError):

@@ -295,18 +295,18 @@ def _apply_change(table: dict[str, Any], key: str, value: Any) -> None:
     if names[0] == "policy" and len(names) > 1:
         policy = str(table.get("policy", Scenario.policy))
         names = ["policies", policy_key(policy), *names[1:]]
-    value = _plain_copy(value)
+    value = plain_copy(value)
     if names[0] != "policies":
         value = _with_absolute_paths(value, Path.cwd(), names[-1])
     _assign(table, names, value, key)
 
 
-def _plain_copy(value: Any) -> Any:
+def plain_copy(value: Any) -> Any:
     """Copies a value from a user's program, in the types that TOML and JSON can hold."""
     if isinstance(value, Mapping):
-        return {name: _plain_copy(each) for name, each in value.items()}
+        return {name: plain_copy(each) for name, each in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain_copy(each) for each in value]
+        return [plain_copy(each) for each in value]
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     return str(value) if isinstance(value, Path) else value

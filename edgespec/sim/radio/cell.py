@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from edgespec.config.units import dbm_to_watts
 from edgespec.core.messages import MAX_SNR, MIN_SNR, Plan
 from edgespec.drafting.energy import EnergyMeter
 from edgespec.sim.radio.channel import BLOCK_SLOTS, SLOT_S, RadioChannel, slot_at
@@ -69,7 +70,7 @@ class CellRoute(Route):
         self._band = bands[0]
         self._channel = channel
         self._meter = meter
-        self._max_power_w = 10 ** (power_dbm / 10) / 1000
+        self._max_power_w = dbm_to_watts(power_dbm)
         self._power_w = self._max_power_w
         cell = self._band.cell
         downlink_gain_db = cell.station_power_dbm - power_dbm + cell.noise_figure_db - cell.phone_noise_figure_db
