@@ -1,17 +1,18 @@
 """Where drafting is faster for one user, by the server's step time and the round trip."""
 
 from benchmarks.results.studies import Table, Workspace
+from edgespec.config.catalog import read_profile
 
 STEPS_MS = (5, 10, 20, 40, 80, 160)
 ROUND_TRIPS_MS = (5, 20, 50, 150, 600)
-SCENARIO = """
+# This profile's whole cost curve is scaled to each step time.
+SERVER_PROFILE = "h100-70b"
+SCENARIO = f"""
 warmup = "0s"
 models.kind = "recording"
-server.profile = "h100-70b"
+server.profile = "{SERVER_PROFILE}"
 devices.phone.profile = "iphone17-gpu"
 """
-# The one-row step of that server profile. Its whole cost curve is scaled to each step time.
-PROFILE_STEP_MS = 38.64
 CASES = {
     "alone": {"policy": "server-only", "mode": "stream"},
     "stream": {"policy": "joint", "mode": "stream"},
@@ -22,11 +23,12 @@ CASES = {
 def map_drafting(workspace: Workspace) -> dict[str, Table]:
     scenario = workspace.runs / "drafting-map.toml"
     scenario.write_text(SCENARIO)
+    profile_step_ms = 1e3 * read_profile(SERVER_PROFILE, "server/profiles").curve().seconds(1)
     cases = {}
     for step_ms in STEPS_MS:
         for rtt_ms in ROUND_TRIPS_MS:
             point = {
-                "server.slowdown": step_ms / PROFILE_STEP_MS,
+                "server.slowdown": step_ms / profile_step_ms,
                 "duration": f"{2 * step_ms + 30}s",
                 "devices.phone.link": f"rtt={rtt_ms}ms",
             }

@@ -17,7 +17,7 @@ JOINT_LOCKSTEP = {"policy": "joint", "mode": "lockstep"}
 CASES = {(f"`{case['policy']}`", case["mode"]): case for case in COMPARISON}
 CASES["`multi-spin`, no barrier", "lockstep"] = MULTI_SPIN | NO_BARRIER
 
-GELATO = {"policy": "gelato", "mode": "lockstep", "policy.senders_only": True}
+GELATO_SENDERS_ONLY = {"policy": "gelato", "mode": "lockstep", "policy.senders_only": True}
 # Each row has its label, its case, the numbers of the rows to compare it with, and what that shows. Of several rows,
 # the best one that keeps the power budgets counts.
 BREAKDOWN = [
@@ -25,8 +25,8 @@ BREAKDOWN = [
     ("with `barrier=0s`", MULTI_SPIN | NO_BARRIER, (1,), "the barrier"),
     ("with `rule=coupled`", MULTI_SPIN | TOKENS_ONLY, (1,), "the payload"),
     ("with both", MULTI_SPIN | NO_BARRIER | TOKENS_ONLY, (2,), "the payload, with no barrier"),
-    ("`gelato` with `senders_only`", GELATO, (), ""),
-    ("with `rule=coupled`", GELATO | TOKENS_ONLY, (5,), "the payload"),
+    ("`gelato` with `senders_only`", GELATO_SENDERS_ONLY, (), ""),
+    ("with `rule=coupled`", GELATO_SENDERS_ONLY | TOKENS_ONLY, (5,), "the payload"),
     ("`joint` in lockstep", JOINT_LOCKSTEP, (1, 2, 5), "**the allocation**"),
     ("with `rule=coupled`", JOINT_LOCKSTEP | TOKENS_ONLY, (3, 4, 6), "**the allocation**, with small uploads"),
     ("`joint` in stream mode", {"policy": "joint", "mode": "stream"}, (8,), "the protocol"),

@@ -1,14 +1,17 @@
 """Several servers: handovers, failures, and running short replies first."""
 
 from pathlib import Path
-from statistics import fmean
 
 from benchmarks.results.studies import Runs, Table, Workspace, interval, mean, ratio, values
+from edgespec.core.errors import UsageError
+from edgespec.sim.traces import read_arrivals
 
 SEEDS = 5
 # A 99th percentile differs much between seeds.
 PERCENTILE_SEEDS = 10
 TRACE_SEEDS = 3
+TRACE_WARMUP_S = 40
+TRACE_DURATION_S = 230
 BY_LENGTH = "predicted-length"
 ORDERINGS = {
     "first come, first served": {"servers.association": "least-loaded", "servers.order": "arrival"},
@@ -28,10 +31,10 @@ def move_replies(workspace: Workspace) -> dict[str, Table]:
         ((key, choices),) = varied.items()
         runs = workspace.run(scenario, {choice: {key: choice} for choice in choices}, SEEDS)
         for choice, each in runs.items():
-            longest_gaps_s = [max(reply["longest_gap_s"] or 0 for reply in run.replies) for run in each]
+            longest_gap_s = max(reply["longest_gap_s"] or 0 for run in each for reply in run.replies)
             moved = sum(reply["moves"] > 0 for run in each for reply in run.replies)
             against_first = "" if choice == choices[0] else ratio(each, runs[choices[0]])
-            figures = [mean(each), against_first, f"{fmean(longest_gaps_s):.2f}", moved]
+            figures = [mean(each), against_first, f"{longest_gap_s:.2f}", moved]
             rows.append([f"`{scenario}`", f"`{choice}`", *figures, sum(values(each, "failed_replies"))])
     header = ["scenario", "case", "tokens/s", "ratio", "longest gap (s)", "replies that moved", "replies that failed"]
     return {"moves": (header, rows)}
@@ -41,10 +44,17 @@ def run_short_first(workspace: Workspace) -> dict[str, Table]:
     return {"short-first": _latency_table(workspace.run("short-first", ORDERINGS, PERCENTILE_SEEDS))}
 
 
+def check_arrivals(arrivals: Path) -> None:
+    covered_s = read_arrivals(arrivals)[-1].at_s
+    needed_s = TRACE_WARMUP_S + TRACE_DURATION_S
+    if covered_s < needed_s:
+        raise UsageError(f"{arrivals} covers {covered_s:.0f} s; give a trace that covers {needed_s} s or more")
+
+
 def replay_arrivals(workspace: Workspace, arrivals: Path) -> dict[str, Table]:
     changes = {
-        "warmup": "40s",
-        "duration": "230s",
+        "warmup": f"{TRACE_WARMUP_S}s",
+        "duration": f"{TRACE_DURATION_S}s",
         "workload": {"arrivals": "trace", "trace": arrivals},
         "devices": {"users": {"count": 300, "drafts": False, "link": "rtt=20ms"}},
         "servers.count": 2,

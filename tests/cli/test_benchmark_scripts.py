@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.replay import attach_recorded_drafter
+from benchmarks.results.daemon import setups
 from edgespec import connect_async
 from edgespec.core.cost import CostCurve
 from edgespec.core.sampling import Sampling
@@ -46,6 +47,32 @@ def test_the_plots_can_be_drawn_from_the_performance_page(tmp_path, monkeypatch)
     run_script("benchmarks.plots", ["--out", tmp_path], monkeypatch)
     assert {path.name for path in tmp_path.iterdir()} == {"round-trip.svg", "users.svg", "steps.svg"}
     assert all("<svg" in path.read_text("utf-8") for path in tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("flag", "text", "cause"),
+    [
+        ("--docs", "", "give --docs a copy"),
+        ("--prompts", '{"prompt": "Hello"}', "has 1 short prompts"),
+        ("--arrivals", "TIMESTAMP,ContextTokens,GeneratedTokens\n0,5,5\n9,5,5", "covers 9 s"),
+        ("--arrivals", "a,b\n1,2", "has no header"),
+    ],
+)
+def test_a_mistake_stops_the_redrawing_of_the_results_before_any_run(flag, text, cause, tmp_path, monkeypatch):
+    given = tmp_path / "given.jsonl"
+    given.write_text(text)
+    with pytest.raises(SystemExit, match=cause):
+        run_script("benchmarks.results.__main__", ["--work", tmp_path / "work", flag, given], monkeypatch)
+    assert not (tmp_path / "work").exists()
+
+
+def test_a_recording_for_the_results_is_reused_only_for_the_same_prompts(tmp_path, monkeypatch):
+    monkeypatch.setattr(setups, "DEFAULT_TARGET", tiny_target())
+    monkeypatch.setattr(setups, "make_scripts", lambda target, _, *rest: make_scripts(target, target, *rest))
+    monkeypatch.setattr(setups, "MAX_TOKENS", 2)
+    first, second, again = (setups._record([text], "Q8_0", tmp_path)[0] for text in ("Hello", "Good night", "Hello"))
+    assert first.prompt == again.prompt != second.prompt
+    assert len(list(tmp_path.iterdir())) == 2
 
 
 def test_the_overhead_script_times_each_forward_pass():

@@ -3,9 +3,12 @@
 The daemon has one core and its clients have the other. In each round, the users work through a fixed list of requests.
 The simulator then gets the same list, with a recording of the models' logits for it.
 
-A shared machine's speed changes by half within seconds. So each round is simulated twice. The *blind* run has only the
-cost curves that were measured before and after the set-up's rounds. The *scaled* run multiplies each model's curve by
-one factor: the time that its passes took in the live round, over the time that the curve gives for those same passes.
+A shared machine's speed changes by half within seconds. So each round is simulated in three ways:
+
+- The *blind* run has only the cost curves that were measured before and after the set-up's rounds.
+- The *scaled* run multiplies the curve of each of the server's models by one factor: the time that its passes took in
+  the live round, over the time that the curve gives for those same passes.
+- The last run is blind too, and has a recording of other prompts.
 """
 
 import asyncio
@@ -47,14 +50,14 @@ class LiveRound(NamedTuple):
     curves: list[tuple[CostCurve, CostCurve]]
 
 
-def compare_with_daemon(workspace: Workspace, prompts: Path) -> dict[str, Table]:
-    samples = record_samples(prompts, workspace.runs)
+def compare_with_daemon(workspace: Workspace, texts: list[str]) -> dict[str, Table]:
+    samples = record_samples(texts, workspace.runs)
     rounds, device = _run_live(samples, workspace.runs)
     return {"daemon": (COLUMNS, [_table_row(setup, rounds[setup], samples, device) for setup in SETUPS])}
 
 
 def _run_live(samples: Samples, work: Path) -> tuple[dict[Setup, list[LiveRound]], Profile]:
-    """Also returns the profile of the devices' draft model."""
+    """Returns the rounds of each set-up, and the profile of the devices' draft model."""
     rounds = defaultdict(list)
     with Testbed() as testbed:
         rig = Rig(testbed, work)

@@ -59,7 +59,7 @@ class Rig:
             return target, measure_pruned_curve(self._server_drafter, drafter.BATCH_ROWS, CACHE_TOKENS)
 
     async def run(self, setup: Setup, replies_by_user: list[list[Reply]], warm_up: Reply) -> tuple[Outcome, list[Pass]]:
-        """Also returns the forward passes that the daemon ran."""
+        """Runs one round. Returns what the users received, and the forward passes that the daemon ran."""
         daemon, log = self._daemons[_daemon_key(setup)]
         async with AsyncExitStack() as stack:
             if setup.client == "HTTP":

@@ -1,12 +1,13 @@
 """The set-ups to compare, and the requests that both the daemon and the simulator get in each."""
 
-from dataclasses import replace
+import hashlib
 from pathlib import Path
 from typing import NamedTuple
 
 from edgespec.bench.cases import load_short_texts
 from edgespec.bench.machine import cores
 from edgespec.bench.timing import DEFAULT_TEMPERATURE
+from edgespec.core.errors import UsageError
 from edgespec.core.sampling import Sampling
 from edgespec.hub import DEFAULT_DRAFTER, DEFAULT_TARGET
 from edgespec.hub.pull import DRAFTER_QUANT, SERVER_DRAFTER_QUANT
@@ -73,30 +74,37 @@ class Outcome(NamedTuple):
     seconds: float
 
 
-def record_samples(prompts: Path, work: Path) -> Samples:
-    """The recordings are kept in `work`."""
-    texts = load_short_texts(prompts, 2 * PROMPTS)
-    if len(texts) < 2 * PROMPTS:
-        raise SystemExit(f"{prompts} has {len(texts)} short prompts; give a file with {2 * PROMPTS} or more")
+def read_texts(prompts: Path) -> list[str]:
+    """Returns the prompts of the two samples, and one more for the warm-up."""
+    needed = 2 * PROMPTS + 1
+    texts = load_short_texts(prompts, needed)
+    if len(texts) < needed:
+        raise UsageError(f"{prompts} has {len(texts)} short prompts; give a file with {needed} or more")
+    return texts
 
-    def record(name: str, sample: list[str], quant: str) -> list[Script]:
-        path = work / f"{name}-{quant}.npz"
-        if not path.exists():
-            sampling = Sampling(0, DEFAULT_TEMPERATURE)
-            drafter = f"{DEFAULT_DRAFTER}:{quant}"
-            save_recording(
-                path, list(make_scripts(DEFAULT_TARGET, drafter, sample, sampling, MAX_TOKENS, len(cores()))), name
-            )
-        return read_recording(path)
 
-    live, other = (
-        list(map(Reply, sample, record(name, sample, DRAFTER_QUANT), record(name, sample, SERVER_DRAFTER_QUANT)))
-        for name, sample in (("live", texts[PROMPTS:]), ("other", texts[:PROMPTS]))
-    )
-    # The simulator finds a recording by its seed, so this one gets a seed that no other has.
-    prompt, script, _ = other[0]
-    script = replace(script, sampling=replace(script.sampling, seed=PROMPTS))
-    return Samples(live, other, Reply(prompt, script, script))
+def record_samples(texts: list[str], work: Path) -> Samples:
+    """Records the replies to what `read_texts` returned. The recordings are kept in `work`."""
+
+    def record_replies(sample: list[str]) -> list[Reply]:
+        return list(
+            map(Reply, sample, _record(sample, DRAFTER_QUANT, work), _record(sample, SERVER_DRAFTER_QUANT, work))
+        )
+
+    live = record_replies(texts[PROMPTS : 2 * PROMPTS])
+    # The simulator finds a recording by its seed, which is its place in the sample. So no other has the warm-up's.
+    *other, warm_up = record_replies([*texts[:PROMPTS], texts[-1]])
+    return Samples(live, other, warm_up)
+
+
+def _record(texts: list[str], quant: str, work: Path) -> list[Script]:
+    """The file is named for all that the recording depends on, so it is never reused for other prompts or models."""
+    request = (DEFAULT_TARGET, f"{DEFAULT_DRAFTER}:{quant}", texts, Sampling(0, DEFAULT_TEMPERATURE), MAX_TOKENS)
+    digest = hashlib.sha256(repr(request).encode()).hexdigest()
+    path = work / f"recording-{digest[:16]}.npz"
+    if not path.exists():
+        save_recording(path, list(make_scripts(*request, len(cores()))), f"{DEFAULT_TARGET}, with a {quant} drafter")
+    return read_recording(path)
 
 
 def deal(replies: list[Reply], setup: Setup, round_number: int) -> list[list[Reply]]:
