@@ -23,7 +23,7 @@ CASES = {
 def map_drafting(workspace: Workspace) -> dict[str, Table]:
     scenario = workspace.runs / "drafting-map.toml"
     scenario.write_text(SCENARIO)
-    profile_step_ms = 1e3 * read_profile(SERVER_PROFILE, "server/profiles").curve().seconds(1)
+    profile_step_ms = 1e3 * read_profile(SERVER_PROFILE, "server").curve().seconds(1)
     cases = {}
     for step_ms in STEPS_MS:
         for rtt_ms in ROUND_TRIPS_MS:
