@@ -19,16 +19,16 @@ ORDERINGS = {
     "placed by it": {"servers.association": BY_LENGTH, "servers.order": "arrival"},
     "both": {"servers.association": BY_LENGTH, "servers.order": BY_LENGTH},
 }
+# The key that each scenario varies, and its values.
 MOVES = {
-    "handover": {"servers.handover": ("stay", "move")},
-    "failover": {"failures.crash.kind": ("reset", "silent")},
+    "handover": ("servers.handover", ("stay", "move")),
+    "failover": ("failures.crash.kind", ("reset", "silent")),
 }
 
 
 def move_replies(workspace: Workspace) -> dict[str, Table]:
     rows = []
-    for scenario, varied in MOVES.items():
-        ((key, choices),) = varied.items()
+    for scenario, (key, choices) in MOVES.items():
         runs = workspace.run(scenario, {choice: {key: choice} for choice in choices}, SEEDS)
         for choice, each in runs.items():
             longest_gap_s = max(reply["longest_gap_s"] or 0 for run in each for reply in run.replies)

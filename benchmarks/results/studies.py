@@ -62,6 +62,7 @@ def mean(runs: Runs, column: str = GOODPUT, digits: int = 1) -> str:
 
 def ratio(runs: Runs, baseline: Runs, column: str = GOODPUT, digits: int = 2) -> str:
     """Returns the ratio to the baseline, paired by seed."""
+    assert len(runs) == len(baseline), "the two cases ran on different seeds"
     by_seed = dict(enumerate(values(runs, column)))
     baseline_by_seed = dict(enumerate(values(baseline, column)))
     return _formatted(paired_ratio(by_seed, baseline_by_seed), len(runs), digits)
